@@ -1,0 +1,136 @@
+//! The Trace: the torch calls of one segment, and the contract for running them again.
+
+use std::sync::Arc;
+
+use cranelift_entity::{PrimaryMap, entity_impl};
+use firesteel_ir::{DType, Origin};
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+/// A value that is computed again on every run. Each slot is bound once, and stands for one Python object.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot(u32);
+entity_impl!(Slot, "t");
+
+/// Holds no tensor, module or other instance of the user's, so that a cache of Traces keeps no model alive.
+#[derive(Default)]
+pub struct Trace {
+    /// What each slot held while recording, at the moment when it was bound.
+    pub slots: PrimaryMap<Slot, Observed>,
+    /// Distinct tensor inputs are distinct objects, but may share memory.
+    pub inputs: Vec<Input>,
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Slot>,
+}
+
+pub struct Input {
+    pub slot: Slot,
+    /// The path as the user would write it, such as `self.layers[3].weight`.
+    pub name: String,
+    /// Bit `d` is set where guards leave size `d` free. Strides are then free too. Number inputs are always free.
+    pub varying: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Observed {
+    Tensor(TensorFacts),
+    Int(i64),
+    Float(f64),
+    Bool(bool),
+    /// Anything else. Calls that take or give one run eagerly.
+    Object,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorFacts {
+    /// Set for plain tensors only: strided, on the CPU, of a dtype that the IR has, with no subclass behaviour.
+    pub dtype: Option<DType>,
+    pub sizes: SmallVec<[i64; 4]>,
+    pub strides: SmallVec<[i64; 4]>,
+    pub offset: i64,
+    pub requires_grad: bool,
+}
+
+pub enum Step {
+    Call(Call),
+    /// Python went on in a way that is right only if this computed number has this value.
+    Assume(Slot, Py<PyAny>),
+}
+
+/// A torch call, or arithmetic on computed numbers (`operator.mul`, `math.sqrt`, `Tensor.size`).
+pub struct Call {
+    /// Methods are unbound, with the tensor as first argument. Operators are the functions of `operator`.
+    pub callee: Py<PyAny>,
+    pub args: Vec<Term>,
+    pub kwargs: Vec<(String, Term)>,
+    pub result: Pattern,
+    pub modes: Modes,
+    pub conduct: Conduct,
+    pub origin: Origin,
+}
+
+/// An argument, to be built from slots.
+pub enum Term {
+    Slot(Slot),
+    /// An immutable value.
+    Constant(Py<PyAny>),
+    Tuple(Vec<Term>),
+    List(Vec<Term>),
+    Slice(Box<[Term; 3]>),
+}
+
+/// The form of a result. A run in which it has another form is a [`Stop::Miss`].
+pub enum Pattern {
+    Bind(Slot),
+    /// A tuple or list of exactly these items.
+    Items(Vec<Pattern>),
+    /// The very object in this slot, as `x.add_(1)` and `x.contiguous()` may return.
+    Same(Slot),
+    /// Equal to this value.
+    Constant(Py<PyAny>),
+}
+
+/// The thread's settings during a call. Entering and leaving `no_grad` or `autocast` are not steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Modes {
+    pub grad: bool,
+    pub inference: bool,
+    /// The CPU autocast dtype, where autocast is on.
+    pub autocast: Option<DType>,
+}
+
+/// What a call does besides giving its result.
+#[derive(Clone, Debug, Default)]
+pub struct Conduct {
+    /// Tensors whose elements it overwrites.
+    pub writes: Vec<Slot>,
+    /// It may draw from PyTorch's default generator.
+    pub random: bool,
+    /// The sizes of its results, or the number that it returns, depend on tensor elements.
+    pub data_dependent: bool,
+    /// It may raise for some elements or sizes that the guards admit.
+    pub may_fail: bool,
+}
+
+/// Why a run gave no result. After the first two, all that the run did has been undone.
+pub enum Stop {
+    /// An assumption of the Trace does not hold: the call needs another entry.
+    Miss,
+    /// Eager would raise. The segment must run uncompiled, so that it raises at the user's line.
+    Failed,
+    /// An error that must reach the caller as it is, such as `KeyboardInterrupt`.
+    Raised(PyErr),
+}
+
+pub type Objects<'py> = SmallVec<[Bound<'py, PyAny>; 8]>;
+
+/// A Trace made ready to run. It may be run by several threads at once, and from inside itself.
+pub trait Executable: Send + Sync {
+    /// Maps the Trace's inputs to its outputs, and leaves the thread's [`Modes`] as it found them.
+    fn run<'py>(&self, py: Python<'py>, inputs: &[Bound<'py, PyAny>]) -> Result<Objects<'py>, Stop>;
+}
+
+pub trait Backend: Send + Sync {
+    /// Must be cheap: a segment may never run again, so real work waits for the first run.
+    fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable>;
+}

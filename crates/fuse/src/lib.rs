@@ -1,0 +1,1 @@
+//! Groups a graph of primitives into loop kernels.

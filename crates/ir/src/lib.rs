@@ -1,0 +1,23 @@
+//! The forms that Firesteel's stages pass to each other.
+//!
+//! A [`Graph`] of ATen operators is decomposed into a Graph of primitives, which is fused into a
+//! [`schedule::Schedule`] of [`kernel::Kernel`]s. Sizes are symbolic ([`Size`]) in all of them.
+
+mod dtype;
+mod error;
+mod graph;
+pub mod kernel;
+pub mod machine;
+mod meta;
+mod scalar;
+pub mod schedule;
+mod shapes;
+mod size;
+
+pub use dtype::*;
+pub use error::*;
+pub use graph::*;
+pub use meta::*;
+pub use scalar::*;
+pub use shapes::*;
+pub use size::*;

@@ -1,0 +1,73 @@
+//! The dtype and layout of a tensor.
+
+use std::fmt;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::{DType, Size};
+
+pub type Sizes = SmallVec<[Size; 4]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TensorMeta {
+    pub dtype: DType,
+    pub sizes: Sizes,
+    /// In elements, and never negative.
+    pub strides: Sizes,
+    /// In elements, from the first element of the tensor that this one views. Zero for all but views.
+    pub offset: Size,
+}
+
+impl TensorMeta {
+    pub fn contiguous(dtype: DType, sizes: &[Size]) -> Self {
+        Self::dense(dtype, sizes, 0..sizes.len())
+    }
+
+    /// A layout with no gaps, whose dimensions lie in `order` from the outermost to the innermost.
+    pub fn dense(dtype: DType, sizes: &[Size], order: impl DoubleEndedIterator<Item = usize>) -> Self {
+        let (mut strides, mut step): (Sizes, _) = (smallvec![Size::ZERO; sizes.len()], Size::ONE);
+        for dim in order.rev() {
+            strides[dim] = step.clone();
+            if !sizes[dim].is(0) {
+                step = step * &sizes[dim];
+            }
+        }
+        TensorMeta { dtype, sizes: sizes.into(), strides, offset: Size::ZERO }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.sizes.len()
+    }
+
+    pub fn numel(&self) -> Size {
+        Size::product(&self.sizes)
+    }
+
+    /// The number of elements from its first to its last, gaps included. Meaningless if a symbolic size is zero.
+    pub fn span(&self) -> Size {
+        if self.sizes.iter().any(|size| size.is(0)) {
+            return Size::ZERO;
+        }
+        self.sizes.iter().zip(&self.strides).fold(Size::ONE, |span, (size, stride)| span + (size - 1) * stride)
+    }
+
+    pub fn map_sizes(&self, f: &impl Fn(&Size) -> Size) -> Self {
+        let (sizes, strides) = (self.sizes.iter().map(f).collect(), self.strides.iter().map(f).collect());
+        TensorMeta { dtype: self.dtype, sizes, strides, offset: f(&self.offset) }
+    }
+}
+
+/// `f32[2, s0]`, then `{strides}` unless they are contiguous, then `@offset` unless it is zero.
+impl fmt::Display for TensorMeta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |sizes: &Sizes| sizes.iter().map(Size::to_string).collect::<Vec<_>>().join(", ");
+        write!(f, "{}[{}]", self.dtype, list(&self.sizes))?;
+        if self.strides != Self::contiguous(self.dtype, &self.sizes).strides {
+            write!(f, "{{{}}}", list(&self.strides))?;
+        }
+        if !self.offset.is(0) {
+            write!(f, "@{}", self.offset)?;
+        }
+        Ok(())
+    }
+}

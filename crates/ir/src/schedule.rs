@@ -1,0 +1,49 @@
+//! The Schedule: a flat list of kernels and foreign calls over buffers.
+
+use cranelift_entity::{PrimaryMap, entity_impl};
+
+use crate::kernel::Kernel;
+use crate::{Arg, Foreign, Origin, Shapes, TensorMeta};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Buffer(u32);
+entity_impl!(Buffer, "b");
+
+/// A buffer lives from the first step that names it to the last. No step that may fail follows a store to an input.
+#[derive(Clone, Debug, Default)]
+pub struct Schedule {
+    pub shapes: Shapes,
+    pub buffers: PrimaryMap<Buffer, TensorMeta>,
+    pub inputs: Vec<Buffer>,
+    /// Distinct, and not inputs.
+    pub outputs: Vec<Buffer>,
+    pub steps: Vec<Step>,
+}
+
+/// Part of a buffer, as a tensor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    pub buffer: Buffer,
+    pub meta: TensorMeta,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub work: Work,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Kernel {
+        kernel: Kernel,
+        arguments: Vec<Buffer>,
+    },
+    Call {
+        op: Foreign,
+        /// Those that `op.writes` names are overwritten where they lie.
+        args: Vec<Arg<Window>>,
+        /// Its fresh results, which arrive in these buffers' layouts whatever layouts the operator chooses.
+        results: Vec<Option<Buffer>>,
+    },
+}

@@ -1,0 +1,1 @@
+//! Matrix products, convolution and attention on the CPU.

@@ -1,0 +1,1 @@
+//! Runs a schedule of kernels and foreign calls.

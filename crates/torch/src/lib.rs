@@ -1,0 +1,1 @@
+//! What Firesteel knows of PyTorch.
