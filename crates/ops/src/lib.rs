@@ -1,0 +1,1 @@
+//! The operator table: shape rules and decompositions.
