@@ -9,6 +9,7 @@ mod graph;
 pub mod kernel;
 pub mod machine;
 mod meta;
+mod print;
 mod scalar;
 pub mod schedule;
 mod shapes;

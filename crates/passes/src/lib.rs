@@ -1,1 +1,7 @@
 //! Rewrites of tensor graphs.
+
+mod decompose;
+mod simplify;
+
+pub use decompose::decompose;
+pub use simplify::simplify;
