@@ -26,6 +26,8 @@ entity_impl!(NodeId, "node");
 pub struct Origin {
     pub file: Arc<str>,
     pub line: u32,
+    /// Non-zero inside a call of `checkpoint`, with a number for each such call. The backward computes it again.
+    pub checkpoint: u32,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -77,6 +77,11 @@ impl Shapes {
         &self.hints
     }
 
+    /// Takes other example values, for which the conditions noted so far must hold.
+    pub fn set_hints(&mut self, hints: &[i64]) {
+        self.hints.copy_from_slice(hints);
+    }
+
     pub fn hint(&self, size: &Size) -> i64 {
         size.eval(&self.hints)
     }
