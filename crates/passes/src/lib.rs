@@ -5,3 +5,6 @@ mod simplify;
 
 pub use decompose::decompose;
 pub use simplify::simplify;
+mod layout;
+
+pub use layout::choose_layouts;
