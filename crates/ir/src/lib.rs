@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod graph;
 pub mod kernel;
+mod listing;
 pub mod machine;
 mod meta;
 mod print;

@@ -1,0 +1,152 @@
+//! Kernels and schedules as text, for logs and snapshots.
+
+use std::fmt::{self, Debug, Display, Formatter};
+
+use crate::kernel::{Address, Affine, Axis, Expr, Fold, Kernel, Statement, Var};
+use crate::schedule::{Buffer, Schedule, Window, Work};
+use crate::{Arg, Combine, Literal, Size};
+
+fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn name(op: impl Debug) -> String {
+    format!("{op:?}").to_lowercase()
+}
+
+impl Display for Affine {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let term = |(axis, step): &(Axis, Size)| match step {
+            Size::Const(1) => axis.to_string(),
+            Size::Sum(terms) if terms.len() > 1 => format!("({step})*{axis}"),
+            _ => format!("{step}*{axis}"),
+        };
+        let base = (self.steps.is_empty() || !self.base.is(0)).then(|| self.base.to_string());
+        let terms: Vec<_> = self.steps.iter().map(term).chain(base).collect();
+        f.write_str(&terms.join(" + ").replace("+ -", "- "))
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.indirect {
+            Some(var) => write!(f, "{}[{} + {var}]", self.array, self.index),
+            None => write!(f, "{}[{}]", self.array, self.index),
+        }
+    }
+}
+
+impl Display for Expr {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Expr::Literal(Literal::Int(value)) => write!(f, "{value}"),
+            Expr::Literal(Literal::Float(value)) => write!(f, "{:?}", value.0),
+            Expr::Index(index) => write!(f, "index({index})"),
+            Expr::Load(address) => write!(f, "{address}"),
+            Expr::LoadIf(condition, address) => write!(f, "{address} if {condition}"),
+            Expr::Unary(op, x) => write!(f, "{}({x})", name(op)),
+            Expr::Binary(op, a, b) => write!(f, "{}({a}, {b})", name(op)),
+            Expr::Select(condition, a, b) => write!(f, "select({condition}, {a}, {b})"),
+            Expr::Cast(x) => write!(f, "cast({x})"),
+        }
+    }
+}
+
+impl Kernel {
+    fn ranges(&self, axes: &[Axis]) -> String {
+        list(axes.iter().map(|&axis| format!("{axis} < {}", self.axes[axis])))
+    }
+
+    fn write_block(&self, f: &mut Formatter<'_>, block: &[Statement], indent: usize) -> fmt::Result {
+        let typed = |var: &Var| format!("{var}: {}", self.vars[*var]);
+        for statement in block {
+            write!(f, "{:indent$}", "")?;
+            match statement {
+                Statement::Let(var, expr) => writeln!(f, "{} = {expr}", typed(var))?,
+                Statement::Store(address, var, Combine::Replace) => writeln!(f, "{address} = {var}")?,
+                Statement::Store(address, var, Combine::Add) => writeln!(f, "{address} += {var}")?,
+                Statement::Check(var) => writeln!(f, "check {var}")?,
+                Statement::Loop(inner) => {
+                    writeln!(f, "for {}{}", self.ranges(&inner.axes), if inner.ordered { " in order" } else { "" })?;
+                    self.write_block(f, &inner.body, indent + 2)?;
+                    for fold in &inner.folds {
+                        write!(f, "{:indent$}  fold ", "")?;
+                        match fold {
+                            Fold::Reduce { op, value, result } => {
+                                writeln!(f, "{} = {}({value})", typed(result), name(op))?;
+                            }
+                            Fold::Position { op, value, position, result } => {
+                                writeln!(f, "{} = {}({value} at {position})", typed(result), name(op))?;
+                            }
+                            Fold::MaxAndSumExp { value, max, sum } => {
+                                writeln!(f, "{}, {} = max_and_sum_exp({value})", typed(max), typed(sum))?;
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let arrays = self.arrays.iter().map(|(array, info)| match &info.scratch {
+            Some(length) => format!("scratch {array}: {}[{length}]", info.dtype),
+            None => format!("{array}: {}", info.dtype),
+        });
+        writeln!(f, "kernel({}) grid({})", list(arrays), self.ranges(&self.grid))?;
+        self.write_block(f, &self.body, 2)
+    }
+}
+
+impl Schedule {
+    fn argument(&self, arg: &Arg<Window>) -> String {
+        match arg {
+            Arg::Tensor(window) | Arg::Number(window) if window.meta == self.buffers[window.buffer] => {
+                window.buffer.to_string()
+            }
+            Arg::Tensor(window) | Arg::Number(window) => format!("{} as {}", window.buffer, window.meta),
+            Arg::List(items) => format!("[{}]", list(items.iter().map(|item| self.argument(item)))),
+            Arg::None => "none".into(),
+            Arg::Bool(value) => value.to_string(),
+            Arg::Int(value) => value.to_string(),
+            Arg::Float(value) => format!("{:?}", value.0),
+            Arg::DType(dtype) => dtype.to_string(),
+            Arg::MemoryFormat(format) => name(format),
+            Arg::Str(text) => format!("{text:?}"),
+        }
+    }
+}
+
+/// The steps, with each buffer's layout where it first appears, and then each distinct kernel once.
+impl Display for Schedule {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut seen = vec![false; self.buffers.len()];
+        let mut declare = |buffer: &Buffer| match std::mem::replace(&mut seen[buffer.as_u32() as usize], true) {
+            true => buffer.to_string(),
+            false => format!("{buffer}: {}", self.buffers[*buffer]),
+        };
+        writeln!(f, "inputs({})", list(self.inputs.iter().map(&mut declare)))?;
+        let mut kernels: Vec<&Kernel> = Vec::new();
+        for step in &self.steps {
+            match &step.work {
+                Work::Kernel { kernel, arguments } => {
+                    let number = kernels.iter().position(|other| *other == kernel).unwrap_or_else(|| {
+                        kernels.push(kernel);
+                        kernels.len() - 1
+                    });
+                    writeln!(f, "k{number}({})", list(arguments.iter().map(&mut declare)))?;
+                }
+                Work::Call { op, args, results } => {
+                    let results = list(results.iter().map(|result| result.as_ref().map_or("_".into(), &mut declare)));
+                    let equals = if results.is_empty() { "" } else { " = " };
+                    writeln!(f, "{results}{equals}{}({})", op.name, list(args.iter().map(|arg| self.argument(arg))))?;
+                }
+            }
+        }
+        writeln!(f, "outputs({})", list(self.outputs.iter().map(&mut declare)))?;
+        kernels.iter().enumerate().try_for_each(|(number, kernel)| write!(f, "\nk{number} = {kernel}"))
+    }
+}
