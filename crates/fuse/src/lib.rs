@@ -1,1 +1,8 @@
 //! Groups a graph of primitives into loop kernels.
+
+use firesteel_ir::schedule::Schedule;
+use firesteel_ir::{Fault, Graph};
+
+pub fn schedule(_graph: &Graph) -> Result<Schedule, Fault> {
+    Err(Fault("the fuser cannot schedule this graph".into()))
+}
