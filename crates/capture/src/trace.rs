@@ -134,3 +134,37 @@ pub trait Backend: Send + Sync {
     /// Must be cheap: a segment may never run again, so real work waits for the first run.
     fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable>;
 }
+
+impl Step {
+    /// Visits each slot that it reads or binds.
+    pub fn visit(&self, f: &mut impl FnMut(Slot)) {
+        match self {
+            Step::Assume(slot, _) => f(*slot),
+            Step::Call(call) => {
+                call.args.iter().chain(call.kwargs.iter().map(|(_, term)| term)).for_each(|term| term.visit(f));
+                call.result.visit(f);
+            }
+        }
+    }
+}
+
+impl Term {
+    pub fn visit(&self, f: &mut impl FnMut(Slot)) {
+        match self {
+            Term::Slot(slot) => f(*slot),
+            Term::Constant(_) => {}
+            Term::Tuple(items) | Term::List(items) => items.iter().for_each(|item| item.visit(f)),
+            Term::Slice(parts) => parts.iter().for_each(|part| part.visit(f)),
+        }
+    }
+}
+
+impl Pattern {
+    pub fn visit(&self, f: &mut impl FnMut(Slot)) {
+        match self {
+            Pattern::Bind(slot) | Pattern::Same(slot) => f(*slot),
+            Pattern::Constant(_) => {}
+            Pattern::Items(items) => items.iter().for_each(|item| item.visit(f)),
+        }
+    }
+}

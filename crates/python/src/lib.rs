@@ -1,5 +1,9 @@
 //! The extension module `firesteel._core`, which ties the stages together.
 
+mod backend;
+mod function;
+mod logs;
+
 use std::collections::BTreeMap;
 
 use firesteel_capture::counters as tallies;
@@ -10,7 +14,21 @@ fn counters() -> BTreeMap<&'static str, u64> {
     tallies::ALL.iter().map(|(name, counter)| (*name, counter.get())).collect()
 }
 
+#[pyfunction]
+fn reset(py: Python<'_>) {
+    firesteel_runtime::forget_kernels();
+    firesteel_torch::host::release_memory(py);
+    tallies::reset();
+}
+
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(counters, module)?)
+    firesteel_torch::private::shim::load(module.py())?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<backend::Backend>()?;
+    module.add_class::<function::Compiled>()?;
+    module.add_function(wrap_pyfunction!(counters, module)?)?;
+    module.add_function(wrap_pyfunction!(reset, module)?)?;
+    module.add_function(wrap_pyfunction!(logs::enable_logs, module)?)?;
+    Ok(())
 }

@@ -1,1 +1,7 @@
 //! What Firesteel knows of PyTorch.
+
+pub mod host;
+pub mod modes;
+pub mod private;
+pub mod replay;
+mod undo;

@@ -1,0 +1,39 @@
+//! Hands the stages' log records to Python's `logging`.
+
+use std::sync::{PoisonError, RwLock};
+
+use log::{LevelFilter, Log, Metadata, Record};
+use pyo3::prelude::*;
+
+/// The names that are on.
+struct Forwarder(RwLock<Vec<String>>);
+
+static FORWARDER: Forwarder = Forwarder(RwLock::new(Vec::new()));
+
+impl Log for Forwarder {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).iter().any(|name| name == metadata.target())
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if self.enabled(record.metadata()) {
+            let entry = (record.target(), record.args().to_string());
+            Python::attach(|py| {
+                if let Err(error) = py.import("firesteel._logs").and_then(|logs| logs.call_method1("emit", entry)) {
+                    error.write_unraisable(py, None);
+                }
+            });
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// With no names, a log statement costs one comparison.
+#[pyfunction]
+pub fn enable_logs(names: Vec<String>) {
+    // This fails only where the logger is installed already.
+    let _ = log::set_logger(&FORWARDER);
+    log::set_max_level(if names.is_empty() { LevelFilter::Off } else { LevelFilter::Trace });
+    *FORWARDER.0.write().unwrap_or_else(PoisonError::into_inner) = names;
+}

@@ -1,0 +1,170 @@
+//! The executor: one pass over a Program's steps.
+
+use std::ptr::null_mut;
+use std::time::Instant;
+
+use cranelift_entity::EntityRef;
+use firesteel_ir::schedule::{Buffer, Window};
+use smallvec::{SmallVec, smallvec};
+
+use crate::program::{Action, Home, Program, Step};
+use crate::{Binding, Host, Layout, Operand};
+
+/// An input of a run.
+pub enum Source<T> {
+    Tensor(T),
+    /// For an `F64` buffer of no dimensions.
+    Number(f64),
+}
+
+/// Why a run ended early.
+#[derive(Debug)]
+pub enum Halt<E> {
+    /// A kernel met an element for which eager would raise.
+    Check,
+    Host(E),
+}
+
+impl<E> From<E> for Halt<E> {
+    fn from(error: E) -> Self {
+        Halt::Host(error)
+    }
+}
+
+/// Small runs keep their tables on the stack.
+type PerBuffer<T> = SmallVec<[T; 16]>;
+
+struct Run<'a, H: Host> {
+    program: &'a Program,
+    host: &'a H,
+    binding: &'a Binding,
+    arena: Option<H::Tensor>,
+    arena_data: *mut u8,
+    owners: PerBuffer<Option<H::Tensor>>,
+    data: PerBuffer<*mut u8>,
+}
+
+impl Program {
+    /// Gives the outputs. Each input is dropped after its last use.
+    ///
+    /// # Safety
+    /// `binding` is this Program's, its symbols satisfy [`Self::conditions`], and each input has its buffer's layout.
+    pub unsafe fn run<H: Host>(
+        &self,
+        host: &H,
+        binding: &Binding,
+        inputs: impl IntoIterator<Item = Source<H::Tensor>>,
+    ) -> Result<SmallVec<[H::Tensor; 4]>, Halt<H::Error>> {
+        let arena = (binding.arena_bytes > 0).then(|| host.arena(binding.arena_bytes)).transpose()?;
+        let mut run = Run {
+            program: self,
+            host,
+            binding,
+            arena_data: arena.as_ref().map_or(null_mut(), |arena| host.data(arena)),
+            arena,
+            owners: self.buffers.keys().map(|_| None).collect(),
+            data: smallvec![null_mut(); self.buffers.len()],
+        };
+        for (&buffer, source) in self.inputs.iter().zip(inputs) {
+            match source {
+                Source::Tensor(tensor) => run.hold(buffer, tensor),
+                Source::Number(number) => {
+                    run.allocate(buffer)?;
+                    // SAFETY: the buffer is one `F64`, and was just allocated.
+                    unsafe { *run.data[buffer.index()].cast() = number };
+                }
+            }
+        }
+        let is_timed = log::log_enabled!(target: "benchmarking", log::Level::Debug);
+        let mut times = Vec::new();
+        for step in &self.steps {
+            let start = is_timed.then(Instant::now);
+            // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
+            unsafe { run.step(step) }?;
+            times.extend(start.map(|start| start.elapsed()));
+        }
+        for (index, (step, time)) in self.steps.iter().zip(times).enumerate() {
+            log::debug!(target: "benchmarking", "{:10.1} us  step {index}  {}", time.as_secs_f64() * 1e6, run.label(step));
+        }
+        self.outputs.iter().map(|buffer| run.output(*buffer)).collect()
+    }
+}
+
+impl<H: Host> Run<'_, H> {
+    fn hold(&mut self, buffer: Buffer, tensor: H::Tensor) {
+        self.data[buffer.index()] = self.host.data(&tensor);
+        self.owners[buffer.index()] = Some(tensor);
+    }
+
+    fn layout(&self, buffer: Buffer) -> Layout {
+        Layout::of(&self.program.buffers[buffer], &self.binding.symbols)
+    }
+
+    fn allocate(&mut self, buffer: Buffer) -> Result<(), H::Error> {
+        self.host.allocate(buffer, &self.layout(buffer)).map(|tensor| self.hold(buffer, tensor))
+    }
+
+    /// No step names an output that is empty or was never filled.
+    fn output(&mut self, buffer: Buffer) -> Result<H::Tensor, Halt<H::Error>> {
+        let held = self.owners[buffer.index()].take();
+        Ok(held.map_or_else(|| self.host.allocate(buffer, &self.layout(buffer)), Ok)?)
+    }
+
+    fn address(&self, Window { buffer, meta }: &Window) -> *mut u8 {
+        let bytes = meta.offset.eval(&self.binding.symbols) as isize * meta.dtype.bytes() as isize;
+        self.data[buffer.index()].wrapping_offset(bytes)
+    }
+
+    unsafe fn step(&mut self, step: &Step) -> Result<(), Halt<H::Error>> {
+        for &buffer in &step.born {
+            match self.program.homes[buffer] {
+                Home::Arena => self.data[buffer.index()] = self.arena_data.wrapping_add(self.binding.offsets[buffer]),
+                Home::Allocated => self.allocate(buffer)?,
+                Home::Given => {}
+            }
+        }
+        let (symbols, threads) = (&self.binding.symbols[..], self.host.threads());
+        match &step.action {
+            Action::Kernel { code, arguments } => {
+                let arguments: PerBuffer<_> = arguments.iter().map(|buffer| self.data[buffer.index()]).collect();
+                // SAFETY: each argument is live, and has the layout that the kernel was made for.
+                if !unsafe { code.run(&arguments, symbols, threads) } {
+                    return Err(Halt::Check);
+                }
+            }
+            Action::Routine { routine, tensors, .. } => {
+                let tensors: PerBuffer<_> = tensors.iter().map(|window| self.address(window)).collect();
+                // SAFETY: as for a kernel.
+                unsafe { routine.run(&tensors, symbols, threads) };
+            }
+            Action::Call { index, args, results, .. } => {
+                let mut operand = |window: &Window| Operand {
+                    owner: self.owners[window.buffer.index()].as_ref().or(self.arena.as_ref()),
+                    data: self.address(window),
+                    layout: Layout::of(&window.meta, symbols),
+                };
+                let args: Vec<_> = args.iter().map(|arg| arg.map(&mut operand)).collect();
+                let layouts: Vec<_> = results.iter().map(|result| Some(self.layout((*result)?))).collect();
+                let tensors = self.host.call(*index, &args, symbols, &layouts)?;
+                drop(args);
+                for (buffer, tensor) in results.iter().zip(tensors).filter_map(|(buffer, tensor)| buffer.zip(tensor)) {
+                    self.hold(buffer, tensor);
+                }
+            }
+        }
+        step.dying.iter().for_each(|buffer| self.owners[buffer.index()] = None);
+        Ok(())
+    }
+
+    fn label(&self, step: &Step) -> String {
+        let name = match &step.action {
+            Action::Kernel { .. } => "kernel".into(),
+            Action::Routine { name, .. } => format!("routine {name}"),
+            Action::Call { op, .. } => op.name.to_string(),
+        };
+        let describe =
+            |buffer: Buffer| format!("{}{:?}", self.program.buffers[buffer].dtype, self.layout(buffer).sizes);
+        let buffers: Vec<_> = step.action.buffers().into_iter().map(describe).collect();
+        format!("{name} {}  {}:{}", buffers.join(" "), step.origin.file, step.origin.line)
+    }
+}

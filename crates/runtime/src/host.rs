@@ -1,0 +1,67 @@
+//! What a Program needs from the library whose tensors it works on.
+
+use firesteel_ir::machine::Threads;
+use firesteel_ir::schedule::Buffer;
+use firesteel_ir::{Arg, DType, Size, TensorMeta};
+use smallvec::SmallVec;
+
+pub trait Host {
+    /// Owns memory, which is freed when the last tensor on it is dropped.
+    type Tensor;
+    type Error;
+
+    fn threads(&self) -> &dyn Threads;
+
+    /// The address of the first element.
+    fn data(&self, tensor: &Self::Tensor) -> *mut u8;
+
+    /// Memory that may outlive the run.
+    fn allocate(&self, buffer: Buffer, layout: &Layout) -> Result<Self::Tensor, Self::Error>;
+
+    /// Memory for one run's intermediates, aligned to a cache line.
+    fn arena(&self, bytes: usize) -> Result<Self::Tensor, Self::Error>;
+
+    /// Runs operator `index` of [`crate::Program::foreign_operators`]. Gives fresh tensors in exactly these layouts.
+    fn call(
+        &self,
+        index: usize,
+        args: &[Arg<Operand<'_, Self::Tensor>>],
+        symbols: &[i64],
+        results: &[Option<Layout>],
+    ) -> Result<Vec<Option<Self::Tensor>>, Self::Error>;
+}
+
+/// A [`TensorMeta`] with its symbols filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    pub dtype: DType,
+    pub sizes: SmallVec<[i64; 5]>,
+    pub strides: SmallVec<[i64; 5]>,
+}
+
+impl Layout {
+    pub fn of(meta: &TensorMeta, symbols: &[i64]) -> Self {
+        let eval = |sizes: &[Size]| sizes.iter().map(|size| size.eval(symbols)).collect();
+        Layout { dtype: meta.dtype, sizes: eval(&meta.sizes), strides: eval(&meta.strides) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        (span(&self.sizes, &self.strides) as usize).saturating_mul(self.dtype.bytes())
+    }
+}
+
+/// The number of elements from a tensor's first to its last, gaps included.
+pub fn span(sizes: &[i64], strides: &[i64]) -> i64 {
+    if sizes.iter().any(|size| *size <= 0) {
+        return 0;
+    }
+    sizes.iter().zip(strides).fold(1, |span, (size, stride)| span.saturating_add((size - 1).saturating_mul(*stride)))
+}
+
+/// A tensor argument of a foreign operator.
+pub struct Operand<'a, T> {
+    /// The tensor or arena that holds it. `None` only if it is empty.
+    pub owner: Option<&'a T>,
+    pub data: *mut u8,
+    pub layout: Layout,
+}

@@ -1,0 +1,29 @@
+//! The process-wide cache through which equal kernels share their code.
+
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use firesteel_cpu::{Code, Target};
+use firesteel_ir::Fault;
+use firesteel_ir::kernel::Kernel;
+use rustc_hash::FxHashMap;
+
+type Cache = FxHashMap<Kernel, Arc<Code>>;
+
+fn cache() -> MutexGuard<'static, Cache> {
+    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
+    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The kernel's code, and whether it had to be generated.
+pub fn code_for(kernel: &Kernel, hints: &[i64]) -> Result<(Arc<Code>, bool), Fault> {
+    if let Some(code) = cache().get(kernel) {
+        return Ok((code.clone(), false));
+    }
+    let code = Arc::new(firesteel_cpu::compile(kernel, hints, Target::detect())?);
+    cache().insert(kernel.clone(), code.clone());
+    Ok((code, true))
+}
+
+pub fn forget_kernels() {
+    cache().clear();
+}

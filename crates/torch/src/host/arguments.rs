@@ -1,0 +1,111 @@
+//! Calls operators by name, with the IR's arguments turned into Python's.
+
+use firesteel_ir::{Arg, DType, MemoryFormat};
+use firesteel_runtime::{Layout, Operand};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::private::operators;
+use crate::private::shim::Tensor;
+
+fn dtype_objects(py: Python<'_>) -> PyResult<&Vec<Py<PyAny>>> {
+    static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
+    let names = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"];
+    OBJECTS.get_or_try_init(py, || names.iter().map(|name| Ok(py.import("torch")?.getattr(*name)?.unbind())).collect())
+}
+
+pub fn dtype_object(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyAny>> {
+    Ok(dtype_objects(py)?[dtype as usize].bind(py).clone())
+}
+
+pub fn dtype_from_object(object: &Bound<'_, PyAny>) -> Option<DType> {
+    let position = dtype_objects(object.py()).ok()?.iter().position(|dtype| object.is(dtype))?;
+    Some(DType::ALL[position])
+}
+
+pub fn memory_format_object(py: Python<'_>, format: MemoryFormat) -> PyResult<Bound<'_, PyAny>> {
+    py.import("torch")?.getattr(match format {
+        MemoryFormat::Contiguous => "contiguous_format",
+        MemoryFormat::Preserve => "preserve_format",
+        MemoryFormat::ChannelsLast => "channels_last",
+        MemoryFormat::ChannelsLast3d => "channels_last_3d",
+    })
+}
+
+/// The `OpOverload` for a name such as `aten::add.Tensor`.
+pub fn operator<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    let (namespace, name) = name.split_once("::").unwrap_or(("aten", name));
+    let (name, overload) = name.split_once('.').unwrap_or((name, "default"));
+    py.import("torch")?.getattr("ops")?.getattr(namespace)?.getattr(name)?.getattr(overload)
+}
+
+pub struct Operator {
+    name: String,
+    callable: Py<PyAny>,
+    /// For each argument of the schema, its name if it must be passed by name.
+    keywords: Vec<Option<Py<PyAny>>>,
+}
+
+impl Operator {
+    pub fn find(py: Python<'_>, name: &str) -> PyResult<Self> {
+        let overload = operator(py, name)?;
+        let (callable, keywords) = (operators::entry_point(&overload)?, operators::keywords(&overload)?);
+        Ok(Operator { name: name.into(), callable: callable.unbind(), keywords })
+    }
+
+    pub fn call<'py>(
+        &self,
+        py: Python<'py>,
+        args: &[Arg<Operand<'_, Tensor>>],
+        symbols: &[i64],
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (mut positional, mut named) = (Vec::with_capacity(args.len()), None);
+        for (arg, keyword) in args.iter().zip(&self.keywords) {
+            let object = to_python(py, arg, symbols)?;
+            match keyword {
+                Some(keyword) => named.get_or_insert_with(|| PyDict::new(py)).set_item(keyword, object)?,
+                None => positional.push(object),
+            }
+        }
+        self.callable.bind(py).call(PyTuple::new(py, positional)?, named.as_ref())
+    }
+
+    pub fn unexpected_result(&self, layout: &Layout) -> PyErr {
+        PyRuntimeError::new_err(format!("{} did not give the expected {}{:?}", self.name, layout.dtype, layout.sizes))
+    }
+}
+
+fn to_python<'py>(py: Python<'py>, arg: &Arg<Operand<'_, Tensor>>, symbols: &[i64]) -> PyResult<Bound<'py, PyAny>> {
+    match arg {
+        Arg::None => Ok(py.None().into_bound(py)),
+        Arg::Bool(value) => value.into_bound_py_any(py),
+        Arg::Int(value) => value.eval(symbols).into_bound_py_any(py),
+        Arg::Float(value) => value.0.into_bound_py_any(py),
+        // SAFETY: a varying number is one `F64` element, which an earlier step has stored.
+        Arg::Number(operand) => unsafe { *operand.data.cast::<f64>() }.into_bound_py_any(py),
+        Arg::Tensor(operand) => tensor(operand)?.get().to_python(py),
+        Arg::List(items) => {
+            let items: Vec<_> = items.iter().map(|item| to_python(py, item, symbols)).collect::<PyResult<_>>()?;
+            Ok(PyList::new(py, items)?.into_any())
+        }
+        Arg::DType(dtype) => dtype_object(py, *dtype),
+        Arg::MemoryFormat(format) => memory_format_object(py, *format),
+        Arg::Str(text) => text.into_bound_py_any(py),
+    }
+}
+
+fn tensor(Operand { owner, data, layout }: &Operand<'_, Tensor>) -> PyResult<Tensor> {
+    let Layout { dtype, sizes, strides } = layout;
+    let Some(owner) = owner.filter(|_| !sizes.contains(&0)).map(Tensor::get) else {
+        return Tensor::empty(*dtype, sizes, strides);
+    };
+    let bytes = *data as usize - owner.data() as usize;
+    if owner.dtype() == Some(*dtype) {
+        owner.window(sizes, strides, (bytes / dtype.bytes()) as i64)
+    } else {
+        owner.carve(bytes, *dtype, sizes, strides)
+    }
+}

@@ -1,0 +1,154 @@
+//! Runs Programs on PyTorch's tensors, threads and operators.
+
+mod arguments;
+mod recycle;
+
+use std::sync::Mutex;
+
+pub use arguments::{dtype_from_object, dtype_object, memory_format_object, operator};
+use firesteel_capture::counters;
+use firesteel_capture::trace::Objects;
+use firesteel_ir::machine::Threads;
+use firesteel_ir::schedule::{Buffer, Schedule};
+use firesteel_ir::{Arg, Condition, DType, Fault};
+use firesteel_runtime::{Halt, Host, Layout, Operand, Program, Source};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyList, PyTuple};
+pub use recycle::release_memory;
+use smallvec::SmallVec;
+
+use self::arguments::Operator;
+use self::recycle::Recycler;
+use crate::private::shim::{self, Pool, Tensor, TensorRef};
+
+/// A Program, with the operators that it calls.
+pub struct Compiled {
+    program: Program,
+    operators: Vec<Operator>,
+    results: Mutex<Recycler>,
+}
+
+impl Compiled {
+    pub fn new(py: Python<'_>, schedule: Schedule, use_routines: bool) -> Result<Self, Fault> {
+        let program = Program::new(schedule, use_routines)?;
+        let operators = program.foreign_operators().map(|op| Operator::find(py, &op.name));
+        let operators: Vec<_> = operators.collect::<PyResult<_>>().map_err(|error| Fault(error.to_string()))?;
+        counters::KERNELS.add(program.new_kernels());
+        counters::ATEN_STEPS.add(operators.len());
+        Ok(Compiled { program, operators, results: Mutex::default() })
+    }
+
+    /// What the symbols of a run must satisfy.
+    pub fn conditions(&self) -> &[Condition] {
+        self.program.conditions()
+    }
+
+    /// Runs it, and gives the Schedule's outputs. Each input is dropped after its last use. Inputs that it writes
+    /// keep their versions, and no output requires a gradient. An error means that eager would raise, or that memory
+    /// ran out; no input has been written in the first case.
+    ///
+    /// # Safety
+    /// Each input is a plain tensor with its buffer's layout under `symbols`, or a Python float for an `F64` buffer of
+    /// no dimensions, and [`Self::conditions`] hold.
+    pub unsafe fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: impl IntoIterator<Item = Bound<'py, PyAny>>,
+        symbols: &[i64],
+    ) -> PyResult<Objects<'py>> {
+        let inputs: SmallVec<[_; 8]> = inputs.into_iter().map(|input| held(&input)).collect::<PyResult<_>>()?;
+        let binding = self.program.bind(symbols);
+        // SAFETY: the caller vouches for the layouts, and `held` for the memory behind them.
+        let run = || unsafe { self.program.run(self, &binding, inputs) };
+        let outputs = if binding.is_long() { py.detach(run) } else { run() };
+        let outputs = outputs.map_err(|halt| match halt {
+            Halt::Check => PyRuntimeError::new_err("an index is out of range, or an integer divisor is zero"),
+            Halt::Host(error) => error,
+        })?;
+        outputs.iter().map(|tensor| tensor.get().to_python(py)).collect()
+    }
+}
+
+fn held(input: &Bound<'_, PyAny>) -> PyResult<Source<Tensor>> {
+    let Some(tensor) = TensorRef::of(input) else { return Ok(Source::Number(input.cast::<PyFloat>()?.value())) };
+    // Sharded training shrinks a storage under its tensors.
+    let bytes = tensor.dtype().map_or(0, DType::bytes) as i64;
+    let span = firesteel_runtime::span(tensor.sizes(), tensor.strides());
+    if span > 0 && (tensor.offset() + span) * bytes > tensor.storage_bytes() {
+        return Err(PyRuntimeError::new_err("a tensor's storage is too small for its elements"));
+    }
+    tensor.share().map(Source::Tensor)
+}
+
+impl Host for Compiled {
+    type Tensor = Tensor;
+    type Error = PyErr;
+
+    fn threads(&self) -> &dyn Threads {
+        &Pool
+    }
+
+    fn data(&self, tensor: &Tensor) -> *mut u8 {
+        tensor.get().data()
+    }
+
+    fn allocate(&self, buffer: Buffer, layout: &Layout) -> PyResult<Tensor> {
+        recycle::allocate(&self.results, buffer, layout)
+    }
+
+    fn arena(&self, bytes: usize) -> PyResult<Tensor> {
+        recycle::arena(bytes)
+    }
+
+    fn call(
+        &self,
+        index: usize,
+        args: &[Arg<Operand<'_, Tensor>>],
+        symbols: &[i64],
+        layouts: &[Option<Layout>],
+    ) -> PyResult<Vec<Option<Tensor>>> {
+        Python::attach(|py| {
+            shim::below_autograd(|| {
+                let mut results = Vec::new();
+                flatten(self.operators[index].call(py, args, symbols)?, &mut results);
+                let mut borrowed = SmallVec::<[usize; 8]>::new();
+                for arg in args {
+                    arg.visit(&mut |operand| borrowed.extend(operand.owner.map(|owner| owner.get().storage())));
+                }
+                let mut results = results.iter().map(TensorRef::of);
+                let mut next = |layout: &Option<Layout>| {
+                    let (result, Some(layout)) = (results.next().flatten(), layout) else { return Ok(None) };
+                    let result = result.filter(|t| t.dtype() == Some(layout.dtype) && t.sizes() == &layout.sizes[..]);
+                    let result = result.ok_or_else(|| self.operators[index].unexpected_result(layout))?;
+                    let tensor = conform(result, layout, borrowed.contains(&result.storage()))?;
+                    borrowed.push(result.storage());
+                    Ok(Some(tensor))
+                };
+                layouts.iter().map(&mut next).collect()
+            })
+        })
+    }
+}
+
+fn flatten<'py>(result: Bound<'py, PyAny>, leaves: &mut Vec<Bound<'py, PyAny>>) {
+    if let Ok(items) = result.cast::<PyTuple>() {
+        items.iter().for_each(|item| flatten(item, leaves));
+    } else if let Ok(items) = result.cast::<PyList>() {
+        items.iter().for_each(|item| flatten(item, leaves));
+    } else {
+        leaves.push(result);
+    }
+}
+
+/// An operator's result, in memory of its own and with the layout that later steps were compiled for.
+fn conform(result: TensorRef<'_>, layout: &Layout, borrowed: bool) -> PyResult<Tensor> {
+    let mut dimensions = layout.sizes.iter().zip(&layout.strides).zip(result.strides());
+    let same_places = dimensions.all(|((size, wanted), found)| *size <= 1 || wanted == found);
+    if same_places && !borrowed && result.offset() == 0 {
+        return result.window(&layout.sizes, &layout.strides, 0);
+    }
+    let copy = Tensor::empty(layout.dtype, &layout.sizes, &layout.strides)?;
+    copy.get().copy_from(result)?;
+    Ok(copy)
+}

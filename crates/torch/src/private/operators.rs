@@ -1,0 +1,19 @@
+//! How to call an `OpOverload` quickly.
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+/// The C callable behind the overload's Python `__call__`.
+pub fn entry_point<'py>(overload: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    overload.getattr("_op")
+}
+
+/// For each argument of its schema, the name if it is keyword-only.
+pub fn keywords(overload: &Bound<'_, PyAny>) -> PyResult<Vec<Option<Py<PyAny>>>> {
+    let keyword = |argument: PyResult<Bound<'_, PyAny>>| {
+        let argument = argument?;
+        let name = PyString::intern(argument.py(), &argument.getattr("name")?.extract::<String>()?);
+        Ok(argument.getattr("kwarg_only")?.is_truthy()?.then(|| name.into_any().unbind()))
+    };
+    overload.getattr("_schema")?.getattr("arguments")?.try_iter()?.map(keyword).collect()
+}

@@ -1,0 +1,235 @@
+//! Runs the steps of a Trace eagerly. On its own this is the `eager` backend.
+
+use std::sync::Arc;
+
+use cranelift_entity::{EntityRef, SecondaryMap};
+use firesteel_capture::trace::{Backend, Call, Executable, Objects, Pattern, Slot, Step, Stop, Term, Trace};
+use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
+
+use crate::modes::ModeSwitch;
+use crate::private::shim::TensorRef;
+use crate::undo::UndoLog;
+
+pub struct Eager;
+
+impl Backend for Eager {
+    fn prepare(&self, _: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
+        Box::new(Script::new(trace))
+    }
+}
+
+/// A Trace, with what a replay must know of each step's future.
+pub struct Script {
+    pub trace: Arc<Trace>,
+    /// For each step, the slots that nothing reads after it.
+    dying: Vec<Vec<Slot>>,
+    /// No step from here on is expected to fail or miss.
+    safe_from: usize,
+}
+
+impl Script {
+    pub fn new(trace: Arc<Trace>) -> Self {
+        let mut last_use = SecondaryMap::<Slot, Option<usize>>::new();
+        let (mut varies, mut safe_from) = (trace.inputs.iter().any(|input| input.varying != 0), 0);
+        for (index, step) in trace.steps.iter().enumerate() {
+            step.visit(&mut |slot| last_use[slot] = Some(index));
+            let risky = match step {
+                Step::Assume(..) => true,
+                Step::Call(call) => {
+                    varies |= call.conduct.data_dependent;
+                    let form_may_change = !matches!(call.result, Pattern::Bind(_)) && call.conduct.writes.is_empty();
+                    call.conduct.may_fail || (varies && form_may_change)
+                }
+            };
+            if risky {
+                safe_from = index + 1;
+            }
+        }
+        trace.outputs.iter().for_each(|slot| last_use[*slot] = None);
+        let mut dying = vec![Vec::new(); trace.steps.len()];
+        for (slot, index) in last_use.iter() {
+            index.inspect(|index| dying[*index].push(slot));
+        }
+        Script { trace, dying, safe_from }
+    }
+
+    /// Whether step `index` or a later one may fail or miss.
+    pub fn is_risky_from(&self, index: usize) -> bool {
+        index < self.safe_from
+    }
+}
+
+impl Executable for Script {
+    fn run<'py>(&self, py: Python<'py>, inputs: &[Bound<'py, PyAny>]) -> Result<Objects<'py>, Stop> {
+        let mut replay = Replay::new(py, self, inputs);
+        for index in 0..self.trace.steps.len() {
+            replay.step(index)?;
+            replay.release(index);
+        }
+        replay.finish()
+    }
+}
+
+/// One run of a Script. Any [`Stop`] that it gives has been undone already.
+pub struct Replay<'a, 'py> {
+    py: Python<'py>,
+    script: &'a Script,
+    inputs: &'a [Bound<'py, PyAny>],
+    slots: Vec<Option<Bound<'py, PyAny>>>,
+    pub modes: ModeSwitch<'py>,
+    undo: UndoLog<'py>,
+}
+
+impl<'a, 'py> Replay<'a, 'py> {
+    pub fn new(py: Python<'py>, script: &'a Script, inputs: &'a [Bound<'py, PyAny>]) -> Self {
+        let mut slots = vec![None; script.trace.slots.len()];
+        for (input, object) in script.trace.inputs.iter().zip(inputs) {
+            slots[input.slot.index()] = Some(object.clone());
+        }
+        Replay { py, script, inputs, slots, modes: ModeSwitch::new(py), undo: UndoLog::default() }
+    }
+
+    pub fn get(&self, slot: Slot) -> PyResult<&Bound<'py, PyAny>> {
+        self.slots[slot.index()].as_ref().ok_or_else(|| PyRuntimeError::new_err(format!("{slot} is not bound")))
+    }
+
+    pub fn set(&mut self, slot: Slot, object: Bound<'py, PyAny>) {
+        self.slots[slot.index()] = Some(object);
+    }
+
+    /// Drops what no step after `index` reads.
+    pub fn release(&mut self, index: usize) {
+        self.script.dying[index].iter().for_each(|slot| self.slots[slot.index()] = None);
+    }
+
+    pub fn step(&mut self, index: usize) -> Result<(), Stop> {
+        let as_recorded = match &self.script.trace.steps[index] {
+            Step::Assume(slot, value) => self.get(*slot).and_then(|number| number.eq(value)),
+            Step::Call(call) => self.call(call, self.script.is_risky_from(index)),
+        };
+        match as_recorded {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(self.miss()),
+            Err(error) => Err(self.fail(error)),
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Objects<'py>, Stop> {
+        let outputs: PyResult<_> = self.script.trace.outputs.iter().map(|slot| self.get(*slot).cloned()).collect();
+        outputs.map_err(|error| self.fail(error))
+    }
+
+    /// Call before `tensor` is overwritten. `risky` says whether the run may still have to be undone.
+    pub fn before_write(&mut self, tensor: &Bound<'py, PyAny>, risky: bool) -> PyResult<()> {
+        let storage = |object| TensorRef::of(object).map(TensorRef::storage);
+        let written = storage(tensor);
+        if !risky {
+            self.undo.give_up();
+        } else if self.inputs.iter().any(|input| storage(input) == written) {
+            self.undo.before_write(tensor)?;
+        }
+        Ok(())
+    }
+
+    /// Call before a random draw, with `risky` as for [`Self::before_write`].
+    pub fn before_draw(&mut self, risky: bool) -> PyResult<()> {
+        if risky {
+            return self.undo.before_draw(self.py);
+        }
+        self.undo.give_up();
+        Ok(())
+    }
+
+    pub fn miss(&mut self) -> Stop {
+        let cause = "a torch call gave a result of an unexpected form, after a write that cannot be undone";
+        self.unwind(Stop::Miss, PyRuntimeError::new_err(cause))
+    }
+
+    pub fn fail(&mut self, error: PyErr) -> Stop {
+        if error.is_instance_of::<PyException>(self.py) {
+            self.unwind(Stop::Failed, error)
+        } else {
+            Stop::Raised(error)
+        }
+    }
+
+    fn unwind(&mut self, stop: Stop, otherwise: PyErr) -> Stop {
+        match self.undo.undo() {
+            Ok(true) => stop,
+            Ok(false) => Stop::Raised(otherwise),
+            Err(error) => Stop::Raised(error),
+        }
+    }
+
+    fn call(&mut self, call: &Call, risky: bool) -> PyResult<bool> {
+        for slot in &call.conduct.writes {
+            self.before_write(&self.get(*slot)?.clone(), risky)?;
+        }
+        if call.conduct.random {
+            self.before_draw(risky)?;
+        }
+        self.modes.set(call.modes)?;
+        let result = invoke(self.py, call, &|slot| self.get(slot).cloned())?;
+        self.bind(&call.result, result)
+    }
+
+    fn bind(&mut self, pattern: &Pattern, object: Bound<'py, PyAny>) -> PyResult<bool> {
+        match pattern {
+            Pattern::Bind(slot) => self.set(*slot, object),
+            Pattern::Same(slot) => return Ok(self.get(*slot)?.is(&object)),
+            Pattern::Constant(value) => return Ok(object.is(value) || object.eq(value)?),
+            Pattern::Items(patterns) => {
+                if object.len().ok() != Some(patterns.len()) {
+                    return Ok(false);
+                }
+                for (pattern, item) in patterns.iter().zip(object.try_iter()?) {
+                    if !self.bind(pattern, item?)? {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Makes a call, with the objects that `value` gives for its slots.
+pub fn invoke<'py>(
+    py: Python<'py>,
+    call: &Call,
+    value: &impl Fn(Slot) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let args = PyTuple::new(py, build_all(py, &call.args, value)?)?;
+    if call.kwargs.is_empty() {
+        return call.callee.bind(py).call1(args);
+    }
+    let kwargs = PyDict::new(py);
+    for (name, term) in &call.kwargs {
+        kwargs.set_item(name, build(py, term, value)?)?;
+    }
+    call.callee.bind(py).call(args, Some(&kwargs))
+}
+
+fn build_all<'py>(
+    py: Python<'py>,
+    terms: &[Term],
+    value: &impl Fn(Slot) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Objects<'py>> {
+    terms.iter().map(|term| build(py, term, value)).collect()
+}
+
+fn build<'py>(
+    py: Python<'py>,
+    term: &Term,
+    value: &impl Fn(Slot) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    match term {
+        Term::Slot(slot) => value(*slot),
+        Term::Constant(object) => Ok(object.bind(py).clone()),
+        Term::Tuple(items) => Ok(PyTuple::new(py, build_all(py, items, value)?)?.into_any()),
+        Term::List(items) => Ok(PyList::new(py, build_all(py, items, value)?)?.into_any()),
+        Term::Slice(parts) => py.get_type::<PySlice>().call1(PyTuple::new(py, build_all(py, &parts[..], value)?)?),
+    }
+}

@@ -1,0 +1,88 @@
+"""`compile`, and the state of the compiler as a whole."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from firesteel import _core
+from firesteel._module import compile_module
+from firesteel._settings import BACKENDS, Settings
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+@overload
+def compile(
+    model: Model,
+    *,
+    backend: str = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    disable: bool = ...,
+) -> Model: ...
+
+
+@overload
+def compile(
+    model: None = None,
+    *,
+    backend: str = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    disable: bool = ...,
+) -> Callable[[Model], Model]: ...
+
+
+def compile(
+    model: Callable[..., Any] | None = None,
+    *,
+    backend: str = "native",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+) -> Callable[..., Any]:
+    """Compile a function or module. Also a decorator, with or without arguments.
+
+    The first call runs eagerly while it is recorded. Later calls run compiled code and give eager's answers.
+
+    Args:
+        backend: `"native"` (or `"inductor"`) generates fused machine code. `"aot_eager"` runs the functional graph
+            through ATen, and `"eager"` repeats the recorded torch calls; both help to place a fault.
+        fullgraph: Raise `GraphBreakError` where the call cannot be one graph.
+        dynamic: `None` makes a size symbolic once it is seen to vary, `True` at once, and `False` never.
+        mode: Any of `torch.compile`'s modes. On the CPU they all give the same code.
+        options: Settings by name. An unknown name raises an error that lists the valid ones.
+        disable: Return `model` as it is.
+    """
+    settings = Settings(backend, bool(fullgraph), dynamic, mode or "default", dict(options or {}))
+
+    def decorate(model: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(model):
+            raise TypeError(f"firesteel.compile needs a function or a module, not {type(model).__name__}")
+        if disable:
+            return model
+        return compile_module(model, settings) if isinstance(model, nn.Module) else settings.apply(model)
+
+    return decorate if model is None else decorate(model)
+
+
+def list_backends() -> list[str]:
+    """The names that `compile` takes as `backend`."""
+    return sorted(BACKENDS)
+
+
+def counters() -> dict[str, int]:
+    """What the compiler has done since the last `reset`, by name."""
+    return _core.counters()
+
+
+def reset() -> None:
+    """Forget all recordings and kernels, free the memory kept for reuse, and zero the counters."""
+    _core.reset()

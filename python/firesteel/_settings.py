@@ -1,0 +1,39 @@
+"""The checked arguments of one `compile` call."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from firesteel import _core
+
+BACKENDS = {"native": "native", "inductor": "native", "aot_eager": "aot_eager", "eager": "eager"}
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+OPTIONS: dict[str, Any] = {}
+
+
+def _require(kind: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise ValueError(f"unknown {kind} {value!r}; the valid ones are: {', '.join(valid) or 'none'}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    fullgraph: bool
+    dynamic: bool | None
+    mode: str
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        _require("backend", self.backend, BACKENDS)
+        _require("mode", self.mode, MODES)
+        for name in self.options:
+            _require("option", name, OPTIONS)
+        if self.dynamic not in (None, True, False):
+            raise TypeError(f"dynamic must be True, False or None, not {self.dynamic!r}")
+
+    def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        backend = _core.Backend(BACKENDS[self.backend], **self.options)
+        compiled = _core.Compiled(fn, backend, self.fullgraph, None if self.dynamic is None else bool(self.dynamic))
+        return functools.update_wrapper(compiled, fn, updated=())
