@@ -1,7 +1,24 @@
-//! Matrix products, convolution and attention on the CPU.
+//! Matrix products, convolution and attention on the CPU, in `f32`.
+//!
+//! [`find`] claims the ATen calls that these routines run faster than ATen does. All of them rest on one matrix
+//! product, and that on the vector loops in `kernels`.
+
+mod attention;
+mod call;
+mod convolution;
+mod kernels;
+mod matmul;
+mod parallel;
+mod product;
+mod scratch;
+#[cfg(all(test, target_arch = "x86_64", unix))]
+mod tests;
+mod view;
 
 use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, Shapes, TensorMeta};
+
+use call::{Call, Processor};
 
 /// Our own code for one call of an ATen operator.
 pub trait Routine: Send + Sync {
@@ -12,12 +29,24 @@ pub trait Routine: Send + Sync {
     unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads);
 }
 
-/// The routine for a call, or `None` where ATen should run it.
+/// The routine for a call that eager accepts, or `None` where ATen should run it. It notes no condition on sizes.
 pub fn find(
-    _name: &str,
-    _args: &[Arg<TensorMeta>],
-    _results: &[Option<TensorMeta>],
-    _shapes: &Shapes,
+    name: &str,
+    args: &[Arg<TensorMeta>],
+    results: &[Option<TensorMeta>],
+    shapes: &Shapes,
 ) -> Option<Box<dyn Routine>> {
-    None
+    claim(name, &Call { args, results, shapes, processor: Processor::detect()? })
+}
+
+fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
+    match name.strip_prefix("aten::")? {
+        "mm" | "bmm" => matmul::multiply(call),
+        "addmm" | "baddbmm" => matmul::multiply_and_add(call),
+        "convolution" => convolution::forward(call),
+        "convolution_backward" => convolution::backward(call),
+        "_scaled_dot_product_flash_attention_for_cpu" => attention::forward(call),
+        "_scaled_dot_product_flash_attention_for_cpu_backward" => attention::backward(call),
+        _ => None,
+    }
 }

@@ -1,0 +1,159 @@
+//! An ATen call as routines see it: its arguments when it is claimed, and its tensors when it runs.
+
+use std::sync::OnceLock;
+
+use firesteel_ir::machine::Threads;
+use firesteel_ir::{Arg, DType, Shapes, Size, TensorMeta};
+
+use crate::Routine;
+use crate::kernels::{self, Kernels};
+use crate::view::{Strided, View, ViewMut};
+
+#[derive(Clone, Copy)]
+pub struct Processor {
+    pub kernels: &'static Kernels,
+    /// ATen's BLAS is MKL, which is near the peak on large products there and nowhere else.
+    pub favours_mkl: bool,
+}
+
+impl Processor {
+    pub fn detect() -> Option<Processor> {
+        static DETECTED: OnceLock<Option<Processor>> = OnceLock::new();
+        *DETECTED.get_or_init(|| {
+            let kernels = match std::env::var("FIRESTEEL_ISA").as_deref() {
+                Ok("portable") => None,
+                Ok("avx2") => kernels::avx2(),
+                _ => kernels::avx512().or_else(kernels::avx2),
+            };
+            Some(Processor { kernels: kernels?, favours_mkl: kernels::is_intel() })
+        })
+    }
+}
+
+pub struct Call<'a> {
+    pub args: &'a [Arg<TensorMeta>],
+    pub results: &'a [Option<TensorMeta>],
+    pub shapes: &'a Shapes,
+    pub processor: Processor,
+}
+
+/// A tensor argument, by its place among the call's tensors.
+#[derive(Clone, Copy)]
+pub struct Input(usize);
+
+/// A result, by its place among the call's tensors.
+#[derive(Clone, Copy)]
+pub struct Output(usize);
+
+impl<'a> Call<'a> {
+    pub fn meta(&self, position: usize) -> Option<&'a TensorMeta> {
+        if let Arg::Tensor(meta) = self.args.get(position)? { Some(meta) } else { None }
+    }
+
+    /// The argument at `position`, if it is a tensor.
+    pub fn input(&self, position: usize) -> Option<Input> {
+        self.meta(position).map(|_| Input(tensors(&self.args[..position]).len()))
+    }
+
+    pub fn output(&self, position: usize) -> Option<Output> {
+        self.results.get(position)?.as_ref()?;
+        Some(Output(tensors(self.args).len() + self.results[..position].iter().flatten().count()))
+    }
+
+    /// A result whose last dimension is contiguous.
+    pub fn row_major_output(&self, position: usize) -> Option<Output> {
+        let meta = self.results.get(position)?.as_ref()?;
+        self.output(position).filter(|_| {
+            meta.strides.last().is_some_and(|stride| stride.is(1)) || meta.sizes.last().is_some_and(|size| size.is(1))
+        })
+    }
+
+    pub fn number(&self, position: usize) -> Option<f32> {
+        match self.args.get(position)? {
+            Arg::Int(value) => Some(value.as_const()? as f32),
+            Arg::Float(value) => Some(value.0 as f32),
+            _ => None,
+        }
+    }
+
+    pub fn flag(&self, position: usize) -> Option<bool> {
+        if let Arg::Bool(value) = self.args.get(position)? { Some(*value) } else { None }
+    }
+
+    /// A constant that is not negative, or a list of them.
+    pub fn counts(&self, position: usize) -> Option<Vec<usize>> {
+        let count =
+            |arg: &Arg<TensorMeta>| if let Arg::Int(value) = arg { value.as_const()?.try_into().ok() } else { None };
+        match self.args.get(position)? {
+            Arg::List(items) => items.iter().map(count).collect(),
+            single => Some(vec![count(single)?]),
+        }
+    }
+
+    /// The example sizes of a tensor argument, filled out with leading ones.
+    pub fn hints<const N: usize>(&self, position: usize) -> Option<[usize; N]> {
+        let meta = self.meta(position).filter(|meta| meta.rank() <= N)?;
+        Some(evaluate(&meta.sizes, self.shapes.hints(), 1))
+    }
+
+    /// Claims the call, if all of its tensors are `f32` and have at most `rank` dimensions.
+    pub fn routine(
+        &self,
+        rank: usize,
+        body: impl Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync + 'static,
+    ) -> Option<Box<dyn Routine>> {
+        let layouts: Vec<_> = tensors(self.args).into_iter().chain(self.results.iter().flatten()).cloned().collect();
+        let fits = layouts.iter().all(|meta| meta.dtype == DType::F32 && meta.rank() <= rank);
+        fits.then(|| Box::new(Claimed { layouts, kernels: self.processor.kernels, body }) as _)
+    }
+}
+
+fn tensors(args: &[Arg<TensorMeta>]) -> Vec<&TensorMeta> {
+    let mut tensors = Vec::new();
+    args.iter().for_each(|arg| arg.visit(&mut |meta| tensors.push(meta)));
+    tensors
+}
+
+fn evaluate<const N: usize>(sizes: &[Size], symbols: &[i64], filler: usize) -> [usize; N] {
+    let mut values = [filler; N];
+    for (value, size) in values[N - sizes.len()..].iter_mut().zip(sizes) {
+        *value = size.eval(symbols) as usize;
+    }
+    values
+}
+
+struct Claimed<Body> {
+    layouts: Vec<TensorMeta>,
+    kernels: &'static Kernels,
+    body: Body,
+}
+
+impl<Body: Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync> Routine for Claimed<Body> {
+    unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads) {
+        (self.body)(&Tensors { layouts: &self.layouts, pointers: tensors, symbols }, self.kernels, threads);
+    }
+}
+
+/// The tensors of one run. Views of them are filled out with leading dimensions of size 1.
+pub struct Tensors<'a> {
+    layouts: &'a [TensorMeta],
+    pointers: &'a [*mut u8],
+    symbols: &'a [i64],
+}
+
+impl Tensors<'_> {
+    pub fn read<const N: usize>(&self, input: Input) -> View<'_, N> {
+        self.view(input.0)
+    }
+
+    pub fn write<const N: usize>(&self, output: Output) -> ViewMut<'_, N> {
+        self.view(output.0)
+    }
+
+    fn view<const N: usize, Access: Copy>(&self, index: usize) -> Strided<'_, N, Access> {
+        let TensorMeta { sizes, strides, .. } = &self.layouts[index];
+        let (sizes, strides) = (evaluate(sizes, self.symbols, 1), evaluate(strides, self.symbols, 0));
+        // SAFETY: the caller of `Routine::run` vouches for this layout, and only results are written.
+        unsafe { Strided::from_raw(self.pointers[index].cast(), sizes, strides) }
+    }
+}

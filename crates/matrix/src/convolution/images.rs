@@ -1,0 +1,86 @@
+//! Copies of four-dimensional tensors in the forms that convolutions need.
+
+use firesteel_ir::machine::Threads;
+
+use crate::kernels::Kernels;
+use crate::parallel::for_each;
+use crate::scratch::{LINE, Scratch, pitch};
+use crate::view::{View, ViewMut};
+
+/// Copying an element costs about as much as this many multiply-adds.
+const COPY_WORK: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Machine<'a> {
+    pub kernels: &'a Kernels,
+    pub threads: &'a dyn Threads,
+}
+
+impl Machine<'_> {
+    /// Copies `from` to the middle of `to`, and clears the margins of the second and third dimensions around it.
+    fn copy(&self, from: View<4>, to: ViewMut<4>) {
+        let ([batch, rows, cols, channels], [_, inner_rows, inner_cols, _]) = (to.sizes(), from.sizes());
+        let (top, left) = ((rows - inner_rows) / 2, (cols - inner_cols) / 2);
+        let kernels = self.kernels;
+        let task = |item: usize| {
+            let (image, row) = (item / rows, item % rows);
+            let to = to.at([image, row]);
+            if !(top..top + inner_rows).contains(&row) {
+                return kernels.clear(to);
+            }
+            kernels.clear(to.narrow(0, 0..left));
+            kernels.copy(from.at([image, row - top]), to.narrow(0, left..left + inner_cols));
+            kernels.clear(to.narrow(0, left + inner_cols..cols));
+        };
+        // SAFETY: each item writes one row of one image.
+        unsafe { for_each(self.threads, batch * rows, cols * channels * COPY_WORK, &task) }
+    }
+
+    /// `images` with margins of zeros. Their channels are contiguous if they were, or if `channels_last` is set.
+    pub fn padded<'a>(
+        &self,
+        images: View<'a, 4>,
+        padding: [usize; 2],
+        channels_last: bool,
+        scratch: &'a mut Scratch,
+    ) -> View<'a, 4> {
+        if padding == [0, 0] && (images.runs_along(3) || !channels_last) {
+            return images;
+        }
+        let [batch, rows, cols, channels] = images.sizes();
+        let (rows, cols) = (rows + 2 * padding[0], cols + 2 * padding[1]);
+        let padded = if images.runs_along(3) || channels_last {
+            let room = if channels > 4 * LINE { pitch(channels) } else { channels };
+            scratch.view([batch, rows, cols, room]).narrow(3, 0..channels)
+        } else {
+            scratch.view([batch, channels, rows, cols]).permute([0, 2, 3, 1])
+        };
+        self.copy(images, padded);
+        padded.view()
+    }
+
+    /// `tensor` as a matrix whose rows count the dimensions before `split`.
+    pub fn read_as_matrix<'a>(&self, tensor: View<'a, 4>, split: usize, scratch: &'a mut Scratch) -> View<'a, 2> {
+        tensor.flatten(split).unwrap_or_else(|| {
+            let (dense, matrix) = dense_with_matrix(tensor.sizes(), split, scratch);
+            self.copy(tensor, dense);
+            matrix.view()
+        })
+    }
+
+    /// Has `fill` write `tensor` as a matrix with contiguous rows, which count the dimensions before `split`.
+    pub fn write_as_matrix(&self, tensor: ViewMut<4>, split: usize, fill: &dyn Fn(ViewMut<2>)) {
+        if let Some(matrix) = tensor.flatten(split).filter(|matrix| matrix.runs_along(1)) {
+            return fill(matrix);
+        }
+        let mut scratch = Scratch::default();
+        let (dense, matrix) = dense_with_matrix(tensor.sizes(), split, &mut scratch);
+        fill(matrix);
+        self.copy(dense.view(), tensor);
+    }
+}
+
+fn dense_with_matrix(sizes: [usize; 4], split: usize, scratch: &mut Scratch) -> (ViewMut<'_, 4>, ViewMut<'_, 2>) {
+    let dense = scratch.view(sizes);
+    (dense, dense.flatten(split).expect("the dimensions of a dense tensor merge"))
+}

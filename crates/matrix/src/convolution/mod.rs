@@ -1,0 +1,84 @@
+//! Convolution over one or two dimensions.
+//!
+//! Images are indexed here by batch, row, column and channel, and filters by output channel, input channel, row and
+//! column. Any strides will do, but channels-last images and contiguous filters need no copies.
+
+mod backward;
+mod forward;
+mod images;
+
+pub use backward::backward;
+pub use forward::forward;
+
+use crate::call::Call;
+use crate::view::Strided;
+
+/// With fewer channels in a group than this, most lanes would idle.
+const FEWEST_CHANNELS: usize = 8;
+
+/// Pairs are for rows and for columns.
+#[derive(Clone, Copy)]
+struct Geometry {
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+    groups: usize,
+    one_dimensional: bool,
+}
+
+impl Geometry {
+    /// From the positions of the filters and of the stride, which the other options follow.
+    fn parse(call: &Call, filters: usize, first: usize) -> Option<Self> {
+        let meta = call.meta(filters)?;
+        let one_dimensional = meta.rank() == 3;
+        let pair = |position: usize, neutral: usize| match (meta.rank(), &call.counts(position)?[..]) {
+            (3, &[cols]) => Some([neutral, cols]),
+            (4, &[both]) => Some([both, both]),
+            (4, &[rows, cols]) => Some([rows, cols]),
+            _ => None,
+        };
+        let (stride, padding, dilation) = (pair(first, 1)?, pair(first + 1, 0)?, pair(first + 2, 1)?);
+        let (transposed, groups) = (call.flag(first + 3)?, *call.counts(first + 5)?.first()?);
+        let has_weights = meta.sizes.iter().all(|size| size.surely_ge(&1.into()));
+        (!transposed && has_weights).then_some(Geometry { stride, padding, dilation, groups, one_dimensional })
+    }
+
+    /// Whether matrix products suit the filters at this position.
+    fn has_wide_groups(&self, call: &Call, filters: usize) -> bool {
+        let outputs = call.meta(filters).map_or(0, |meta| call.shapes.hint(&meta.sizes[0]));
+        self.groups == 1 || outputs as usize >= self.groups * FEWEST_CHANNELS
+    }
+
+    fn images<'a, Access: Copy>(&self, tensor: Strided<'a, 4, Access>) -> Strided<'a, 4, Access> {
+        self.filters(tensor).permute([0, 2, 3, 1])
+    }
+
+    fn filters<'a, Access: Copy>(&self, tensor: Strided<'a, 4, Access>) -> Strided<'a, 4, Access> {
+        if self.one_dimensional { tensor.permute([1, 2, 0, 3]) } else { tensor }
+    }
+
+    /// The offset in padded `images` of the first tap of each of these many output pixels.
+    fn corners(
+        &self,
+        [batch_step, row_step, col_step, _]: [usize; 4],
+        [batch, rows, cols, _]: [usize; 4],
+    ) -> Vec<usize> {
+        offsets([batch, rows, cols], [batch_step, row_step * self.stride[0], col_step * self.stride[1]])
+    }
+
+    /// How far apart in padded images the taps of filters lie, along their input channels, rows and columns.
+    fn tap_steps(&self, [_, row_step, col_step, channel_step]: [usize; 4]) -> [usize; 3] {
+        [channel_step, row_step * self.dilation[0], col_step * self.dilation[1]]
+    }
+}
+
+/// The offset of each point of a box, in row-major order.
+fn offsets(sizes: [usize; 3], steps: [usize; 3]) -> Vec<usize> {
+    let mut offsets = Vec::with_capacity(sizes.iter().product());
+    for outer in 0..sizes[0] {
+        for middle in 0..sizes[1] {
+            offsets.extend((0..sizes[2]).map(|inner| outer * steps[0] + middle * steps[1] + inner * steps[2]));
+        }
+    }
+    offsets
+}

@@ -1,0 +1,51 @@
+//! The vector loops: written once over [`vector::Vector`], compiled for each instruction set, and called through
+//! methods of [`Kernels`] that check their operands.
+//!
+//! A kernel takes a job whose fields only its own module can set. It must hold no closure, which would be compiled
+//! without the instruction set, and it indexes its arrays of registers so that their loops unroll.
+
+// Kernels are unsafe from their first line to their last.
+#![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+
+mod multiply;
+mod softmax;
+mod transfer;
+mod vector;
+mod window;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+#[cfg(not(target_arch = "x86_64"))]
+mod x86 {
+    pub fn avx512() -> Option<&'static super::Kernels> {
+        None
+    }
+    pub use avx512 as avx2;
+    pub fn is_intel() -> bool {
+        false
+    }
+    pub fn prefetch(_: *const f32) {}
+}
+
+use multiply::{Dots, Tile};
+pub use multiply::{Finish, Lookahead, MAX_DEPTH, Panels, TILE_ROWS};
+use softmax::{Softmax, SoftmaxGradient};
+use transfer::Transfer;
+use window::{Depthwise, Scatter};
+use x86::prefetch;
+pub use x86::{avx2, avx512, is_intel};
+
+/// The kernels of one instruction set. One can be had only on a processor that runs it.
+pub struct Kernels {
+    pub lanes: usize,
+    /// By vectors and by rows, each counted from 1.
+    tiles: &'static [[unsafe fn(&mut Tile); TILE_ROWS]],
+    /// By rows, counted from 1.
+    dots: &'static [unsafe fn(&mut Dots)],
+    transfer: unsafe fn(&mut Transfer),
+    softmax: unsafe fn(&mut Softmax),
+    softmax_gradient: unsafe fn(&mut SoftmaxGradient),
+    depthwise: unsafe fn(&mut Depthwise),
+    scatter: unsafe fn(&mut Scatter),
+}

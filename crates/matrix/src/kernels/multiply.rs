@@ -1,0 +1,301 @@
+//! The inner loops of matrix products.
+
+use super::vector::Vector;
+use super::{Kernels, prefetch};
+use crate::parallel::pieces;
+use crate::scratch::LINE;
+use crate::view::{Gathered, Offsets, View, ViewMut};
+
+pub const TILE_ROWS: usize = 6;
+
+/// The most terms that a tile adds up in one go. Longer sums are cut into blocks, which also keeps them accurate.
+pub const MAX_DEPTH: usize = 640;
+
+/// The terms that a tile adds up between two rounds of prefetching.
+const STRETCH: usize = 16;
+
+/// How the sums of a product become its result: `alpha * sum + beta * addend`.
+#[derive(Clone, Copy)]
+pub struct Finish<'a> {
+    pub alpha: f32,
+    pub beta: f32,
+    /// It has the result's sizes, and may be the result itself.
+    pub addend: Option<View<'a, 2>>,
+}
+
+/// A walk over the cache lines of the operand that is needed next, spread over the work on the present one.
+#[derive(Clone, Copy, Default)]
+pub struct Lookahead {
+    row: usize,
+    column: usize,
+    row_bytes: usize,
+    row_step: usize,
+    rows_left: usize,
+    lines_per_round: usize,
+}
+
+impl Lookahead {
+    /// Covers `next` in the course of `tiles` tiles of `depth` terms.
+    pub fn new(next: View<2>, tiles: usize, depth: usize) -> Self {
+        let next = if next.strides()[1] == 1 { next } else { next.transposed() };
+        let ([rows, length], [step, 1]) = (next.sizes(), next.strides()) else { return Self::default() };
+        let rounds = (tiles * depth.div_ceil(STRETCH)).max(1);
+        Lookahead {
+            row: next.first() as usize,
+            column: 0,
+            row_bytes: length * size_of::<f32>(),
+            row_step: step * size_of::<f32>(),
+            rows_left: rows,
+            lines_per_round: (rows * length.div_ceil(LINE)).div_ceil(rounds),
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        if self.rows_left == 0 {
+            return;
+        }
+        for _ in 0..self.lines_per_round {
+            prefetch((self.row + self.column) as *const f32);
+            self.column += LINE * size_of::<f32>();
+            if self.column >= self.row_bytes {
+                (self.row, self.column) = (self.row + self.row_step, 0);
+                self.rows_left = self.rows_left.saturating_sub(1);
+            }
+        }
+    }
+}
+
+/// A few rows by a few vectors of a product, which stay in registers while each term is added.
+pub struct Tile<'a> {
+    left_rows: [*const f32; TILE_ROWS],
+    left_cols: &'a [usize],
+    right: *const f32,
+    right_step: usize,
+    /// The lanes of the last vector that are in use.
+    last_lanes: usize,
+    out: *mut f32,
+    out_step: usize,
+    addend: *const f32,
+    addend_step: usize,
+    alpha: f32,
+    beta: f32,
+    ahead: Lookahead,
+}
+
+#[inline(always)]
+unsafe fn load_row<V: Vector, const VECTORS: usize>(from: *const f32, last_lanes: usize) -> [V; VECTORS] {
+    let mut row = [V::load_first(from.add((VECTORS - 1) * V::LANES), last_lanes); VECTORS];
+    for vector in 0..VECTORS - 1 {
+        row[vector] = V::load(from.add(vector * V::LANES));
+    }
+    row
+}
+
+#[inline(always)]
+pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut Tile) {
+    let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
+    for row in 0..ROWS {
+        for line in 0..(VECTORS * V::LANES).div_ceil(LINE) {
+            prefetch(out.wrapping_add(row * out_step + line * LINE));
+        }
+    }
+    let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+    for stretch in left_cols.chunks(STRETCH) {
+        job.ahead.advance();
+        for &col in stretch {
+            let factors = load_row::<V, VECTORS>(right, last_lanes);
+            right = right.wrapping_add(right_step);
+            for row in 0..ROWS {
+                let left = V::splat(*left_rows[row].add(col));
+                for vector in 0..VECTORS {
+                    sums[row][vector] = left.mul_add(factors[vector], sums[row][vector]);
+                }
+            }
+        }
+    }
+    let (alpha, beta) = (V::splat(job.alpha), V::splat(job.beta));
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            sums[row][vector] = sums[row][vector].mul(alpha);
+        }
+    }
+    if !job.addend.is_null() {
+        for row in 0..ROWS {
+            let addends = load_row::<V, VECTORS>(job.addend.add(row * job.addend_step), last_lanes);
+            for vector in 0..VECTORS {
+                sums[row][vector] = addends[vector].mul_add(beta, sums[row][vector]);
+            }
+        }
+    }
+    for row in 0..ROWS {
+        let out = out.add(row * out_step);
+        for vector in 0..VECTORS - 1 {
+            sums[row][vector].store(out.add(vector * V::LANES));
+        }
+        sums[row][VECTORS - 1].store_first(out.add((VECTORS - 1) * V::LANES), last_lanes);
+    }
+}
+
+/// The right operand of a product, as panels of [`Kernels::panel_width`] columns with their rows contiguous.
+#[derive(Clone, Copy)]
+pub enum Panels<'a> {
+    InPlace(View<'a, 2>),
+    /// By panel, row and column.
+    Packed(View<'a, 3>),
+}
+
+/// Dot products of a few rows with four columns, all contiguous.
+pub struct Dots<'a> {
+    left: View<'a, 2>,
+    right: View<'a, 2>,
+    finish: Finish<'a>,
+    out: ViewMut<'a, 2>,
+}
+
+#[inline(always)]
+pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
+    let Dots { left, right, finish, out } = *job;
+    let [depth, cols] = right.sizes();
+    let ahead = 4 * right.strides()[1];
+    let mut columns = [right.first(); 4];
+    for col in 0..4 {
+        columns[col] = right.address(0, col.min(cols - 1));
+    }
+    let mut sums = [[V::splat(0.0); 4]; ROWS];
+    macro_rules! add_terms {
+        ($at:expr, $load:ident $(, $count:expr)?) => {{
+            let mut lefts = [V::splat(0.0); ROWS];
+            for row in 0..ROWS {
+                lefts[row] = V::$load(left.address(row, 0).add($at) $(, $count)?);
+            }
+            for col in 0..4 {
+                prefetch(columns[col].wrapping_add($at + ahead));
+                let factor = V::$load(columns[col].add($at) $(, $count)?);
+                for row in 0..ROWS {
+                    sums[row][col] = lefts[row].mul_add(factor, sums[row][col]);
+                }
+            }
+        }};
+    }
+    for vector in 0..depth / V::LANES {
+        add_terms!(vector * V::LANES, load);
+    }
+    if depth % V::LANES != 0 {
+        add_terms!(depth - depth % V::LANES, load_first, depth % V::LANES);
+    }
+    for row in 0..ROWS {
+        let mut results = V::sums(sums[row]).mul(V::splat(finish.alpha));
+        if let Some(addend) = finish.addend {
+            results = V::load_first(addend.address(row, 0), cols).mul_add(V::splat(finish.beta), results);
+        }
+        results.store_first(out.address(row, 0), cols);
+    }
+}
+
+impl<'a> Finish<'a> {
+    pub const PLAIN: Self = Finish { alpha: 1.0, beta: 1.0, addend: None };
+
+    pub fn map(self, cut: impl FnOnce(View<'a, 2>) -> View<'a, 2>) -> Self {
+        Finish { addend: self.addend.map(cut), ..self }
+    }
+
+    /// Whether the kernels can apply it to `out`.
+    fn fits(&self, out: ViewMut<2>) -> bool {
+        out.runs_along(1) && self.addend.is_none_or(|addend| addend.sizes() == out.sizes() && addend.runs_along(1))
+    }
+}
+
+impl Kernels {
+    pub fn panel_width(&self) -> usize {
+        self.lanes * self.tiles.len()
+    }
+
+    /// Multiplies tile by tile, a band of rows at a time. `left` has at most [`MAX_DEPTH`] columns.
+    pub fn multiply(&self, left: Gathered, right: Panels, finish: Finish, out: ViewMut<2>, ahead: Lookahead) {
+        static CONSECUTIVE: [usize; MAX_DEPTH] = {
+            let (mut offsets, mut index) = ([0; MAX_DEPTH], 0);
+            while index < MAX_DEPTH {
+                offsets[index] = index;
+                index += 1;
+            }
+            offsets
+        };
+        let ([rows, depth], cols, width) = (left.sizes(), out.sizes()[1], self.panel_width());
+        assert!(rows == out.sizes()[0] && depth <= MAX_DEPTH && finish.fits(out));
+        let (first_panel, panel_step, right_step) = match right {
+            Panels::InPlace(view) => {
+                assert!(view.sizes() == [depth, cols] && (view.runs_along(1) || depth == 0));
+                (view.first(), width, view.strides()[0])
+            }
+            Panels::Packed(view) => {
+                assert!(view.sizes()[0] * width >= cols && view.sizes()[1..] == [depth, width] && view.runs_along(2));
+                (view.first(), view.strides()[0], view.strides()[1])
+            }
+        };
+        let mut spaced = [std::mem::MaybeUninit::uninit(); MAX_DEPTH];
+        let left_cols = match left.side(1) {
+            Offsets::Listed(offsets) => offsets,
+            Offsets::Even { step: 1, .. } => &CONSECUTIVE[..depth],
+            Offsets::Even { step, .. } => {
+                spaced[..depth].iter_mut().zip(0..).for_each(|(slot, index)| _ = slot.write(index * step));
+                // SAFETY: these were just written.
+                unsafe { std::slice::from_raw_parts(spaced.as_ptr().cast(), depth) }
+            }
+        };
+        let mut tile = Tile {
+            left_rows: [left.first(); TILE_ROWS],
+            left_cols,
+            right: first_panel,
+            right_step,
+            last_lanes: 0,
+            out: out.first(),
+            out_step: out.strides()[0],
+            addend: std::ptr::null(),
+            addend_step: finish.addend.map_or(0, |addend| addend.strides()[0]),
+            alpha: finish.alpha,
+            beta: finish.beta,
+            ahead,
+        };
+        let mut top = 0;
+        while top < rows {
+            // Two middling tiles at the end are faster than a full one and a sliver.
+            let rest = rows - top;
+            let height = if rest > TILE_ROWS && rest < 2 * TILE_ROWS { rest.div_ceil(2) } else { rest.min(TILE_ROWS) };
+            for row in 0..height {
+                tile.left_rows[row] = left.first().wrapping_add(left.side(0).get(top + row));
+            }
+            for (panel, span) in pieces(0..cols, width).enumerate() {
+                let full_vectors = (span.len() - 1) >> self.lanes.trailing_zeros();
+                tile.last_lanes = span.len() - full_vectors * self.lanes;
+                tile.right = first_panel.wrapping_add(panel * panel_step);
+                tile.out = out.address(top, span.start);
+                if let Some(addend) = finish.addend {
+                    tile.addend = addend.address(top, span.start);
+                }
+                // SAFETY: the tile lies within the operands, whose sizes agree and whose rows are contiguous.
+                unsafe { self.tiles[full_vectors][height - 1](&mut tile) };
+            }
+            top += height;
+        }
+    }
+
+    /// Multiplies by dot products, where the rows of `left` and the columns of `right` are contiguous.
+    pub fn multiply_by_dots(&self, left: View<2>, right: View<2>, finish: Finish, out: ViewMut<2>) {
+        let ([rows, depth], cols) = (left.sizes(), out.sizes()[1]);
+        assert!(rows == out.sizes()[0] && right.sizes() == [depth, cols]);
+        assert!(left.runs_along(1) && right.runs_along(0) && finish.fits(out));
+        for across in pieces(0..cols, 4) {
+            for down in pieces(0..rows, self.dots.len()) {
+                let mut job = Dots {
+                    left: left.narrow(0, down.clone()),
+                    right: right.narrow(1, across.clone()),
+                    finish: finish.map(|addend| addend.block(down.clone(), across.clone())),
+                    out: out.block(down.clone(), across.clone()),
+                };
+                // SAFETY: the views agree in size, are contiguous as checked, and have the kernel's number of rows.
+                unsafe { self.dots[down.len() - 1](&mut job) };
+            }
+        }
+    }
+}

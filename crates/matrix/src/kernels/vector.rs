@@ -1,0 +1,107 @@
+//! What the kernels need of an instruction set, and what follows from it.
+
+/// The most lanes that any vector has.
+pub const MAX_LANES: usize = 16;
+
+/// A register of `f32` lanes, made of groups of four. Each method needs the processor to have its instruction set.
+pub trait Vector: Copy {
+    const LANES: usize;
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// Touches only the first `count <= LANES` elements. The other lanes are zero.
+    unsafe fn load_first(from: *const f32, count: usize) -> Self;
+    unsafe fn store_first(self, to: *mut f32, count: usize);
+    /// The first `count` lanes of `self`, and the rest of `other`.
+    unsafe fn first_or(self, count: usize, other: Self) -> Self;
+    unsafe fn first_lane(self) -> f32;
+
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn sub(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
+    /// `self * factor + addend`, rounded once.
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `other` where either is NaN.
+    unsafe fn max(self, other: Self) -> Self;
+    /// `other` where either is NaN.
+    unsafe fn min(self, other: Self) -> Self;
+    /// Moves the lowest bits of each lane into its exponent.
+    unsafe fn shift_into_exponent(self) -> Self;
+
+    /// `[a0 b0 a1 b1]` and `[a2 b2 a3 b3]` within each group.
+    unsafe fn interleave(self, other: Self) -> (Self, Self);
+    /// The even groups of `self` then `other`, and the odd ones.
+    unsafe fn deal(self, other: Self) -> (Self, Self);
+
+    /// Transposes each 4x4 square that the groups of four vectors make.
+    #[inline(always)]
+    unsafe fn transpose_groups([a, b, c, d]: [Self; 4]) -> [Self; 4] {
+        let ((ac_low, ac_high), (bd_low, bd_high)) = (a.interleave(c), b.interleave(d));
+        let (low, high) = (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
+        [low.0, low.1, high.0, high.1]
+    }
+
+    /// Transposes the square of the first `LANES` vectors.
+    #[inline(always)]
+    unsafe fn transpose(mut rows: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
+        let groups = Self::LANES / 4;
+        for group in 0..groups {
+            let at = 4 * group;
+            [rows[at], rows[at + 1], rows[at + 2], rows[at + 3]] =
+                Self::transpose_groups([rows[at], rows[at + 1], rows[at + 2], rows[at + 3]]);
+        }
+        for _ in 0..groups.ilog2() {
+            let before = rows;
+            for pair in 0..groups / 2 {
+                for row in 0..4 {
+                    (rows[4 * pair + row], rows[4 * (pair + groups / 2) + row]) =
+                        before[8 * pair + row].deal(before[8 * pair + 4 + row]);
+                }
+            }
+        }
+        rows
+    }
+
+    /// The sums of four vectors, in the first four lanes.
+    #[inline(always)]
+    unsafe fn sums(vectors: [Self; 4]) -> Self {
+        let [a, b, c, d] = Self::transpose_groups(vectors);
+        let mut sums = a.add(b).add(c.add(d));
+        for _ in 0..(Self::LANES / 4).ilog2() {
+            let (even, odd) = sums.deal(sums);
+            sums = even.add(odd);
+        }
+        sums
+    }
+
+    /// The greatest lane, of which none may be NaN.
+    #[inline(always)]
+    unsafe fn greatest(self) -> f32 {
+        let [a, b, c, d] = Self::transpose_groups([self; 4]);
+        let mut greatest = a.max(b).max(c.max(d));
+        for _ in 0..(Self::LANES / 4).ilog2() {
+            let (even, odd) = greatest.deal(greatest);
+            greatest = even.max(odd);
+        }
+        greatest.first_lane()
+    }
+
+    /// `e^x` for the weights of a softmax: it keeps NaN, and is zero below -87.7 and infinite above 88.4.
+    #[inline(always)]
+    unsafe fn exp(self) -> Self {
+        /// Adding it rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        let x = Self::splat(89.0).min(Self::splat(-88.0).max(self));
+        let shifted = x.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(ROUNDER));
+        let power = shifted.sub(Self::splat(ROUNDER));
+        let rest = power.mul_add(Self::splat(-LN_2_LOW), power.mul_add(Self::splat(-LN_2_HIGH), x));
+        let mut series = Self::splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = series.mul_add(rest, Self::splat(1.0 / factorial));
+        }
+        series.mul(shifted.shift_into_exponent())
+    }
+}

@@ -1,0 +1,152 @@
+//! The matrix product that every routine is built on: its choice of method, its blocks and its threads.
+//!
+//! The left operand is always read where it lies. The right one is copied a block at a time into panels that the cache
+//! holds, unless it is small or used by few rows. While one block is multiplied the next is prefetched, so weights
+//! arrive from memory behind the arithmetic.
+
+use std::ops::Range;
+
+use firesteel_ir::machine::Threads;
+
+use crate::kernels::{Finish, Kernels, Lookahead, MAX_DEPTH, Panels, TILE_ROWS};
+use crate::parallel::{even_length, part, pieces, spread, threads_for};
+use crate::scratch::{LINE, Scratch};
+use crate::view::{Gathered, View, ViewMut};
+
+/// With no more rows than this, a product is bound by reading its right operand, and packing would only add to that.
+pub const FEW_ROWS: usize = 8;
+
+/// Fetching and packing the right operand costs about as much as multiplying it by this many rows.
+const PACKING_ROWS: usize = 16;
+
+/// A right operand of no more elements than this stays in the first-level cache as it lies.
+const SMALL_OPERAND: usize = 8 << 10;
+
+/// `out = alpha * left @ right + beta * addend`, where the rows of `out` are contiguous.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    left: Gathered<'a>,
+    right: View<'a, 2>,
+    finish: Finish<'a>,
+    out: ViewMut<'a, 2>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(left: impl Into<Gathered<'a>>, right: View<'a, 2>, out: ViewMut<'a, 2>) -> Self {
+        Product { left: left.into(), right, finish: Finish::PLAIN, out }
+    }
+
+    pub fn times(mut self, alpha: f32) -> Self {
+        self.finish.alpha = alpha;
+        self
+    }
+
+    /// The addend is broadcast, and may be the result itself.
+    pub fn plus(mut self, beta: f32, addend: Option<View<'a, 2>>) -> Self {
+        self.finish.beta = beta;
+        self.finish.addend = addend.map(|addend| addend.broadcast(self.out.sizes()));
+        self
+    }
+
+    /// Its cost in multiply-adds.
+    pub fn work([rows, depth, cols]: [usize; 3]) -> usize {
+        (rows + PACKING_ROWS) * depth * cols
+    }
+
+    pub fn run(mut self, kernels: &Kernels, threads: &dyn Threads) {
+        if self.out.is_empty() {
+            return;
+        }
+        if let Some(left) = self.left.as_strided().filter(|_| self.out.sizes()[1] == 1 && self.out.runs_along(0)) {
+            // A single column would fill one lane, where a single row fills them all.
+            let (finish, out) = (self.finish.map(View::transposed), self.out.transposed());
+            self = Product { left: self.right.transposed().into(), right: left.transposed(), finish, out };
+        }
+        let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
+        let parts = threads_for(Self::work([rows, depth, cols]), threads);
+        if parts == 1 {
+            return self.run_here(kernels);
+        }
+        let slowest = |down: &usize| {
+            (rows.div_ceil(*down) + PACKING_ROWS) * cols.div_ceil(parts / down).max(kernels.panel_width())
+        };
+        let down = (1..=parts).min_by_key(slowest).unwrap_or(1);
+        let across = parts / down;
+        let task = |index: usize| {
+            let (rows, cols) = (part(rows, 1, down, index / across), part(cols, LINE, across, index % across));
+            self.block(rows, 0..depth, cols).run_here(kernels);
+        };
+        // SAFETY: each part has its own block of the result.
+        unsafe { spread(threads, down * across, &task) }
+    }
+
+    /// The part of the work that adds these terms to this block of the result, after the terms before them.
+    fn block(&self, rows: Range<usize>, terms: Range<usize>, cols: Range<usize>) -> Self {
+        let out = self.out.block(rows.clone(), cols.clone());
+        let finish = match terms.start {
+            0 => self.finish.map(|addend| addend.block(rows.clone(), cols.clone())),
+            _ => Finish { alpha: self.finish.alpha, beta: 1.0, addend: Some(out.view()) },
+        };
+        let left = self.left.narrow(0, rows).narrow(1, terms.clone());
+        Product { left, right: self.right.block(terms, cols), finish, out }
+    }
+
+    fn run_here(mut self, kernels: &Kernels) {
+        if let Some(addend) = self.finish.addend.filter(|addend| !addend.runs_along(1)) {
+            kernels.copy(addend, self.out);
+            self.finish.addend = Some(self.out.view());
+        }
+        let Product { left, right, finish, out } = self;
+        let (rows, [depth, cols]) = (out.sizes()[0], right.sizes());
+        let small = depth * cols <= SMALL_OPERAND;
+        let by_dots = right.runs_along(0) && depth >= kernels.lanes && (rows <= FEW_ROWS || cols <= 4);
+        if let Some(left) = left.as_strided().filter(|left| by_dots && left.runs_along(1)) {
+            kernels.multiply_by_dots(left, right, finish, out);
+        } else if depth > 0 && !right.runs_along(1) {
+            self.run_packed(kernels, MAX_DEPTH);
+        } else if small && depth <= MAX_DEPTH {
+            kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
+        } else if small || right.strides()[0] <= kernels.panel_width() {
+            self.run_in_place(kernels, MAX_DEPTH / 2);
+        } else if rows <= FEW_ROWS {
+            // Sweeping along a few rows at once reads memory in long streams.
+            self.run_in_place(kernels, 8);
+        } else {
+            // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
+            self.run_packed(kernels, if rows > 256 { MAX_DEPTH / 2 } else { 128 });
+        }
+    }
+
+    fn run_in_place(&self, kernels: &Kernels, most_terms: usize) {
+        let (rows, [depth, cols]) = (self.out.sizes()[0], self.right.sizes());
+        for terms in pieces(0..depth, even_length(depth, most_terms, 1)) {
+            let Product { left, right, finish, out } = self.block(0..rows, terms, 0..cols);
+            kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
+        }
+    }
+
+    fn run_packed(&self, kernels: &Kernels, most_terms: usize) {
+        let (rows, [depth, cols], width) = (self.out.sizes()[0], self.right.sizes(), kernels.panel_width());
+        let block_depth = even_length(depth, most_terms, LINE);
+        // Nothing hides the wait for the first block, so blocks are large only where many rows repay it.
+        let elements = (rows * 256).clamp(16 << 10, 96 << 10);
+        let panels = (elements / (block_depth * width)).clamp(1, cols.div_ceil(width).max(1));
+        let mut scratch = Scratch::default();
+        let packed = scratch.view([panels, block_depth, width]);
+
+        let mut blocks = pieces(0..cols, panels * width)
+            .flat_map(|cols| pieces(0..depth, block_depth).map(move |terms| (terms, cols.clone())))
+            .peekable();
+        while let Some((terms, cols)) = blocks.next() {
+            let Product { left, right, finish, out } = self.block(0..rows, terms.clone(), cols.clone());
+            let packed = packed.narrow(1, 0..terms.len());
+            for (panel, span) in pieces(0..cols.len(), width).enumerate() {
+                kernels.copy(right.narrow(1, span.clone()), packed.at([panel]).narrow(1, 0..span.len()));
+            }
+            let tiles = rows.div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
+            let next = blocks.peek().cloned().map(|(terms, cols)| self.right.block(terms, cols));
+            let ahead = next.map_or_else(Lookahead::default, |next| Lookahead::new(next, tiles, terms.len()));
+            kernels.multiply(left, Panels::Packed(packed.view()), finish, out, ahead);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Working memory that each thread keeps between calls, so that a steady state neither allocates nor faults.
+
+use std::cell::RefCell;
+
+use crate::view::ViewMut;
+
+/// Elements in a cache line.
+pub const LINE: usize = 16;
+
+/// A buffer of more elements than this is freed after use.
+const KEPT_AT_MOST: usize = 8 << 20;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A buffer on loan from this thread's stack of them. Its contents are left over from earlier work.
+#[derive(Default)]
+pub struct Scratch(Vec<f32>);
+
+impl Scratch {
+    /// Row-major, and aligned to a cache line.
+    pub fn view<const N: usize>(&mut self, sizes: [usize; N]) -> ViewMut<'_, N> {
+        if self.0.is_empty() {
+            self.0 = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        }
+        let length = sizes.iter().product::<usize>() + LINE;
+        if self.0.len() < length {
+            self.0 = vec![0.0; length];
+        }
+        let start = self.0.as_ptr().align_offset(LINE * size_of::<f32>());
+        ViewMut::dense(&mut self.0[start..], sizes)
+    }
+
+    /// A matrix whose rows each start a cache line.
+    pub fn matrix(&mut self, rows: usize, cols: usize) -> ViewMut<'_, 2> {
+        self.view([rows, pitch(cols)]).narrow(1, 0..cols)
+    }
+}
+
+/// Room for a row of `length`: an odd number of lines, so that successive rows fall in different sets of the cache.
+pub fn pitch(length: usize) -> usize {
+    (length.div_ceil(LINE) | 1) * LINE
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if (1..=KEPT_AT_MOST).contains(&self.0.len()) {
+            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.0)));
+        }
+    }
+}

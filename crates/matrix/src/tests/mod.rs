@@ -1,0 +1,308 @@
+//! Every routine against a naive `f64` reference, on random sizes and layouts and each instruction set at hand.
+
+mod tensor;
+
+use std::collections::HashMap;
+
+use firesteel_ir::machine::ScopedThreads;
+use firesteel_ir::{Arg, DType, Float, Shapes, Size, TensorMeta};
+
+use crate::call::{Call, Processor};
+use crate::kernels;
+use tensor::{Random, Sum, Tensor, indices};
+
+struct Case {
+    random: Random,
+    processor: Processor,
+}
+
+impl Case {
+    /// Runs a call that must be claimed, and describes it.
+    fn run(&mut self, name: &str, args: &[Arg<&Tensor>], results: &[Option<&Tensor>]) -> String {
+        let mut pointers = Vec::new();
+        args.iter().for_each(|arg| arg.visit(&mut |tensor| pointers.push(tensor.first.cast())));
+        pointers.extend(results.iter().flatten().map(|tensor| tensor.first.cast::<u8>()));
+        let args: Vec<_> = args.iter().map(|arg| arg.map(&mut |tensor| tensor.meta())).collect();
+        let results: Vec<_> = results.iter().map(|result| result.map(Tensor::meta)).collect();
+        let threads = 1 + self.random.below(4);
+        let case = format!("{name} {args:?} -> {results:?}, {} lanes, {threads} threads", self.processor.kernels.lanes);
+        let call = Call { args: &args, results: &results, shapes: &Shapes::default(), processor: self.processor };
+        let routine = crate::claim(name, &call).unwrap_or_else(|| panic!("{case}: not claimed"));
+        // SAFETY: the tensors have these layouts, and each has memory of its own.
+        unsafe { routine.run(&pointers, &[], &ScopedThreads(threads)) };
+        case
+    }
+
+    /// Now and then puts a NaN or an infinity in a tensor.
+    fn spoil(&mut self, tensor: &Tensor) {
+        if self.random.one_in(6) && !tensor.sizes.contains(&0) {
+            let index: Vec<_> = tensor.sizes.iter().map(|&size| self.random.below(size)).collect();
+            tensor.set(&index, self.random.pick(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]));
+        }
+    }
+}
+
+fn for_cases(count: u64, test: fn(&mut Case)) {
+    for kernels in [kernels::avx2(), kernels::avx512()].into_iter().flatten() {
+        for seed in 1..=count {
+            let random = Random(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ kernels.lanes as u64);
+            test(&mut Case { random, processor: Processor { kernels, favours_mkl: false } });
+        }
+    }
+}
+
+fn float<T>(value: f64) -> Arg<T> {
+    Arg::Float(Float(value))
+}
+
+fn ints<T>(values: &[usize]) -> Arg<T> {
+    Arg::List(values.iter().map(|&value| Arg::Int((value as i64).into())).collect())
+}
+
+fn optional(tensor: &Option<Tensor>) -> Arg<&Tensor> {
+    tensor.as_ref().map_or(Arg::None, Arg::Tensor)
+}
+
+#[test]
+fn products() {
+    for_cases(500, |case| {
+        let random = &mut case.random;
+        let [rows, depth, cols] = loop {
+            let sizes = [&[1, 8, 40, 300][..], &[4, 40, 200, 1500], &[1, 5, 70, 400]].map(|limits| random.size(limits));
+            if sizes.iter().product::<usize>() < 2_000_000 {
+                break sizes;
+            }
+        };
+        let skip = usize::from(!random.one_in(3));
+        let batch = if skip == 0 { random.size(&[3]) } else { 1 };
+        let (left, right) = (random.input(&[batch, rows, depth][skip..]), random.input(&[batch, depth, cols][skip..]));
+        let out = random.row_major_output(&[batch, rows, cols][skip..]);
+        let addend_sizes = [batch, rows, cols].map(|size| random.pick(&[1, size]));
+        let addend_skip = skip.max(random.below(4));
+        let addend = random.input(&addend_sizes[addend_skip..]);
+        let (alpha, beta) = (random.pick(&[1.0, 1.0, -0.5]), random.pick(&[1.0, 1.0, 0.0, 2.0]));
+        let plain = alpha == 1.0 && beta == 0.0 && random.one_in(2);
+        [&left, &right, &addend].into_iter().for_each(|tensor| case.spoil(tensor));
+
+        let args = [Arg::Tensor(&addend), Arg::Tensor(&left), Arg::Tensor(&right), float(beta), float(alpha)];
+        let case = match plain {
+            true => case.run(["aten::bmm", "aten::mm"][skip], &args[1..3], &[Some(&out)]),
+            false => case.run(["aten::baddbmm", "aten::addmm"][skip], &args, &[Some(&out)]),
+        };
+        out.check(&case, |index| {
+            let [b, i, j] = if skip == 0 { [index[0], index[1], index[2]] } else { [0, index[0], index[1]] };
+            let sum = Sum::of((0..depth).map(|k| alpha * left.get(&[b, i, k][skip..]) * right.get(&[b, k, j][skip..])));
+            if beta == 0.0 { sum } else { sum.plus(beta * addend.get(&[b, i, j][addend_skip..])) }
+        });
+    });
+}
+
+struct Convolution {
+    images: Tensor,
+    filters: Tensor,
+    out_sizes: Vec<usize>,
+    stride: Vec<usize>,
+    padding: Vec<usize>,
+    dilation: Vec<usize>,
+    groups: usize,
+}
+
+impl Convolution {
+    fn new(random: &mut Random, depthwise: bool) -> Self {
+        loop {
+            let (groups, inputs, outputs) = match random.below(5) {
+                _ if depthwise => (8 + random.below(70), 1, 1),
+                0 => (2, 8 + random.below(12), 8 + random.below(12)),
+                _ => (1, random.size(&[3, 40, 150]).max(1), random.size(&[20, 100]).max(1)),
+            };
+            let batch = random.size(&[1, 4]);
+            let (mut images, mut filters) = (vec![batch, groups * inputs], vec![groups * outputs, inputs]);
+            let (mut out_sizes, mut stride, mut padding, mut dilation) =
+                (vec![batch, groups * outputs], vec![], vec![], vec![]);
+            let usual = random.pick(&[Some([3, 1, 1, 1]), Some([3, 1, 1, 1]), Some([1, 1, 0, 1]), None, None, None]);
+            for _ in 0..random.pick(&[1, 2, 2, 2]) {
+                let choices = [&[1, 2, 3, 3, 7][..], &[1, 1, 2, 3], &[0, 1, 3], &[1, 1, 2]];
+                let [taps, step, margin, spacing] = usual.unwrap_or(choices.map(|choices| random.pick(choices)));
+                let reach: usize = spacing * (taps - 1) + 1;
+                let size = reach.saturating_sub(2 * margin).max(1) + random.below(14);
+                images.push(size);
+                filters.push(taps);
+                out_sizes.push((size + 2 * margin - reach) / step + 1);
+                stride.push(step);
+                padding.push(margin);
+                dilation.push(spacing);
+            }
+            if out_sizes.iter().chain(&filters[1..]).product::<usize>() < 2_000_000 {
+                let (images, filters) = (random.input(&images), random.input(&filters));
+                return Convolution { images, filters, out_sizes, stride, padding, dilation, groups };
+            }
+        }
+    }
+
+    fn options<T>(&self) -> [Arg<T>; 6] {
+        let groups = Arg::Int((self.groups as i64).into());
+        [ints(&self.stride), ints(&self.padding), ints(&self.dilation), Arg::Bool(false), ints(&[0]), groups]
+    }
+
+    /// The indices into the images and the filters of each term of an element of the result.
+    fn terms(&self, out: [usize; 4]) -> impl Iterator<Item = ([usize; 4], [usize; 4])> {
+        let first_channel = out[1] / (self.filters.sizes[0] / self.groups) * self.filters.sizes[1];
+        indices(&self.filters.sizes[1..]).filter_map(move |tap| {
+            let mut pixel = [out[0], first_channel + tap[0], 0, 0];
+            for dim in 0..self.stride.len() {
+                let padded = out[2 + dim] * self.stride[dim] + tap[1 + dim] * self.dilation[dim];
+                pixel[2 + dim] = padded.checked_sub(self.padding[dim]).filter(|&at| at < self.images.sizes[2 + dim])?;
+            }
+            Some((pixel, [out[1], tap[0], tap[1], tap[2]]))
+        })
+    }
+}
+
+#[test]
+fn convolutions() {
+    for_cases(150, |case| {
+        let depthwise = case.random.one_in(5);
+        let convolution = Convolution::new(&mut case.random, depthwise);
+        let Convolution { images, filters, out_sizes, .. } = &convolution;
+        let bias = case.random.one_in(2).then(|| case.random.input(&out_sizes[1..2]));
+        let out = case.random.output(out_sizes);
+        case.spoil(images);
+        let args = [&[Arg::Tensor(images), Arg::Tensor(filters), optional(&bias)][..], &convolution.options()].concat();
+        out.check(&case.run("aten::convolution", &args, &[Some(&out)]), |index| {
+            let terms = convolution.terms(index).map(|(pixel, tap)| images.get(&pixel) * filters.get(&tap));
+            Sum::of(terms.chain(bias.as_ref().map(|bias| bias.get(&index[1..]))))
+        });
+    });
+}
+
+#[test]
+fn gradients_of_convolutions() {
+    for_cases(100, |case| {
+        let convolution = Convolution::new(&mut case.random, false);
+        let Convolution { images, filters, out_sizes, .. } = &convolution;
+        let gradient = case.random.input(out_sizes);
+        let results = [&images.sizes, &filters.sizes, &out_sizes[1..2]]
+            .map(|sizes| (!case.random.one_in(4)).then(|| case.random.output(sizes)));
+        let mask = Arg::List(results.iter().map(|result| Arg::Bool(result.is_some())).collect());
+        let tensors = [Arg::Tensor(&gradient), Arg::Tensor(images), Arg::Tensor(filters), Arg::None];
+        let args = [&tensors[..], &convolution.options(), &[mask]].concat();
+        let case = case.run("aten::convolution_backward", &args, &results.each_ref().map(Option::as_ref));
+
+        let mut sums = [&images.sizes, &filters.sizes, &out_sizes[1..2]].map(Sums::new);
+        for index in indices(out_sizes) {
+            let gradient = gradient.get(&index);
+            for (pixel, tap) in convolution.terms(index) {
+                sums[0].add(pixel, gradient * filters.get(&tap));
+                sums[1].add(tap, gradient * images.get(&pixel));
+            }
+            sums[2].add([index[1], 0, 0, 0], gradient);
+        }
+        for (result, sums) in results.iter().zip(&mut sums) {
+            result.iter().for_each(|result| result.check(&case, |index| *sums.at(index)));
+        }
+    });
+}
+
+/// A row-major tensor of sums.
+struct Sums(Vec<usize>, Vec<Sum>);
+
+impl Sums {
+    fn new(sizes: &[usize]) -> Self {
+        Sums(sizes.into(), vec![Sum::default(); sizes.iter().product()])
+    }
+
+    fn at(&mut self, index: [usize; 4]) -> &mut Sum {
+        &mut self.1[self.0.iter().zip(index).fold(0, |position, (size, at)| position * size + at)]
+    }
+
+    fn add(&mut self, index: [usize; 4], term: f64) {
+        let sum = self.at(index);
+        *sum = sum.plus(term);
+    }
+}
+
+#[test]
+fn attention_and_its_gradients() {
+    for_cases(120, |case| {
+        let random = &mut case.random;
+        let (batch, shared_heads, group) = (random.size(&[2]), 1 + random.below(2), 1 + random.below(2));
+        let (queries, keys) = (random.size(&[1, 20, 130]), random.size(&[20, 150]).max(1));
+        let features = random.pick(&[3, 16, 40, 70]);
+        let (sizes, shared_sizes) =
+            ([batch, shared_heads * group, queries, features], [batch, shared_heads, keys, features]);
+        let [query, gradient, key, value] =
+            [sizes, sizes, shared_sizes, shared_sizes].map(|sizes| random.input(&sizes));
+        let mask_skip = random.pick(&[0, 2]);
+        let mask_sizes = [batch, sizes[1], queries, keys].map(|size| random.pick(&[1, size, size]));
+        let mask = random.one_in(2).then(|| random.input(&mask_sizes[mask_skip..]));
+        if let Some(mask) = &mask {
+            // The second query sees nothing at all.
+            let hidden = indices(&mask.sizes).filter(|index| index[2 - mask_skip] == 1 || random.one_in(4));
+            hidden.for_each(|index| mask.set(&index, f32::NEG_INFINITY));
+        }
+        let (causal, scale) = (random.one_in(2), random.pick(&[None, Some(0.75)]));
+        let options = [float(0.0), Arg::Bool(causal), optional(&mask), scale.map_or(Arg::None, float)];
+        let scale = scale.unwrap_or(1.0 / (features as f64).sqrt());
+        let [out, query_gradient, key_gradient, value_gradient] =
+            [sizes, sizes, shared_sizes, shared_sizes].map(|sizes| random.row_major_output(&sizes));
+        let logsumexp = random.output(&sizes[..3]);
+
+        let name = "aten::_scaled_dot_product_flash_attention_for_cpu";
+        let tensors = [&gradient, &query, &key, &value, &out, &logsumexp].map(Arg::Tensor);
+        case.run(name, &[&tensors[1..4], &options].concat(), &[Some(&out), Some(&logsumexp)]);
+        let gradients = [&query_gradient, &key_gradient, &value_gradient];
+        let case = case.run(&format!("{name}_backward"), &[&tensors[..], &options].concat(), &gradients.map(Some));
+
+        let mut sums = [sizes, sizes, shared_sizes, shared_sizes].map(|sizes| Sums::new(&sizes));
+        let mut logs = HashMap::new();
+        for index @ [b, h, i, _] in indices(&sizes[..3]) {
+            let dot = |own: &Tensor, shared: &Tensor, j: usize| -> f64 {
+                (0..features).map(|d| own.get(&[b, h, i, d]) * shared.get(&[b, h / group, j, d])).sum()
+            };
+            let bias = |j: usize| mask.as_ref().map_or(0.0, |mask| mask.get(&[b, h, i, j][mask_skip..]));
+            let seen = 0..if causal { keys.min(i + 1) } else { keys };
+            let powers: Vec<_> = seen.clone().map(|j| (scale * dot(&query, &key, j) + bias(j)).exp()).collect();
+            let total = Some(powers.iter().sum::<f64>()).filter(|&total| total > 0.0).unwrap_or(1.0);
+            logs.insert(index, total.ln());
+            let mean: f64 = seen.clone().map(|j| powers[j] / total * dot(&gradient, &value, j)).sum();
+            for j in seen {
+                let weight = powers[j] / total;
+                let slope = scale * weight * (dot(&gradient, &value, j) - mean);
+                for (own, shared) in (0..features).map(|d| ([b, h, i, d], [b, h / group, j, d])) {
+                    sums[0].add(own, weight * value.get(&shared));
+                    sums[1].add(own, slope * key.get(&shared));
+                    sums[2].add(shared, slope * query.get(&own));
+                    sums[3].add(shared, weight * gradient.get(&own));
+                }
+            }
+        }
+        logsumexp.check(&case, |index| Sum::of([logs[&index]]).loosened(2.0));
+        for (result, sums) in [&out].into_iter().chain(gradients).zip(&mut sums) {
+            result.check(&case, |index| sums.at(index).loosened(5.0));
+        }
+    });
+}
+
+#[test]
+fn one_routine_serves_every_value_of_a_symbol() {
+    let mut shapes = Shapes::default();
+    let rows = Size::from(shapes.symbol(200, false));
+    let meta = |sizes: [Size; 2]| TensorMeta::contiguous(DType::F32, &sizes);
+    let args = [meta([rows.clone(), 2.into()]), meta([2.into(), 1.into()])].map(Arg::Tensor);
+    let Some(routine) = crate::find("aten::mm", &args, &[Some(meta([rows, 1.into()]))], &shapes) else { return };
+    assert!(shapes.conditions().is_empty());
+    for (rows, expected) in [(0, [0.0, 0.0]), (1, [21.0, 0.0]), (2, [21.0, 43.0])] {
+        let (mut left, mut right, mut out) = ([1f32, 2.0, 3.0, 4.0], [1f32, 10.0], [0f32; 2]);
+        let pointers = [left.as_mut_ptr().cast(), right.as_mut_ptr().cast(), out.as_mut_ptr().cast()];
+        // SAFETY: the arrays are large enough for two rows.
+        unsafe { routine.run(&pointers, &[rows], &ScopedThreads(1)) };
+        assert_eq!(out, expected);
+    }
+}
+
+#[test]
+fn other_dtypes_are_left_to_aten() {
+    let meta = TensorMeta::contiguous(DType::F64, &[4.into(), 4.into()]);
+    let args = [Arg::Tensor(meta.clone()), Arg::Tensor(meta.clone())];
+    assert!(crate::find("aten::mm", &args, &[Some(meta)], &Shapes::default()).is_none());
+}

@@ -1,0 +1,179 @@
+//! Random tensors in random layouts, whose memory shows any stray access.
+
+use std::alloc::{Layout, alloc, dealloc};
+
+use firesteel_ir::{DType, Size, TensorMeta};
+
+/// A xorshift generator.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 ^= self.0 << 13;
+        self.0 ^= self.0 >> 7;
+        self.0 ^= self.0 << 17;
+        (self.0 >> 16) as usize % bound
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    pub fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+
+    /// Up to one of the limits, and now and then zero.
+    pub fn size(&mut self, limits: &[usize]) -> usize {
+        let limit = self.pick(limits);
+        if self.one_in(40) { 0 } else { 1 + self.below(limit) }
+    }
+
+    /// An order of dimensions from the outermost: most often row-major or channels-last.
+    pub fn order(&mut self, rank: usize) -> Vec<usize> {
+        let mut order: Vec<_> = (0..rank).collect();
+        match self.below(5) {
+            0 => (1..rank).for_each(|dim| order.swap(dim, self.below(dim + 1))),
+            1 | 2 if rank >= 2 => order[usize::from(rank > 2)..].rotate_left(1),
+            _ => {}
+        }
+        order
+    }
+
+    /// Elements between -1 and 1, in any layout.
+    pub fn input(&mut self, sizes: &[usize]) -> Tensor {
+        let order = self.order(sizes.len());
+        let spacing = if self.one_in(12) { 2 } else { 1 };
+        let tensor = Tensor::new(sizes, &order, spacing, self.pick(&[0, 0, 0, 3]));
+        for index in indices(sizes) {
+            tensor.set(&index, self.below(2001) as f32 / 1000.0 - 1.0);
+        }
+        tensor
+    }
+
+    pub fn output(&mut self, sizes: &[usize]) -> Tensor {
+        Tensor::new(sizes, &self.order(sizes.len()), 1, self.pick(&[0, 0, 0, 3]))
+    }
+
+    pub fn row_major_output(&mut self, sizes: &[usize]) -> Tensor {
+        let mut order = self.order(sizes.len() - 1);
+        order.push(sizes.len() - 1);
+        Tensor::new(sizes, &order, 1, self.pick(&[0, 0, 0, 3]))
+    }
+}
+
+/// Every index of a tensor of these sizes, in row-major order, filled out with trailing zeros.
+pub fn indices(sizes: &[usize]) -> impl Iterator<Item = [usize; 4]> {
+    (0..sizes.iter().product()).map(move |mut rest: usize| {
+        let mut index = [0; 4];
+        for (dim, size) in sizes.iter().enumerate().rev() {
+            (index[dim], rest) = (rest % size, rest / size);
+        }
+        index
+    })
+}
+
+const PAGE: usize = 4096;
+
+/// A NaN that no arithmetic makes, which fills all memory that holds no value.
+const UNSET: u32 = 0x7fa0_dead;
+
+unsafe extern "C" {
+    fn mprotect(address: *mut u8, length: usize, protection: i32) -> i32;
+}
+
+/// Its last element is followed by a page that faults when touched.
+pub struct Tensor {
+    pub sizes: Vec<usize>,
+    strides: Vec<usize>,
+    memory: *mut u8,
+    bytes: usize,
+    pub first: *mut f32,
+}
+
+impl Tensor {
+    /// `gap` elements are left after each run along the innermost dimension.
+    fn new(sizes: &[usize], order: &[usize], spacing: usize, mut gap: usize) -> Tensor {
+        let (mut strides, mut step) = (vec![0; sizes.len()], spacing);
+        for &dim in order.iter().rev() {
+            strides[dim] = step;
+            step = step * sizes[dim].max(1) + std::mem::take(&mut gap);
+        }
+        let last = || sizes.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>();
+        let span = if sizes.contains(&0) { 0 } else { last() + 1 };
+        let bytes = (4 * span + 64).next_multiple_of(PAGE);
+        // SAFETY: the allocation has `bytes` for elements, and one more page.
+        unsafe {
+            let memory = alloc(Layout::from_size_align_unchecked(bytes + PAGE, PAGE));
+            std::slice::from_raw_parts_mut(memory.cast(), bytes / 4).fill(UNSET);
+            assert_eq!(mprotect(memory.add(bytes), PAGE, 0), 0);
+            Tensor { sizes: sizes.into(), strides, memory, bytes, first: memory.add(bytes - 4 * span).cast() }
+        }
+    }
+
+    pub fn meta(&self) -> TensorMeta {
+        let sizes = |values: &[usize]| values.iter().map(|&value| Size::Const(value as i64)).collect();
+        TensorMeta { dtype: DType::F32, sizes: sizes(&self.sizes), strides: sizes(&self.strides), offset: Size::ZERO }
+    }
+
+    /// Dimensions of size 1 are broadcast.
+    fn address(&self, index: &[usize]) -> *mut f32 {
+        let along = |dim: usize| index[dim].min(self.sizes[dim] - 1) * self.strides[dim];
+        self.first.wrapping_add((0..self.sizes.len()).map(along).sum())
+    }
+
+    pub fn get(&self, index: &[usize]) -> f64 {
+        // SAFETY: the index is clamped to the sizes.
+        unsafe { *self.address(index) }.into()
+    }
+
+    pub fn set(&self, index: &[usize], value: f32) {
+        // SAFETY: the index is clamped to the sizes.
+        unsafe { *self.address(index) = value }
+    }
+
+    /// Checks each element against the sum of its terms, within a bound that grows with their magnitudes, and that
+    /// nothing between the elements was written.
+    pub fn check(&self, case: &str, mut expected: impl FnMut([usize; 4]) -> Sum) {
+        for index in indices(&self.sizes) {
+            let (got, Sum { value, magnitude }) = (self.get(&index), expected(index));
+            let close = value.is_finite() && (got - value).abs() <= 2e-6 * magnitude;
+            assert!(close || got == value || got.is_nan() && value.is_nan(), "{case}: {got} for {value} at {index:?}");
+        }
+        // SAFETY: this is the part of the allocation before its last page.
+        let words = unsafe { std::slice::from_raw_parts(self.memory.cast::<u32>(), self.bytes / 4) };
+        let written = words.iter().filter(|&&word| word != UNSET).count();
+        assert_eq!(written, self.sizes.iter().product(), "{case}: the number of elements written");
+    }
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        // SAFETY: it undoes `new`.
+        unsafe {
+            mprotect(self.memory.add(self.bytes), PAGE, 3);
+            dealloc(self.memory, Layout::from_size_align_unchecked(self.bytes + PAGE, PAGE));
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Sum {
+    pub value: f64,
+    pub magnitude: f64,
+}
+
+impl Sum {
+    pub fn of(terms: impl IntoIterator<Item = f64>) -> Sum {
+        terms.into_iter().fold(Sum::default(), Sum::plus)
+    }
+
+    pub fn plus(self, term: f64) -> Sum {
+        Sum { value: self.value + term, magnitude: self.magnitude + term.abs() }
+    }
+
+    /// For terms that carry rounding errors of their own.
+    pub fn loosened(self, magnitude: f64) -> Sum {
+        Sum { magnitude: self.magnitude + magnitude, ..self }
+    }
+}

@@ -1,0 +1,228 @@
+//! Strided views of `f32` memory, whose bounds are checked when they are cut.
+
+use std::array;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// Elements that stay valid for `'a`. `Access` says what may be done with them.
+#[derive(Clone, Copy)]
+pub struct Strided<'a, const N: usize, Access> {
+    first: *mut f32,
+    sizes: [usize; N],
+    strides: [usize; N],
+    access: PhantomData<&'a Access>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Read;
+#[derive(Clone, Copy)]
+pub struct Write;
+
+pub type View<'a, const N: usize> = Strided<'a, N, Read>;
+
+/// Like a `&Cell`, it can be copied and written through, but only [`crate::parallel::spread`] hands it to another thread.
+pub type ViewMut<'a, const N: usize> = Strided<'a, N, Write>;
+
+// SAFETY: nothing writes the elements of a `View` while other threads can see it.
+unsafe impl<const N: usize> Sync for View<'_, N> {}
+
+impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
+    /// # Safety
+    /// Every element allows `Access` for `'a`, and no other code writes it meanwhile.
+    pub unsafe fn from_raw(first: *mut f32, sizes: [usize; N], strides: [usize; N]) -> Self {
+        Strided { first, sizes, strides, access: PhantomData }
+    }
+
+    pub fn first(&self) -> *mut f32 {
+        self.first
+    }
+
+    pub fn sizes(&self) -> [usize; N] {
+        self.sizes
+    }
+
+    pub fn strides(&self) -> [usize; N] {
+        self.strides
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sizes.contains(&0)
+    }
+
+    /// Whether neighbours along `dim` are neighbours in memory.
+    pub fn runs_along(&self, dim: usize) -> bool {
+        self.strides[dim] == 1 || self.sizes[dim] <= 1
+    }
+
+    pub fn narrow(mut self, dim: usize, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.sizes[dim]);
+        self.first = self.first.wrapping_add(range.start * self.strides[dim]);
+        self.sizes[dim] = range.len();
+        self
+    }
+
+    /// Fixes the leading dimensions.
+    pub fn at<const K: usize, const M: usize>(self, index: [usize; K]) -> Strided<'a, M, Access> {
+        const { assert!(K + M == N) };
+        let first = (0..K).fold(self, |view, dim| view.narrow(dim, index[dim]..index[dim] + 1)).first;
+        let (sizes, strides) = (array::from_fn(|dim| self.sizes[K + dim]), array::from_fn(|dim| self.strides[K + dim]));
+        Strided { first, sizes, strides, access: PhantomData }
+    }
+
+    pub fn permute(self, order: [usize; N]) -> Self {
+        assert!((0..N).all(|dim| order.contains(&dim)));
+        Strided { sizes: order.map(|dim| self.sizes[dim]), strides: order.map(|dim| self.strides[dim]), ..self }
+    }
+
+    /// The matrix whose rows count the dimensions before `split` and whose columns count the rest, if strides allow.
+    pub fn flatten(self, split: usize) -> Option<Strided<'a, 2, Access>> {
+        let merge = |dims: Range<usize>| {
+            if self.is_empty() {
+                return Some((self.sizes[dims].iter().product(), 1));
+            }
+            dims.rev().filter(|&dim| self.sizes[dim] != 1).try_fold((1, 1), |(size, stride), dim| match size {
+                1 => Some((self.sizes[dim], self.strides[dim])),
+                _ => (self.strides[dim] == size * stride).then_some((size * self.sizes[dim], stride)),
+            })
+        };
+        let (rows, cols) = (merge(0..split)?, merge(split..N)?);
+        Some(Strided { first: self.first, sizes: [rows.0, cols.0], strides: [rows.1, cols.1], access: PhantomData })
+    }
+}
+
+impl<Access: Copy> Strided<'_, 2, Access> {
+    pub fn transposed(self) -> Self {
+        Strided { sizes: [self.sizes[1], self.sizes[0]], strides: [self.strides[1], self.strides[0]], ..self }
+    }
+
+    pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        self.narrow(0, rows).narrow(1, cols)
+    }
+
+    /// The address of an element, which is valid if the element exists.
+    pub fn address(&self, row: usize, col: usize) -> *mut f32 {
+        self.first.wrapping_add(row * self.strides[0] + col * self.strides[1])
+    }
+}
+
+impl<const N: usize> View<'_, N> {
+    /// Repeats dimensions of size 1.
+    pub fn broadcast(mut self, sizes: [usize; N]) -> Self {
+        for (dim, size) in sizes.into_iter().enumerate() {
+            if self.sizes[dim] != size {
+                assert_eq!(self.sizes[dim], 1);
+                (self.sizes[dim], self.strides[dim]) = (size, 0);
+            }
+        }
+        self
+    }
+
+    pub fn filled(value: &'static f32, sizes: [usize; N]) -> Self {
+        Strided { first: std::ptr::from_ref(value).cast_mut(), sizes, strides: [0; N], access: PhantomData }
+    }
+}
+
+impl View<'_, 1> {
+    pub fn get(&self, index: usize) -> f32 {
+        // SAFETY: `at` checks that the element exists.
+        unsafe { *self.at::<1, 0>([index]).first }
+    }
+}
+
+impl ViewMut<'_, 1> {
+    pub fn set(&self, index: usize, value: f32) {
+        // SAFETY: `at` checks that the element exists.
+        unsafe { *self.at::<1, 0>([index]).first = value }
+    }
+}
+
+impl<'a, const N: usize> ViewMut<'a, N> {
+    /// A row-major view of the start of `memory`.
+    pub fn dense(memory: &'a mut [f32], sizes: [usize; N]) -> Self {
+        assert!(sizes.iter().product::<usize>() <= memory.len());
+        let strides = array::from_fn(|dim| sizes[dim + 1..].iter().product());
+        Strided { first: memory.as_mut_ptr(), sizes, strides, access: PhantomData }
+    }
+
+    pub fn view(self) -> View<'a, N> {
+        Strided { first: self.first, sizes: self.sizes, strides: self.strides, access: PhantomData }
+    }
+}
+
+/// The positions along one side of a [`Gathered`] matrix.
+#[derive(Clone, Copy)]
+pub enum Offsets<'a> {
+    Even { count: usize, step: usize },
+    Listed(&'a [usize]),
+}
+
+impl Offsets<'_> {
+    pub fn count(&self) -> usize {
+        match self {
+            Offsets::Even { count, .. } => *count,
+            Offsets::Listed(offsets) => offsets.len(),
+        }
+    }
+
+    pub fn get(&self, index: usize) -> usize {
+        match self {
+            Offsets::Even { step, .. } => index * step,
+            Offsets::Listed(offsets) => offsets[index],
+        }
+    }
+}
+
+/// A matrix whose element `(i, j)` lies at `first + rows[i] + cols[j]`. The windows of a convolution make one.
+#[derive(Clone, Copy)]
+pub struct Gathered<'a> {
+    first: View<'a, 0>,
+    sides: [Offsets<'a>; 2],
+}
+
+impl<'a> From<View<'a, 2>> for Gathered<'a> {
+    fn from(view: View<'a, 2>) -> Self {
+        let first = Strided { first: view.first, sizes: [], strides: [], access: PhantomData };
+        Gathered { first, sides: [0, 1].map(|dim| Offsets::Even { count: view.sizes[dim], step: view.strides[dim] }) }
+    }
+}
+
+impl<'a> Gathered<'a> {
+    /// Panics if an element would lie outside the memory that `source` spans.
+    pub fn new<const N: usize>(source: View<'a, N>, rows: &'a [usize], cols: &'a [usize]) -> Self {
+        if let (Some(row), Some(col)) = (rows.iter().max(), cols.iter().max()) {
+            assert!(!source.is_empty());
+            assert!(row + col <= (0..N).map(|dim| (source.sizes[dim] - 1) * source.strides[dim]).sum());
+        }
+        let first = Strided { first: source.first, sizes: [], strides: [], access: PhantomData };
+        Gathered { first, sides: [Offsets::Listed(rows), Offsets::Listed(cols)] }
+    }
+
+    pub fn first(&self) -> *const f32 {
+        self.first.first
+    }
+
+    pub fn side(&self, dim: usize) -> Offsets<'a> {
+        self.sides[dim]
+    }
+
+    pub fn sizes(&self) -> [usize; 2] {
+        self.sides.map(|side| side.count())
+    }
+
+    pub fn narrow(mut self, dim: usize, range: Range<usize>) -> Self {
+        self.sides[dim] = match self.sides[dim] {
+            Offsets::Listed(offsets) => Offsets::Listed(&offsets[range]),
+            Offsets::Even { count, step } => {
+                assert!(range.start <= range.end && range.end <= count);
+                self.first.first = self.first.first.wrapping_add(range.start * step);
+                Offsets::Even { count: range.len(), step }
+            }
+        };
+        self
+    }
+
+    pub fn as_strided(&self) -> Option<View<'a, 2>> {
+        let [Offsets::Even { step: down, .. }, Offsets::Even { step: across, .. }] = self.sides else { return None };
+        Some(Strided { first: self.first.first, sizes: self.sizes(), strides: [down, across], access: PhantomData })
+    }
+}
