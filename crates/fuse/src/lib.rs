@@ -1,12 +1,78 @@
 //! Groups a graph of primitives into loop kernels.
+//!
+//! | module | its step |
+//! |---|---|
+//! | `plan` | chooses the values that are stored, by the cost of computing them again |
+//! | `task`, `inline` | give each stored value loop nests, with all else inlined through views and pieces |
+//! | `in_place` | lets updates and writes to inputs share memory with what they replace |
+//! | `order` | finds the dependencies, and an order that keeps few buffers alive |
+//! | `group` | merges nests that walk a buffer alike |
+//! | `emit` | writes each group as a kernel |
 
-use firesteel_ir::schedule::Schedule;
-use firesteel_ir::{Fault, Graph};
-
-pub fn schedule(_graph: &Graph) -> Result<Schedule, Fault> {
-    Err(Fault("the fuser cannot schedule this graph".into()))
-}
-
+mod emit;
+mod group;
+mod in_place;
+mod index;
+mod inline;
+mod nest;
+mod order;
+mod plan;
+mod task;
 mod unfused;
 
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::schedule::{Buffer, Schedule, Step, Work};
+use firesteel_ir::{Fault, Graph};
+
 pub use unfused::unfused;
+
+use crate::inline::buffer_of;
+use crate::task::{Action, Tasks, Uses};
+
+pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
+    let shapes = &graph.shapes;
+    let inputs: Vec<Buffer> = graph.inputs.iter().copied().map(buffer_of).collect();
+    let mut outputs: Vec<Buffer> = graph.outputs.iter().copied().map(buffer_of).collect();
+    if let Some(output) = graph.outputs.iter().find(|&&output| graph.base(output) != output) {
+        return Err(Fault(format!("output {output} is a view")));
+    }
+
+    let mut tasks = task::tasks(graph, plan::plan(graph));
+    in_place::reuse_dead_buffers(&mut tasks, &inputs, &mut outputs);
+    let before = in_place::write_inputs_directly(&mut tasks);
+    let order = order::order(shapes, &tasks, &before);
+    let order = group::group(shapes, &mut tasks, before, order);
+
+    let schedule = assemble(graph, tasks, &order, &inputs, &outputs);
+    log::debug!(target: "schedule", "{schedule}");
+    Ok(schedule)
+}
+
+/// Lists the tasks as steps, over buffers that are numbered as they appear.
+fn assemble(graph: &Graph, tasks: Tasks, order: &[usize], inputs: &[Buffer], outputs: &[Buffer]) -> Schedule {
+    let Tasks { mut list, buffers, .. } = tasks;
+    let Uses { readers, mut writers } = Uses::new(&list);
+    inputs.iter().chain(outputs).for_each(|&buffer| writers[buffer].push(usize::MAX));
+
+    let mut schedule = Schedule { shapes: graph.shapes.clone(), ..Schedule::default() };
+    let mut numbers = SecondaryMap::<Buffer, Option<Buffer>>::new();
+    let mut number = |old: Buffer| *numbers[old].get_or_insert_with(|| schedule.buffers.push(buffers[old].clone()));
+    schedule.inputs = inputs.iter().copied().map(&mut number).collect();
+    for &id in order {
+        if let Action::Call { .. } = list[id].action {
+            list[id].rename(&mut number);
+        }
+        let work = match std::mem::take(&mut list[id].action) {
+            Action::Nothing => continue,
+            Action::Call { op, args, results } => Work::Call { op, args, results },
+            Action::Kernel(nests) => {
+                let is_private = |buffer| readers[buffer].iter().chain(&writers[buffer]).all(|&user| user == id);
+                let (kernel, arguments) = emit::kernel(&graph.shapes, &buffers, nests, is_private);
+                Work::Kernel { kernel, arguments: arguments.into_iter().map(&mut number).collect() }
+            }
+        };
+        schedule.steps.push(Step { work, origin: list[id].origin.clone() });
+    }
+    schedule.outputs = outputs.iter().copied().map(number).collect();
+    schedule
+}

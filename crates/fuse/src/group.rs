@@ -1,0 +1,232 @@
+//! Merges tasks that touch the same memory into kernels.
+//!
+//! Two tasks are lined up by a buffer that both touch. The axes along which they walk it alike stay on the grid, and
+//! the others move into loops. That is right if no point of the new grid touches what another stores.
+
+use std::cmp::Reverse;
+
+use firesteel_ir::schedule::Buffer;
+use firesteel_ir::{Shapes, Size};
+
+use crate::index::{Index, Part, separates};
+use crate::nest::Nest;
+use crate::order::bytes;
+use crate::task::{Action, Buffers, Task, Tasks, Uses};
+
+/// Limits on one kernel, beyond which it would run out of registers and prefetch streams.
+const MAX_NESTS: usize = 24;
+const MAX_EXPRS: usize = 512;
+/// How many of a buffer's earlier readers and writers a task is tried with.
+const MAX_PARTNERS: usize = 4;
+/// How far apart in the order two tasks may be. Merging takes time in proportion, and keeps buffers alive for longer.
+const MAX_PRODUCER_DISTANCE: usize = 2048;
+const MAX_SIBLING_DISTANCE: usize = 48;
+/// Work on fewer elements stays in the cache and on one thread, however it is arranged.
+const SMALL_ELEMENTS: i64 = 16 << 10;
+/// Other work needs enough rows to share out, and rows long enough to fill a vector.
+const MIN_ROWS: i64 = 4;
+const MIN_ROW_LENGTH: i64 = 8;
+
+/// A reason to merge two tasks.
+struct Link {
+    earlier: usize,
+    later: usize,
+    buffer: Buffer,
+    /// Neither needs the other's result.
+    are_siblings: bool,
+}
+
+struct Grouping<'a> {
+    shapes: &'a Shapes,
+    buffers: &'a Buffers,
+    tasks: &'a mut [Task],
+    before: Vec<Vec<usize>>,
+    order: Vec<usize>,
+    position: Vec<usize>,
+    /// The task that each was merged into, or itself.
+    leader: Vec<usize>,
+}
+
+/// Merges tasks, leaving nothing to do in those that were merged into others, and gives their new order.
+pub fn group(shapes: &Shapes, tasks: &mut Tasks, before: Vec<Vec<usize>>, order: Vec<usize>) -> Vec<usize> {
+    let Tasks { list: tasks, buffers, .. } = tasks;
+    let mut position = vec![0; tasks.len()];
+    order.iter().enumerate().for_each(|(place, &id)| position[id] = place);
+    let mut links = links(tasks, &position);
+    links.sort_by_key(|link| (Reverse(bytes(shapes, &buffers[link.buffer])), link.are_siblings));
+    let leader = (0..tasks.len()).collect();
+    let mut grouping = Grouping { shapes, buffers, tasks, before, order, position, leader };
+    // A merge that a third task stood in the way of may succeed once that one has joined either side.
+    for _ in 0..2 {
+        links.retain(|link| grouping.merge(link).is_none());
+    }
+    grouping.order
+}
+
+fn links(tasks: &[Task], position: &[usize]) -> Vec<Link> {
+    let uses = Uses::new(tasks);
+    let mut links = Vec::new();
+    for (buffer, readers) in uses.readers.iter().chain(uses.writers.iter().filter(|(b, _)| uses.readers[*b].is_empty()))
+    {
+        let writers = &uses.writers[buffer];
+        let mut users: Vec<usize> = writers.iter().chain(readers).copied().collect();
+        users.retain(|&id| tasks[id].nests().iter().any(|nest| !nest.ordered));
+        users.sort_by_key(|&id| position[id]);
+        users.dedup();
+        let (mut earlier_writers, mut earlier_readers) = (Vec::new(), Vec::new());
+        for later in users {
+            for (earlier, are_siblings) in [(&earlier_writers, false), (&earlier_readers, true)] {
+                let partners = earlier.iter().rev().take(MAX_PARTNERS);
+                links.extend(partners.map(|&earlier| Link { earlier, later, buffer, are_siblings }));
+            }
+            let list = if writers.binary_search(&later).is_ok() { &mut earlier_writers } else { &mut earlier_readers };
+            list.push(later);
+        }
+    }
+    links
+}
+
+impl Grouping<'_> {
+    fn find(&self, mut id: usize) -> usize {
+        while self.leader[id] != id {
+            id = self.leader[id];
+        }
+        id
+    }
+
+    fn merge(&mut self, link: &Link) -> Option<()> {
+        let mut pair = [self.find(link.earlier), self.find(link.later)];
+        pair.sort_by_key(|&id| self.position[id]);
+        let [first, second] = pair;
+        if first == second {
+            return Some(());
+        }
+        let (start, end) = (self.position[first], self.position[second]);
+        let sides = pair.map(|id| self.tasks[id].nests());
+        let all = || sides.into_iter().flatten();
+        if end - start > if link.are_siblings { MAX_SIBLING_DISTANCE } else { MAX_PRODUCER_DISTANCE }
+            || all().count() > MAX_NESTS
+            || all().map(|nest| nest.exprs.len()).sum::<usize>() > MAX_EXPRS
+        {
+            return None;
+        }
+        let (layouts, grid) = self.line_up(sides, link)?;
+        let needed = self.needed_between(first, second)?;
+        let [mut nests, more] = [0, 1].map(|side| regrid(sides[side], &layouts[side], grid));
+        if !nests.iter().all(|a| more.iter().all(|b| self.keeps_points_apart(a, b))) {
+            return None;
+        }
+        log::debug!(target: "fusion", "{} nests join {} by {}, on {grid} axes", more.len(), nests.len(), link.buffer);
+        nests.extend(more);
+        (self.tasks[first].action, self.tasks[second].action) = (Action::Kernel(nests), Action::Nothing);
+        self.leader[second] = first;
+        let inherited = std::mem::take(&mut self.before[second]);
+        self.before[first].extend(inherited);
+        if needed.contains(&true) {
+            self.order[start..end].sort_by_key(|&id| !needed[self.position[id] - start]);
+            (start..end).for_each(|place| self.position[self.order[place]] = place);
+        }
+        Some(())
+    }
+
+    /// Which places from `first`'s up to `second`'s hold tasks that `second` waits for, unless those wait for `first`.
+    fn needed_between(&self, first: usize, second: usize) -> Option<Vec<bool>> {
+        let start = self.position[first];
+        let (mut needed, mut todo) = (vec![false; self.position[second] - start], vec![second]);
+        while let Some(id) = todo.pop() {
+            for earlier in self.before[id].iter().map(|&earlier| self.find(earlier)).filter(|&earlier| earlier != id) {
+                if earlier == first && id != second {
+                    return None;
+                }
+                if self.position[earlier] > start
+                    && !std::mem::replace(&mut needed[self.position[earlier] - start], true)
+                {
+                    todo.push(earlier);
+                }
+            }
+        }
+        Some(needed)
+    }
+
+    /// New axes for each side's grid, and how many of the first of them are shared, if sharing them pays.
+    fn line_up(&self, sides: [&[Nest]; 2], link: &Link) -> Option<([Vec<Part>; 2], usize)> {
+        let [Some(a), Some(b)] = sides.map(|nests| widest_access(nests, link.buffer)) else { return None };
+        let indices = [a, b];
+        let mut parts = sides.map(|nests| Part::identity(&nests[0].extents[..nests[0].grid]));
+        let step = |side: usize, part: &Part| &indices[side].steps[part.axis] * &part.scale;
+        // Split each axis wherever one of the other side's starts or ends within it.
+        for (side, other) in [(0, 1), (1, 0)] {
+            let edges = parts[other].iter().flat_map(|part| [step(other, part), step(other, part) * &part.extent]);
+            for edge in edges.filter(|edge| !edge.is(0)).collect::<Vec<_>>() {
+                let halves =
+                    |part: &Part| part.split(&edge.exact_div(&step(side, part)).filter(|n| self.shapes.hint(n) > 0)?);
+                if let Some((place, halves)) =
+                    parts[side].iter().enumerate().find_map(|(at, part)| Some((at, halves(part)?)))
+                {
+                    parts[side].splice(place..=place, halves);
+                }
+            }
+        }
+        let [ours, mut theirs] = parts;
+        let (mut shared, mut left): ([Vec<Part>; 2], _) = (Default::default(), Vec::new());
+        for part in ours {
+            let is_same = |other: &Part| other.extent == part.extent && step(1, other) == step(0, &part);
+            match theirs.iter().position(is_same) {
+                Some(place) => {
+                    shared[0].push(part);
+                    shared[1].push(theirs.remove(place));
+                }
+                None => left.push(part),
+            }
+        }
+        let demoted = [left, theirs];
+        if !self.pays(sides, link, &shared[0], &demoted) {
+            return None;
+        }
+        let grid = shared[0].len();
+        shared.iter_mut().zip(demoted).for_each(|(parts, demoted)| parts.extend(demoted));
+        Some((shared, grid))
+    }
+
+    fn pays(&self, sides: [&[Nest]; 2], link: &Link, shared: &[Part], demoted: &[Vec<Part>; 2]) -> bool {
+        let count =
+            |extents: &mut dyn Iterator<Item = &Size>| extents.map(|size| self.shapes.hint(size)).product::<i64>();
+        let all = || sides.into_iter().flatten();
+        let work = all().map(|nest| count(&mut nest.extents.iter())).max().unwrap_or(0);
+        let rows = count(&mut shared.iter().map(|part| &part.extent));
+        let is_link_large = 2 * count(&mut self.buffers[link.buffer].sizes.iter()) >= work;
+        if demoted.iter().all(Vec::is_empty) {
+            return is_link_large || !link.are_siblings || work <= SMALL_ELEMENTS;
+        }
+        let has_reduction = all().any(Nest::reduces);
+        let can_demote = |(nests, parts): (&[Nest], &Vec<Part>)| {
+            let Some(last) = parts.last() else { return true };
+            let has_rows = last.axis + 1 == nests[0].grid && last.scale.is(1);
+            let is_wide = has_rows && rows >= MIN_ROWS && self.shapes.hint(&last.extent) >= MIN_ROW_LENGTH;
+            !nests.iter().any(Nest::reduces) && (is_wide || (has_reduction && work <= SMALL_ELEMENTS))
+        };
+        (is_link_large || (has_reduction && !link.are_siblings)) && sides.into_iter().zip(demoted).all(can_demote)
+    }
+
+    fn keeps_points_apart(&self, a: &Nest, b: &Nest) -> bool {
+        a.conflicts(b).all(|(ours, theirs)| {
+            (ours == theirs && ours.lookups.is_empty() && a.extents == b.extents)
+                || (0..a.grid).all(|axis| separates(self.shapes, axis, (ours, &a.extents), (theirs, &b.extents)))
+        })
+    }
+}
+
+/// The access to `buffer` that varies along the most axes.
+fn widest_access(nests: &[Nest], buffer: Buffer) -> Option<&Index> {
+    let accesses = nests.iter().flat_map(Nest::accesses).filter(|access| access.buffer == buffer);
+    accesses.map(|access| &access.index).min_by_key(|index| Reverse(index.spread()))
+}
+
+fn regrid(nests: &[Nest], parts: &[Part], grid: usize) -> Vec<Nest> {
+    let mut nests = nests.to_vec();
+    for nest in &mut nests {
+        let parts = [parts, &Part::identity(&nest.extents)[nest.grid..]].concat();
+        nest.rearrange(&parts, grid);
+    }
+    nests
+}

@@ -1,0 +1,93 @@
+//! Removes copies by letting a value share the memory of the one that it replaces.
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::schedule::Buffer;
+
+use crate::order::{dependencies, successors};
+use crate::task::{Action, Buffers, Task, Tasks, Uses, same_layout};
+
+/// The source and target of a task that copies one whole buffer to another of the same layout.
+fn whole_copy(task: &Task, buffers: &Buffers) -> Option<(Buffer, Buffer)> {
+    let [nest] = task.nests() else { return None };
+    let (source, target) = (nest.copied()?, nest.targets[0].buffer);
+    let is_whole = !nest.ordered && firesteel_ir::Size::product(&nest.extents) == buffers[target].numel();
+    (is_whole && same_layout(&buffers[source], &buffers[target])).then_some((source, target))
+}
+
+/// Those of `writers` that make up the first of their stages.
+fn first_stage<'a>(tasks: &[Task], writers: &'a [usize]) -> &'a [usize] {
+    let stage = |id: usize| tasks[id].nests().first().map(|nest| nest.stage);
+    writers.chunk_by(|&a, &b| stage(a).is_some() && stage(a) == stage(b)).next().unwrap_or_default()
+}
+
+/// Updates a buffer where it lies instead of copying it first, if nothing needs its old contents.
+pub fn reuse_dead_buffers(tasks: &mut Tasks, inputs: &[Buffer], outputs: &mut [Buffer]) {
+    let Tasks { list, buffers, writes } = tasks;
+    let uses = Uses::new(list);
+    let mut is_kept = SecondaryMap::<Buffer, bool>::new();
+    let finals = writes.iter().map(|(_, source)| source);
+    inputs.iter().chain(&*outputs).chain(finals).for_each(|&buffer| is_kept[buffer] = true);
+    let mut home = SecondaryMap::<Buffer, Option<Buffer>>::new();
+    for id in 0..list.len() {
+        let Some((source, target)) = whole_copy(&list[id], buffers) else { continue };
+        let [first, updates @ ..] = &uses.writers[target][..] else { continue };
+        let first_update = first_stage(list, updates);
+        let is_harmless =
+            |&reader: &usize| reader <= id || (first_update.contains(&reader) && list[reader].may_overwrite(source));
+        if *first == id && !updates.is_empty() && !is_kept[source] && uses.readers[source].iter().all(is_harmless) {
+            home[target] = home[source].or(Some(source));
+            list[id].action = Action::Nothing;
+        }
+    }
+    let rename = |buffer: Buffer| home[buffer].unwrap_or(buffer);
+    list.iter_mut().for_each(|task| task.rename(rename));
+    let finals = writes.iter_mut().map(|(_, source)| source);
+    outputs.iter_mut().chain(finals).for_each(|buffer| *buffer = rename(*buffer));
+}
+
+/// Computes the final contents of inputs straight into them, where that can wait for all that may fail and all readers
+/// of the old contents. Gives each task's dependencies, with those waits among them.
+pub fn write_inputs_directly(tasks: &mut Tasks) -> Vec<Vec<usize>> {
+    let Tasks { list, buffers, writes } = tasks;
+    let (uses, first_copy) = (Uses::new(list), list.len() - writes.len());
+    let mut before = dependencies(list);
+    // One empty task stands between all that may fail and all stores to inputs.
+    let barrier = list.len();
+    before.push((0..barrier).filter(|&id| list[id].may_fail()).collect());
+    before[first_copy..barrier].iter_mut().for_each(|earlier| earlier.push(barrier));
+    list.push(Task { action: Action::Nothing, origin: Default::default() });
+    let mut after = successors(&before);
+    let mut home = SecondaryMap::<Buffer, Option<Buffer>>::new();
+    let mut visited = vec![0; list.len()];
+    for (copy, &(input, source)) in (first_copy..).zip(&*writes) {
+        let writers = &uses.writers[source][..];
+        let Some(&first) = writers.first() else { continue };
+        let starts_as_input = whole_copy(&list[first], buffers) == Some((input, source));
+        let stage = first_stage(list, &writers[usize::from(starts_as_input)..]);
+        let is_other = |reader: &usize| !stage.contains(reader) && *reader != first;
+        let blockers: Vec<usize> = uses.readers[input].iter().copied().filter(is_other).chain([barrier]).collect();
+        let mut todo = stage.to_vec();
+        while let Some(id) = todo.pop() {
+            todo.extend(after[id].iter().filter(|&&next| std::mem::replace(&mut visited[next], copy + 1) != copy + 1));
+        }
+        let is_result = matches!(&list[first].action, Action::Call { results, .. } if results.contains(&Some(source)));
+        if is_result
+            || blockers.iter().any(|&id| visited[id] == copy + 1)
+            || !stage.iter().all(|&id| list[id].may_overwrite(input))
+        {
+            log::debug!(target: "fusion", "{input} is written by a copy: its new contents are needed too early");
+            continue;
+        }
+        for &id in stage {
+            before[id].extend(&blockers);
+            blockers.iter().for_each(|&blocker| after[blocker].push(id));
+        }
+        home[source] = Some(input);
+        for dropped in [copy].into_iter().chain(starts_as_input.then_some(first)) {
+            list[dropped].action = Action::Nothing;
+            before[dropped].clear();
+        }
+    }
+    list.iter_mut().for_each(|task| task.rename(|buffer| home[buffer].unwrap_or(buffer)));
+    before
+}

@@ -1,0 +1,207 @@
+//! Arithmetic on positions that are linear in a nest's axes.
+//!
+//! Example sizes only suggest an answer. Each is then shown for all values of the symbols, or given up, so scheduling
+//! adds no conditions to a graph.
+
+use firesteel_ir::{Shapes, Size, TensorMeta};
+use smallvec::{SmallVec, smallvec};
+
+use crate::nest::Id;
+
+/// `base + Σ axis * step + Σ lookup`
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Index {
+    pub base: Size,
+    /// One for each axis.
+    pub steps: SmallVec<[Size; 4]>,
+    pub lookups: Vec<Lookup>,
+}
+
+/// `value * step`, for a computed `value` below `extent`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lookup {
+    pub value: Id,
+    pub step: Size,
+    pub extent: Size,
+}
+
+/// A new axis, each step along which is `scale` steps along an old one.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub axis: usize,
+    pub scale: Size,
+    pub extent: Size,
+}
+
+impl Part {
+    pub fn identity(extents: &[Size]) -> Vec<Part> {
+        extents
+            .iter()
+            .enumerate()
+            .map(|(axis, extent)| Part { axis, scale: Size::ONE, extent: extent.clone() })
+            .collect()
+    }
+
+    /// Its outer and inner parts, if `inner` is a proper factor of its extent.
+    pub fn split(&self, inner: &Size) -> Option<[Part; 2]> {
+        let outer = self.extent.exact_div(inner).filter(|outer| !outer.is(1) && !inner.is(1))?;
+        Some([
+            Part { axis: self.axis, scale: &self.scale * inner, extent: outer },
+            Part { extent: inner.clone(), ..self.clone() },
+        ])
+    }
+}
+
+impl Index {
+    pub fn constant(base: Size, rank: usize) -> Index {
+        Index { base, steps: smallvec![Size::ZERO; rank], lookups: Vec::new() }
+    }
+
+    pub fn axis(axis: usize, rank: usize) -> Index {
+        let mut index = Index::constant(Size::ZERO, rank);
+        index.steps[axis] = Size::ONE;
+        index
+    }
+
+    /// Where the element at these coordinates lies in a layout.
+    pub fn address(layout: &TensorMeta, coordinates: &[Index], rank: usize) -> Index {
+        let mut address = Index::constant(layout.offset.clone(), rank);
+        for ((coordinate, stride), size) in coordinates.iter().zip(&layout.strides).zip(&layout.sizes) {
+            if !size.is(1) {
+                address.add(coordinate, stride);
+            }
+        }
+        address
+    }
+
+    pub fn add(&mut self, other: &Index, factor: &Size) {
+        if factor.is(0) {
+            return;
+        }
+        self.base = &self.base + &other.base * factor;
+        for (step, more) in self.steps.iter_mut().zip(&other.steps).filter(|(_, more)| !more.is(0)) {
+            *step = &*step + more * factor;
+        }
+        self.lookups
+            .extend(other.lookups.iter().map(|lookup| Lookup { step: &lookup.step * factor, ..lookup.clone() }));
+    }
+
+    pub fn as_constant(&self) -> Option<&Size> {
+        (self.lookups.is_empty() && self.steps.iter().all(|step| step.is(0))).then_some(&self.base)
+    }
+
+    /// The number of axes that it varies along.
+    pub fn spread(&self) -> usize {
+        self.steps.iter().filter(|step| !step.is(0)).count()
+    }
+
+    pub fn rearrange(&mut self, parts: &[Part]) {
+        self.steps = parts.iter().map(|part| &self.steps[part.axis] * &part.scale).collect();
+    }
+
+    /// Its least and greatest values.
+    pub fn bounds(&self, extents: &[Size]) -> Option<(Size, Size)> {
+        let mut range = (self.base.clone(), self.base.clone());
+        self.terms(extents).try_for_each(|(_, step, extent)| widen(&mut range, step, extent))?;
+        Some(range)
+    }
+
+    /// The step and extent of each varying term, numbered with the lookups after the axes.
+    fn terms<'a>(&'a self, extents: &'a [Size]) -> impl Iterator<Item = (usize, &'a Size, &'a Size)> {
+        let lookups = self.lookups.iter().map(|lookup| (&lookup.step, &lookup.extent));
+        let all = self.steps.iter().zip(extents).chain(lookups).enumerate();
+        all.map(|(term, (step, extent))| (term, step, extent)).filter(|(_, step, _)| !step.is(0))
+    }
+}
+
+fn widen((low, high): &mut (Size, Size), step: &Size, extent: &Size) -> Option<()> {
+    let end = if step.surely_ge(&Size::ZERO) { high } else { Size::ZERO.surely_ge(step).then_some(low)? };
+    *end = &*end + step * (extent - 1);
+    Some(())
+}
+
+pub fn surely_below(a: &Size, b: &Size) -> bool {
+    b.surely_ge(&(a + 1))
+}
+
+/// `dividend == quotient * divisor + rest`, with the example value of `rest` in `0..divisor`.
+pub fn divide(shapes: &Shapes, dividend: &Size, divisor: &Size) -> (Size, Size) {
+    let (quotient, rest) = match dividend {
+        Size::Const(_) => (Size::ZERO, dividend.clone()),
+        Size::Sum(_) => dividend.split(divisor),
+    };
+    let carry = shapes.hint(&rest).checked_div_euclid(shapes.hint(divisor)).unwrap_or(0);
+    (quotient + carry, rest - divisor * carry)
+}
+
+/// Why an address has no linear coordinates.
+pub enum Misfit {
+    /// It would have, if this axis were two with this inner extent.
+    Split(usize, Size),
+    Irregular,
+}
+
+/// The coordinates of the element of `layout` at `address`, which must be one of its elements.
+pub fn locate(shapes: &Shapes, address: &Index, extents: &[Size], layout: &TensorMeta) -> Result<Vec<Index>, Misfit> {
+    let mut dims: Vec<usize> = (0..layout.rank()).filter(|&dim| !layout.sizes[dim].is(1)).collect();
+    dims.sort_by_key(|&dim| -shapes.hint(&layout.strides[dim]));
+    let mut coordinates = vec![Index::constant(Size::ZERO, extents.len()); layout.rank()];
+    let mut lowest = address.base.clone();
+    for (term, step, extent) in address.terms(extents) {
+        let fits = |&dim: &usize| Some((dim, step.exact_div(&layout.strides[dim])?));
+        let (dim, stride) = dims.iter().find_map(fits).ok_or(Misfit::Irregular)?;
+        let (size, pace) = (&layout.sizes[dim], shapes.hint(&stride));
+        if dim != dims[0] && pace.abs() * (shapes.hint(extent) - 1) >= shapes.hint(size) {
+            let inner = size.exact_div(&(stride * pace.signum())).filter(|_| term < extents.len());
+            return Err(inner.map_or(Misfit::Irregular, |inner| Misfit::Split(term, inner)));
+        }
+        let coordinate = &mut coordinates[dim];
+        if pace < 0 {
+            lowest = lowest + step * (extent - 1);
+            coordinate.base = &coordinate.base - &stride * (extent - 1);
+        }
+        match term.checked_sub(extents.len()) {
+            None => coordinate.steps[term] = stride,
+            Some(lookup) => coordinate.lookups.push(Lookup { step: stride, ..address.lookups[lookup].clone() }),
+        }
+    }
+    for &dim in &dims {
+        let (digit, rest) = divide(shapes, &lowest, &layout.strides[dim]);
+        coordinates[dim].base = &coordinates[dim].base + digit;
+        lowest = rest;
+    }
+    // With the inner coordinates in range, the outermost one cannot be out of it.
+    let in_range = |&dim: &usize| {
+        let fits = |(low, high): (Size, Size)| low.surely_ge(&Size::ZERO) && surely_below(&high, &layout.sizes[dim]);
+        coordinates[dim].bounds(extents).is_some_and(fits)
+    };
+    if lowest.is(0) && dims.iter().skip(1).all(in_range) { Ok(coordinates) } else { Err(Misfit::Irregular) }
+}
+
+/// Whether two addresses, each with the extents of its own axes, can be equal only where they agree on `axis`.
+pub fn separates(shapes: &Shapes, axis: usize, a: (&Index, &[Size]), b: (&Index, &[Size])) -> bool {
+    let (a, b) = if shapes.hint(&a.0.base) <= shapes.hint(&b.0.base) { (a, b) } else { (b, a) };
+    let stride = &a.0.steps[axis];
+    if *stride != b.0.steps[axis] || !stride.surely_ge(&Size::ONE) {
+        return false;
+    }
+    // Terms with longer steps must jump over the whole axis, and the others must stay within one of its steps.
+    let (mut long, mut slack) = (Vec::new(), (Size::ZERO, Size::ZERO));
+    for ((index, extents), sign) in [(a, -1), (b, 1)] {
+        for (_, step, extent) in index.terms(extents).filter(|(term, ..)| *term != axis) {
+            if shapes.hint(step).abs() >= shapes.hint(stride) {
+                long.push(step);
+            } else if widen(&mut slack, &(step * sign), extent).is_none() {
+                return false;
+            }
+        }
+    }
+    let mut shift = &b.0.base - &a.0.base;
+    if let Some(period) = long.iter().min_by_key(|step| shapes.hint(step).abs()) {
+        if !period.surely_ge(&(stride * &a.1[axis])) || long.iter().any(|step| step.exact_div(period).is_none()) {
+            return false;
+        }
+        shift = divide(shapes, &shift, period).1;
+    }
+    surely_below(&-stride, &(&shift + slack.0)) && surely_below(&(shift + slack.1), stride)
+}

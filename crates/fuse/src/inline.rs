@@ -1,0 +1,404 @@
+//! Builds nests by inlining everything that is not stored, reshaping the loops where that needs it.
+
+use std::rc::Rc;
+
+use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
+use firesteel_ir::schedule::Buffer;
+use firesteel_ir::{Binary, DType, Graph, Literal, Op, Size, TensorMeta, Value};
+use rustc_hash::FxHashMap;
+
+use crate::index::{Index, Lookup, Misfit, Part, divide, locate, surely_below};
+use crate::nest::{Access, Expr, Id, Nest, Sink};
+
+/// How often one job's loops may be cut, since each piece repeats its code.
+const MAX_CUTS: usize = 8;
+
+/// The buffer of a stored value, before any are made to share memory.
+pub fn buffer_of(value: Value) -> Buffer {
+    Buffer::new(value.index())
+}
+
+/// The elements that a job ranges over.
+#[derive(Clone)]
+pub struct Domain {
+    extents: Vec<Size>,
+    /// How many of the leading axes have independent results.
+    grid: usize,
+    coordinates: Vec<Index>,
+}
+
+impl Domain {
+    /// One axis for each dimension, with those that are `looped` last.
+    pub fn new(sizes: &[Size], looped: impl Fn(usize) -> bool) -> Domain {
+        let (mut dims, inner): (Vec<_>, Vec<_>) =
+            (0..sizes.len()).filter(|&d| !sizes[d].is(1)).partition(|&d| !looped(d));
+        let grid = dims.len();
+        dims.extend(inner);
+        let mut coordinates = vec![Index::constant(Size::ZERO, dims.len()); sizes.len()];
+        dims.iter().enumerate().for_each(|(axis, &dim)| coordinates[dim] = Index::axis(axis, dims.len()));
+        Domain { extents: dims.iter().map(|&dim| sizes[dim].clone()).collect(), grid, coordinates }
+    }
+
+    fn split(mut self, axis: usize, halves: [Part; 2]) -> Domain {
+        let mut parts = Part::identity(&self.extents);
+        parts.splice(axis..=axis, halves);
+        self.coordinates.iter_mut().for_each(|coordinate| coordinate.rearrange(&parts));
+        self.extents = parts.into_iter().map(|part| part.extent).collect();
+        self.grid += usize::from(axis < self.grid);
+        self
+    }
+
+    fn slice(&self, axis: usize, start: &Size, end: &Size) -> Domain {
+        let mut piece = self.clone();
+        piece.extents[axis] = end - start;
+        for coordinate in &mut piece.coordinates {
+            coordinate.base = &coordinate.base + &coordinate.steps[axis] * start;
+            if piece.extents[axis].is(1) {
+                coordinate.steps[axis] = Size::ZERO;
+            }
+        }
+        piece
+    }
+}
+
+/// What keeps a value from being inlined.
+pub enum Obstacle {
+    /// This axis has to be two.
+    Split(usize, Box<[Part; 2]>),
+    /// The value is in pieces that meet at this point of an axis.
+    Cut(usize, Size, Value),
+    /// The value has to be stored.
+    Opaque(Value),
+}
+
+pub type Inlined<T> = Result<T, Obstacle>;
+
+/// The coordinates of an element. Equal ones share their allocation, so that they are quick to look up.
+pub type Point = Rc<[Index]>;
+
+/// A nest's value, what is done with it, and where the result goes.
+pub type Job = (Id, Sink, Vec<Access>);
+
+/// The nests that do `job` at each point of `domain`. Values that cannot be inlined are added to `stored`.
+pub fn nests(
+    graph: &Graph,
+    stored: &mut SecondaryMap<Value, bool>,
+    domain: &Domain,
+    job: impl Fn(&mut Inliner, &Point) -> Inlined<Job>,
+) -> Vec<Nest> {
+    let (mut todo, mut done, mut cuts) = (vec![domain.clone()], Vec::new(), 0);
+    while let Some(piece) = todo.pop() {
+        if piece.extents[..piece.grid].iter().any(|extent| extent.is(0)) {
+            continue;
+        }
+        let (exprs, points, known) = Default::default();
+        let mut inliner = Inliner { graph, stored, extents: &piece.extents, exprs, points, known };
+        let point = inliner.point(piece.coordinates.clone());
+        let (outcome, exprs) = (job(&mut inliner, &point), inliner.exprs);
+        match outcome {
+            Ok((value, sink, targets)) => {
+                let Domain { extents, grid, .. } = piece;
+                done.push(Nest { extents, grid, ordered: false, exprs, value, sink, targets, stage: 0 });
+            }
+            Err(Obstacle::Split(axis, halves)) => todo.push(piece.split(axis, *halves)),
+            Err(Obstacle::Cut(axis, at, _)) if axis < piece.grid && cuts < MAX_CUTS => {
+                cuts += 1;
+                todo.extend([piece.slice(axis, &at, &piece.extents[axis]), piece.slice(axis, &Size::ZERO, &at)]);
+            }
+            Err(Obstacle::Cut(.., value) | Obstacle::Opaque(value)) => {
+                log::debug!(target: "fusion", "{value} is not inlined: its user's loops do not follow its layout");
+                stored[value] = true;
+                (todo, done, cuts) = (vec![domain.clone()], Vec::new(), 0);
+            }
+        }
+    }
+    done
+}
+
+pub struct Inliner<'a> {
+    graph: &'a Graph,
+    stored: &'a SecondaryMap<Value, bool>,
+    extents: &'a [Size],
+    exprs: PrimaryMap<Id, (Expr, DType)>,
+    points: rustc_hash::FxHashSet<Point>,
+    known: FxHashMap<(Value, *const Index), Id>,
+}
+
+impl Inliner<'_> {
+    pub fn address(&self, layout: &TensorMeta, coordinates: &[Index]) -> Index {
+        Index::address(layout, coordinates, self.extents.len())
+    }
+
+    pub fn access(&self, buffer: Buffer, layout: &TensorMeta, coordinates: &[Index]) -> Access {
+        Access { buffer, index: self.address(layout, coordinates) }
+    }
+
+    pub fn element(&mut self, value: Value, point: &Point) -> Inlined<Id> {
+        if let Some(&id) = self.known.get(&(value, point.as_ptr())) {
+            return Ok(id);
+        }
+        let (meta, base) = (self.graph.meta(value), self.graph.base(value));
+        let id = match &self.graph.producer(base).op {
+            Op::Full(literal) => self.push(Expr::Literal(literal.clone()), meta.dtype),
+            op if *op == Op::Empty || self.graph.meta(base).sizes.iter().any(|size| size.is(0)) => {
+                self.integer(0, meta.dtype)
+            }
+            _ if self.stored[base] => self.push(Expr::Load(self.access(buffer_of(base), meta, point)), meta.dtype),
+            _ => self.compute(value, point)?,
+        };
+        self.known.insert((value, point.as_ptr()), id);
+        Ok(id)
+    }
+
+    /// An element from its operands, whether or not the value is stored.
+    pub fn compute(&mut self, value: Value, point: &Point) -> Inlined<Id> {
+        let graph = self.graph;
+        let (node, dtype) = (graph.producer(value), graph.meta(value).dtype);
+        let operands = node.operands();
+        let expr = match &node.op {
+            Op::Iota(dim) => return Ok(self.index(point[*dim].clone())),
+            Op::View => {
+                let point = self.point_in_base(value, operands[0], point)?;
+                return self.element(operands[0], &point);
+            }
+            Op::Gather(lookups) => {
+                let point = self.look_up(lookups, operands[0], &operands[1..], point)?;
+                return self.element(operands[0], &point);
+            }
+            Op::Cat(dim) => return self.part(value, *dim, &operands, point),
+            Op::Overlay(window) => return self.overlaid(value, window, &operands, point),
+            Op::Cast if graph.meta(operands[0]).dtype == dtype => return self.element(operands[0], point),
+            Op::Cast => Expr::Cast(self.element(operands[0], point)?),
+            Op::Unary(op) => Expr::Unary(*op, self.element(operands[0], point)?),
+            Op::Binary(op) => {
+                let (a, b) = (self.element(operands[0], point)?, self.element(operands[1], point)?);
+                match self.fold(*op, a, b)? {
+                    Some(id) => return Ok(id),
+                    None => Expr::Binary(*op, a, b),
+                }
+            }
+            Op::Select => {
+                let condition = self.element(operands[0], point)?;
+                if let Some(truth) = self.truth(condition) {
+                    return self.element(operands[if truth { 1 } else { 2 }], point);
+                }
+                Expr::Select(condition, self.element(operands[1], point)?, self.element(operands[2], point)?)
+            }
+            // The others are constants, or are always stored.
+            _ => return self.element(value, point),
+        };
+        Ok(self.push(expr, dtype))
+    }
+
+    /// The point of `indexed` that a gather reads or a scatter stores.
+    pub fn look_up(
+        &mut self,
+        lookups: &[firesteel_ir::Lookup],
+        indexed: Value,
+        indices: &[Value],
+        point: &Point,
+    ) -> Inlined<Point> {
+        let mut coordinates = Vec::new();
+        for (lookup, size) in lookups.iter().zip(&self.graph.meta(indexed).sizes) {
+            coordinates.push(match *lookup {
+                firesteel_ir::Lookup::Dim(dim) => point[dim].clone(),
+                firesteel_ir::Lookup::Index(which) => {
+                    let value = self.element(indices[which], point)?;
+                    self.as_index(value).unwrap_or_else(|| Index {
+                        lookups: vec![Lookup { value, step: Size::ONE, extent: size.clone() }],
+                        ..self.constant(Size::ZERO)
+                    })
+                }
+            });
+        }
+        Ok(self.point(coordinates))
+    }
+
+    fn push(&mut self, expr: Expr, dtype: DType) -> Id {
+        self.exprs.push((expr, dtype))
+    }
+
+    fn integer(&mut self, value: i64, dtype: DType) -> Id {
+        self.push(Expr::Literal(Literal::Int(value.into())), dtype)
+    }
+
+    fn index(&mut self, index: Index) -> Id {
+        let constant = index.as_constant().cloned();
+        self.push(constant.map_or(Expr::Index(index), |value| Expr::Literal(Literal::Int(value))), DType::I64)
+    }
+
+    fn constant(&self, value: Size) -> Index {
+        Index::constant(value, self.extents.len())
+    }
+
+    fn point(&mut self, coordinates: Vec<Index>) -> Point {
+        self.points.get(&coordinates[..]).cloned().unwrap_or_else(|| {
+            let point = Point::from(coordinates);
+            self.points.insert(point.clone());
+            point
+        })
+    }
+
+    fn point_in_base(&mut self, view: Value, base: Value, point: &Point) -> Inlined<Point> {
+        let (view, layout) = (self.graph.meta(view), self.graph.meta(base));
+        let coordinates = match matching_dims(view, layout) {
+            Some(dims) => {
+                let mut coordinates = vec![self.constant(Size::ZERO); layout.rank()];
+                dims.into_iter().for_each(|(from, to)| coordinates[to] = point[from].clone());
+                coordinates
+            }
+            None => self.locate(&self.address(view, point), layout)?.ok_or(Obstacle::Opaque(base))?,
+        };
+        Ok(self.point(coordinates))
+    }
+
+    fn locate(&self, address: &Index, layout: &TensorMeta) -> Inlined<Option<Vec<Index>>> {
+        match locate(&self.graph.shapes, address, self.extents, layout) {
+            Ok(coordinates) => Ok(Some(coordinates)),
+            Err(Misfit::Split(axis, inner)) => {
+                let halves = Part { axis, scale: Size::ONE, extent: self.extents[axis].clone() }.split(&inner);
+                halves.map_or(Ok(None), |halves| Err(Obstacle::Split(axis, Box::new(halves))))
+            }
+            Err(Misfit::Irregular) => Ok(None),
+        }
+    }
+
+    fn part(&mut self, whole: Value, dim: usize, parts: &[Value], point: &Point) -> Inlined<Id> {
+        let mut coordinates = point.to_vec();
+        for (position, &part) in parts.iter().enumerate() {
+            let size = &self.graph.meta(part).sizes[dim];
+            if position + 1 == parts.len() || (!size.is(0) && self.is_below(whole, &coordinates[dim], size)?) {
+                let point = self.point(coordinates);
+                return self.element(part, &point);
+            }
+            coordinates[dim].base = &coordinates[dim].base - size;
+        }
+        Err(Obstacle::Opaque(whole))
+    }
+
+    fn overlaid(&mut self, whole: Value, window: &TensorMeta, operands: &[Value], point: &Point) -> Inlined<Id> {
+        // Only a window that is a box in the coordinates of the whole can be cut out.
+        let axes = Domain::new(&window.sizes, |_| false);
+        let address = Index::address(window, &axes.coordinates, axes.grid);
+        let places = locate(&self.graph.shapes, &address, &axes.extents, self.graph.meta(whole));
+        let mut inside = vec![self.constant(Size::ZERO); window.rank()];
+        for (place, coordinate) in places.map_err(|_| Obstacle::Opaque(whole))?.iter().zip(point.iter()) {
+            let dim = axes.coordinates.iter().position(|axis| axis.spread() == 1 && axis.steps == place.steps);
+            if dim.is_none() && place.spread() > 0 {
+                return Err(Obstacle::Opaque(whole));
+            }
+            let shifted = Index { base: &coordinate.base - &place.base, ..coordinate.clone() };
+            let length = dim.map_or(&Size::ONE, |dim| &window.sizes[dim]);
+            if self.is_below(whole, &shifted, &Size::ZERO)? || !self.is_below(whole, &shifted, length)? {
+                return self.element(operands[0], point);
+            }
+            if let Some(dim) = dim {
+                inside[dim] = shifted;
+            }
+        }
+        let inside = self.point(inside);
+        self.element(operands[1], &inside)
+    }
+
+    /// Which side of a boundary within `whole` a coordinate is on, or where to cut the loops so that it is on one.
+    fn is_below(&self, whole: Value, coordinate: &Index, boundary: &Size) -> Inlined<bool> {
+        let shapes = &self.graph.shapes;
+        let (low, high) = coordinate.bounds(self.extents).ok_or(Obstacle::Opaque(whole))?;
+        if surely_below(&high, boundary) {
+            return Ok(true);
+        } else if low.surely_ge(boundary) {
+            return Ok(false);
+        }
+        let longest = coordinate.steps.iter().enumerate().max_by_key(|(_, step)| shapes.hint(step));
+        let (axis, step) = longest.filter(|(_, step)| shapes.hint(step) > 0).ok_or(Obstacle::Opaque(whole))?;
+        let at = divide(shapes, &(boundary - low), step).0.maximum(&Size::ONE);
+        Err(if surely_below(&at, &self.extents[axis]) {
+            Obstacle::Cut(axis, at, whole)
+        } else {
+            Obstacle::Opaque(whole)
+        })
+    }
+
+    pub fn truth(&self, id: Id) -> Option<bool> {
+        match &self.exprs[id] {
+            (Expr::Literal(Literal::Int(Size::Const(value))), DType::Bool) => Some(*value != 0),
+            _ => None,
+        }
+    }
+
+    /// The expression as an index, if it is one whose bounds cannot overflow.
+    fn as_index(&self, id: Id) -> Option<Index> {
+        let index = match &self.exprs[id] {
+            (Expr::Literal(Literal::Int(value)), DType::I64) => self.constant(value.clone()),
+            (Expr::Index(index), _) => index.clone(),
+            _ => return None,
+        };
+        let numbers = index.steps.iter().chain(index.lookups.iter().map(|lookup| &lookup.step)).chain([&index.base]);
+        let largest = numbers.map(|number| self.graph.shapes.hint(number).unsigned_abs()).max();
+        (largest < Some(1 << 28)).then_some(index)
+    }
+
+    /// Keeps arithmetic on positions linear, so that gathers by them need no lookup, and drops what bounds decide.
+    fn fold(&mut self, op: Binary, a: Id, b: Id) -> Inlined<Option<Id>> {
+        if let Binary::And | Binary::Or = op {
+            let decided = |(known, other)| Some(if self.truth(known)? == (op == Binary::And) { other } else { known });
+            return Ok([(a, b), (b, a)].into_iter().find_map(decided));
+        }
+        let (Some(mut x), Some(y)) = (self.as_index(a), self.as_index(b)) else { return Ok(None) };
+        let scaled = |index: &Index, factor: &Size| {
+            let mut product = self.constant(Size::ZERO);
+            product.add(index, factor);
+            product
+        };
+        let index = match (op, x.as_constant(), y.as_constant()) {
+            (Binary::Mul, _, Some(factor)) => scaled(&x, factor),
+            (Binary::Mul, Some(factor), _) => scaled(&y, factor),
+            (Binary::Div | Binary::Rem, _, Some(divisor)) if divisor.surely_ge(&2.into()) => {
+                let digits = TensorMeta::contiguous(DType::I64, &[2.into(), divisor.clone()]);
+                let is_natural = x.bounds(self.extents).is_some_and(|(low, _)| low.surely_ge(&Size::ZERO));
+                let Some(mut digits) = (if is_natural { self.locate(&x, &digits)? } else { None }) else {
+                    return Ok(None);
+                };
+                digits.swap_remove(usize::from(op == Binary::Rem))
+            }
+            _ => {
+                x.add(&y, &Size::from(if op == Binary::Add { 1 } else { -1 }));
+                if !matches!(op, Binary::Add | Binary::Sub) {
+                    return Ok(x.bounds(self.extents).and_then(|difference| self.compare(op, a, b, difference)));
+                }
+                x
+            }
+        };
+        Ok(Some(self.index(index)))
+    }
+
+    /// The result of an operation that depends on which operand is greater, if the range of `a - b` settles that.
+    fn compare(&mut self, op: Binary, a: Id, b: Id, (low, high): (Size, Size)) -> Option<Id> {
+        let at_least = |bound: i64| low.surely_ge(&bound.into());
+        let at_most = |bound: i64| Size::from(bound).surely_ge(&high);
+        let decide = |yes: bool, no: bool| (yes || no).then_some(yes);
+        let truth = match op {
+            Binary::Max | Binary::Min => {
+                return Some(if decide(at_least(0), at_most(0))? == (op == Binary::Max) { a } else { b });
+            }
+            Binary::Lt => decide(at_most(-1), at_least(0))?,
+            Binary::Le => decide(at_most(0), at_least(1))?,
+            Binary::Eq | Binary::Ne => {
+                decide(at_least(0) && at_most(0), at_least(1) || at_most(-1))? == (op == Binary::Eq)
+            }
+            _ => return None,
+        };
+        Some(self.integer(truth.into(), DType::Bool))
+    }
+}
+
+/// For a view that only permutes and broadcasts, the dimension of `base` that each of its varying ones is.
+fn matching_dims(view: &TensorMeta, base: &TensorMeta) -> Option<Vec<(usize, usize)>> {
+    let mut dims: Vec<(usize, usize)> = Vec::new();
+    for from in (0..view.rank()).filter(|&dim| !view.sizes[dim].is(1) && !view.strides[dim].is(0)) {
+        let is_same = |to: &usize| base.sizes[*to] == view.sizes[from] && base.strides[*to] == view.strides[from];
+        let to = (0..base.rank()).filter(is_same).find(|to| dims.iter().all(|pair| pair.1 != *to))?;
+        dims.push((from, to));
+    }
+    view.offset.is(0).then_some(dims)
+}

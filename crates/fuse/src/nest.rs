@@ -1,0 +1,228 @@
+//! A loop nest with one job: to store, reduce or check one expression.
+
+use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use firesteel_ir::schedule::Buffer;
+use firesteel_ir::{Binary, Combine, DType, Literal, Reduce, Shapes, Size, Unary};
+
+use crate::index::{Index, Part, separates};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Id(u32);
+entity_impl!(Id);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Access {
+    pub buffer: Buffer,
+    pub index: Index,
+}
+
+#[derive(Clone, Debug)]
+pub enum Expr {
+    Literal(Literal),
+    Index(Index),
+    Load(Access),
+    Unary(Unary, Id),
+    Binary(Binary, Id, Id),
+    Select(Id, Id, Id),
+    Cast(Id),
+}
+
+/// What becomes of a nest's value.
+#[derive(Clone, Debug)]
+pub enum Sink {
+    Store(Combine),
+    Reduce(Reduce),
+    /// `ArgMax` or `ArgMin`, with the position of each element.
+    Position(Reduce, Index),
+    /// It has two targets.
+    MaxAndSumExp,
+    /// It has no target.
+    Check,
+}
+
+#[derive(Clone, Debug)]
+pub struct Nest {
+    pub extents: Vec<Size>,
+    /// How many of the leading axes are on the grid. The rest form a loop.
+    pub grid: usize,
+    /// Its loop may store to one element more than once.
+    pub ordered: bool,
+    /// Operands come before their users.
+    pub exprs: PrimaryMap<Id, (Expr, DType)>,
+    pub value: Id,
+    pub sink: Sink,
+    pub targets: Vec<Access>,
+    /// Nests with one stage are pieces of one job: none stores to an element that another touches.
+    pub stage: usize,
+}
+
+impl Expr {
+    fn visit_operands(&mut self, mut visit: impl FnMut(&mut Id)) {
+        match self {
+            Expr::Literal(_) => {}
+            Expr::Index(index) | Expr::Load(Access { index, .. }) => {
+                index.lookups.iter_mut().for_each(|lookup| visit(&mut lookup.value));
+            }
+            Expr::Unary(_, x) | Expr::Cast(x) => visit(x),
+            Expr::Binary(_, a, b) => [a, b].into_iter().for_each(visit),
+            Expr::Select(condition, a, b) => [condition, a, b].into_iter().for_each(visit),
+        }
+    }
+}
+
+impl Nest {
+    pub fn loads(&self) -> impl Iterator<Item = &Access> {
+        self.exprs.values().filter_map(|(expr, _)| if let Expr::Load(access) = expr { Some(access) } else { None })
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.targets.iter().chain(self.loads())
+    }
+
+    pub fn loop_extents(&self) -> &[Size] {
+        &self.extents[self.grid..]
+    }
+
+    pub fn reduces(&self) -> bool {
+        !matches!(self.sink, Sink::Store(_) | Sink::Check)
+    }
+
+    /// Whether its result would stand if it were stored over `buffer`, as it reads only what it is about to replace.
+    pub fn may_overwrite(&self, buffer: Buffer) -> bool {
+        let in_place = |load: &Access| !self.ordered && self.targets.iter().all(|target| target.index == load.index);
+        self.loads().filter(|load| load.buffer == buffer).all(in_place)
+    }
+
+    /// The buffer that it copies from, if it does nothing but put each element at the address that it had there.
+    pub fn copied(&self) -> Option<Buffer> {
+        match (&self.exprs[self.value].0, &self.sink, &self.targets[..]) {
+            (Expr::Load(source), Sink::Store(Combine::Replace), [target]) if source.index == target.index => {
+                Some(source.buffer)
+            }
+            _ => None,
+        }
+    }
+
+    /// The pairs of accesses, one of each nest, whose order matters.
+    pub fn conflicts<'a>(&'a self, other: &'a Nest) -> impl Iterator<Item = (&'a Index, &'a Index)> {
+        let stores = self.targets.iter().flat_map(|ours| other.accesses().map(move |theirs| (ours, theirs)));
+        let loads = other.targets.iter().flat_map(|theirs| self.loads().map(move |ours| (ours, theirs)));
+        let clash = |(ours, theirs): &(&Access, &Access)| ours.buffer == theirs.buffer && self.stage != other.stage;
+        stores.chain(loads).filter(clash).map(|(ours, theirs)| (&ours.index, &theirs.index))
+    }
+
+    pub fn rename(&mut self, mut rename: impl FnMut(Buffer) -> Buffer) {
+        let loads =
+            self.exprs.values_mut().filter_map(|(expr, _)| if let Expr::Load(at) = expr { Some(at) } else { None });
+        loads.chain(&mut self.targets).for_each(|access| access.buffer = rename(access.buffer));
+    }
+
+    fn indices(&mut self) -> impl Iterator<Item = &mut Index> {
+        let used = self.exprs.values_mut().filter_map(|(expr, _)| match expr {
+            Expr::Index(index) | Expr::Load(Access { index, .. }) => Some(index),
+            _ => None,
+        });
+        let position = if let Sink::Position(_, index) = &mut self.sink { Some(index) } else { None };
+        used.chain(position).chain(self.targets.iter_mut().map(|target| &mut target.index))
+    }
+
+    /// Replaces its axes with `parts`, of which the first `grid` go on the grid.
+    pub fn rearrange(&mut self, parts: &[Part], grid: usize) {
+        self.indices().for_each(|index| index.rearrange(parts));
+        self.extents = parts.iter().map(|part| part.extent.clone()).collect();
+        self.grid = grid;
+    }
+
+    /// Drops the expressions that nothing uses.
+    pub fn prune(&mut self) {
+        let mut live = SecondaryMap::<Id, bool>::new();
+        let lookups = self.targets.iter().flat_map(|target| &target.index.lookups).map(|lookup| lookup.value);
+        lookups.chain([self.value]).for_each(|id| live[id] = true);
+        for (id, (expr, _)) in self.exprs.iter_mut().rev() {
+            if live[id] {
+                expr.visit_operands(|operand| live[*operand] = true);
+            }
+        }
+        let mut renumbered = SecondaryMap::<Id, Id>::new();
+        for (id, (mut expr, dtype)) in std::mem::take(&mut self.exprs).into_iter().filter(|(id, _)| live[*id]) {
+            expr.visit_operands(|operand| *operand = renumbered[*operand]);
+            renumbered[id] = self.exprs.push((expr, dtype));
+        }
+        self.value = renumbered[self.value];
+        for lookup in self.targets.iter_mut().flat_map(|target| &mut target.index.lookups) {
+            lookup.value = renumbered[lookup.value];
+        }
+    }
+
+    /// Brings it to its canonical form, with as few axes as can be, in the order in which they lie in memory.
+    pub fn tidy(&mut self, shapes: &Shapes) {
+        self.prune();
+        let on_grid = |axis: usize| {
+            let target = || (&self.targets[0].index, &self.extents[..]);
+            if self.ordered { separates(shapes, axis, target(), target()) } else { axis < self.grid }
+        };
+        let parts = Part::identity(&self.extents).into_iter().filter(|part| !part.extent.is(1));
+        let (mut parts, mut looped): (Vec<_>, Vec<_>) = parts.partition(|part| on_grid(part.axis));
+        self.ordered &= !looped.is_empty();
+        self.sort(shapes, &mut parts);
+        if !self.ordered {
+            self.sort(shapes, &mut looped);
+        }
+        let grid = parts.len();
+        parts.extend(looped);
+        self.rearrange(&parts, grid);
+        if self.reduces() && self.loop_extents().is_empty() {
+            if let Sink::Position(..) = self.sink {
+                self.value = self.exprs.push((Expr::Literal(Literal::Int(Size::ZERO)), DType::I64));
+                self.prune();
+            }
+            self.sink = Sink::Store(Combine::Replace);
+        }
+        merge_loop_axes(std::slice::from_mut(self));
+        merge_grid_axes(std::slice::from_mut(self));
+    }
+
+    /// Puts axes with longer steps first. The accesses that vary along the most axes have the first say.
+    fn sort(&self, shapes: &Shapes, parts: &mut [Part]) {
+        let mut indices: Vec<&Index> = self.accesses().map(|access| &access.index).collect();
+        indices.sort_by_key(|index| std::cmp::Reverse(index.spread()));
+        let is_outer = |a: usize, b: usize| {
+            let steps = indices.iter().map(|index| [a, b].map(|axis| shapes.hint(&index.steps[axis]).abs()));
+            steps.filter(|&[a, b]| a != 0 && b != 0 && a != b).map(|[a, b]| a > b).next()
+        };
+        for next in 1..parts.len() {
+            let mut place = next;
+            for earlier in (0..next).rev() {
+                match is_outer(parts[next].axis, parts[earlier].axis) {
+                    Some(true) => place = earlier,
+                    Some(false) => break,
+                    None => {}
+                }
+            }
+            parts[place..=next].rotate_right(1);
+        }
+    }
+}
+
+/// Merges the neighbouring axes of a shared grid that every index walks as one.
+pub fn merge_grid_axes(nests: &mut [Nest]) {
+    (1..nests[0].grid).rev().for_each(|inner| merge(nests, inner));
+}
+
+/// Likewise for a shared loop.
+pub fn merge_loop_axes(nests: &mut [Nest]) {
+    (nests[0].grid + 1..nests[0].extents.len()).rev().for_each(|inner| merge(nests, inner));
+}
+
+fn merge(nests: &mut [Nest], inner: usize) {
+    let extent = nests[0].extents[inner].clone();
+    if !nests.iter_mut().flat_map(Nest::indices).all(|index| index.steps[inner - 1] == &index.steps[inner] * &extent) {
+        return;
+    }
+    for nest in nests {
+        let mut parts = Part::identity(&nest.extents);
+        parts[inner].extent = &parts[inner - 1].extent * &extent;
+        parts.remove(inner - 1);
+        nest.rearrange(&parts, nest.grid - usize::from(inner < nest.grid));
+    }
+}

@@ -1,0 +1,234 @@
+//! Decides which values get a nest of their own, and which are computed again wherever they are used.
+//!
+//! A stored value does not always reach memory: if its users end up in its kernel, it stays in a variable or a row.
+
+use std::hash::BuildHasher;
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::{Binary, Graph, Node, Op, Reduce, Size, Unary, Value};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
+
+/// The longest chain of operations in one nest, which bounds recursion and the size of a kernel.
+const MAX_DEPTH: u32 = 96;
+/// The most work per element that is repeated to save a store.
+const MAX_RECOMPUTED_COST: u32 = 12;
+/// The most work per element in a value that is made from positions and constants wherever it is needed.
+const MAX_FORMULA_COST: u32 = 40;
+/// Telling more users apart would change no decision.
+const MAX_USERS: usize = 4;
+/// Each part of an inlined concatenation takes a copy of its user's code.
+const MAX_INLINED_PARTS: usize = 4;
+/// A row of more bytes is no longer in the nearer caches when a second pass comes to it.
+const CACHED_ROW_BYTES: i64 = 256 << 10;
+
+pub struct Plan {
+    pub stored: SecondaryMap<Value, bool>,
+    /// For a maximum, the sum of exponentials that is found in the same pass.
+    pub sum_exp: FxHashMap<Value, Value>,
+}
+
+/// How a value would be evaluated if it were inlined.
+#[derive(Clone, Default)]
+struct Demand {
+    /// A key for each nest that needs it, and for each further set of coordinates within a nest.
+    users: SmallVec<[u64; MAX_USERS]>,
+    /// Some user needs each element several times.
+    repeated: bool,
+    depth: u32,
+}
+
+impl Demand {
+    fn root(key: impl std::hash::Hash) -> Demand {
+        Demand { users: [FxBuildHasher.hash_one(key)].into_iter().collect(), repeated: false, depth: 0 }
+    }
+
+    /// The same users, at other coordinates.
+    fn moved(&self, value: Value, repeats: bool) -> Demand {
+        let users = self.users.iter().map(|user| FxBuildHasher.hash_one((user, value))).collect();
+        Demand { users, repeated: self.repeated || repeats, depth: self.depth }
+    }
+
+    fn add(&mut self, other: &Demand) {
+        for user in &other.users {
+            if self.users.len() < MAX_USERS && !self.users.contains(user) {
+                self.users.push(*user);
+            }
+        }
+        self.repeated |= other.repeated;
+        self.depth = self.depth.max(other.depth + 1);
+    }
+}
+
+struct Planner<'a> {
+    graph: &'a Graph,
+    plan: Plan,
+    /// The cost of each value that reads no memory.
+    formulas: SecondaryMap<Value, Option<u32>>,
+}
+
+pub fn plan(graph: &Graph) -> Plan {
+    let plan = Plan { stored: SecondaryMap::new(), sum_exp: FxHashMap::default() };
+    let mut planner = Planner { graph, plan, formulas: SecondaryMap::new() };
+    graph.nodes.values().for_each(|node| planner.require(node));
+    for &value in graph.outputs.iter().chain(graph.writes.iter().map(|(_, value)| value)) {
+        planner.plan.stored[graph.base(value)] = true;
+    }
+    planner.choose();
+    planner.plan
+}
+
+impl Planner<'_> {
+    /// Marks what has to be stored.
+    fn require(&mut self, node: &Node) {
+        let (graph, stored) = (self.graph, &mut self.plan.stored);
+        let operands = node.operands();
+        let is_constant = |value| matches!(graph.producer(graph.base(value)).op, Op::Full(_) | Op::Empty);
+        let is_stored = match &node.op {
+            Op::Input | Op::Call(_) | Op::Reduce(..) | Op::Scatter(..) => true,
+            Op::Overlay(_) => !is_constant(operands[0]),
+            Op::Cat(_) => operands.len() > MAX_INLINED_PARTS,
+            _ => false,
+        };
+        node.results.iter().flatten().for_each(|&result| stored[result] = is_stored);
+        match &node.op {
+            Op::Call(foreign) => {
+                let read = node.args.iter().enumerate().filter(|(position, _)| !foreign.writes.contains(position));
+                read.for_each(|(_, arg)| arg.visit(&mut |&value| stored[graph.base(value)] = true));
+            }
+            Op::Overlay(_) | Op::Scatter(..) if is_pieced(graph.producer(operands[0])) => stored[operands[0]] = true,
+            _ if is_stored || is_pieced(node) => {}
+            _ => {
+                let total = operands.iter().try_fold(self.cost(node), |sum, &x| Some(sum + self.formulas[x]?));
+                let total = total.filter(|&total| total <= MAX_FORMULA_COST && self.cost(node) <= MAX_RECOMPUTED_COST);
+                node.results.iter().flatten().for_each(|&result| self.formulas[result] = total);
+            }
+        }
+    }
+
+    /// Decides the rest from the last node to the first, so that each value's users are known.
+    fn choose(&mut self) {
+        let graph = self.graph;
+        let mut demands = SecondaryMap::<Value, Demand>::new();
+        for (id, node) in graph.nodes.iter().rev() {
+            let mut demand = Demand::root(id);
+            let result = node.results.first().copied().flatten();
+            if let Some(value) = result.filter(|&value| !self.plan.stored[value]) {
+                match self.reason_to_store(value, &demands[value]) {
+                    Some(reason) => {
+                        log::debug!(target: "fusion", "{value} is not inlined: {reason}");
+                        self.plan.stored[value] = true;
+                    }
+                    None => demand = std::mem::take(&mut demands[value]),
+                }
+            }
+            if let Some((max, sum)) = result.and_then(|sum| Some((self.long_row_maximum(sum)?, sum)))
+                && *self.plan.sum_exp.entry(max).or_insert(sum) == sum
+            {
+                continue;
+            }
+            for (position, operand) in node.operands().into_iter().enumerate() {
+                match (&node.op, result) {
+                    (Op::View | Op::Gather(_), Some(value)) if position == 0 => {
+                        demands[operand].add(&demand.moved(value, self.repeats(value, operand)));
+                    }
+                    (Op::Cat(_) | Op::Overlay(_) | Op::Scatter(..), _) => {
+                        demands[operand].add(&demand.moved(operand, false));
+                    }
+                    _ => demands[operand].add(&demand),
+                }
+            }
+        }
+    }
+
+    fn reason_to_store(&self, value: Value, demand: &Demand) -> Option<&'static str> {
+        let node = self.graph.producer(value);
+        let (users, is_formula) = (demand.users.len() as i64, self.formulas[value].is_some());
+        if node.op == Op::View || node.args.is_empty() {
+            return None;
+        } else if demand.depth > MAX_DEPTH {
+            return Some("the chain is long");
+        } else if is_formula || (users <= 1 && !demand.repeated) {
+            return None;
+        } else if demand.repeated {
+            return Some("it is broadcast");
+        }
+        let (mut cost, mut read, mut seen) = (0, 0, vec![value]);
+        let mut next = 0;
+        while let Some(&part) = seen.get(next) {
+            next += 1;
+            let node = self.graph.producer(part);
+            let base = self.graph.base(part);
+            if let Some(formula) = self.formulas[part] {
+                cost += formula.min(2);
+            } else if self.plan.stored[base] || (base != part && self.repeats(part, base)) {
+                read += self.bytes(part).min(self.bytes(base));
+            } else {
+                cost += self.cost(node);
+                for operand in node.operands() {
+                    if !seen.contains(&operand) {
+                        seen.push(operand);
+                    }
+                }
+            }
+            if cost > MAX_RECOMPUTED_COST || seen.len() > MAX_DEPTH as usize {
+                return Some("it is costly and has several users");
+            }
+        }
+        // Once it is stored, one user shares its pass. Broadcast operands should not tip the balance.
+        let stored = read + (users + 1) * self.bytes(value);
+        (users * read > stored + stored / 8).then_some("its users would read more without it")
+    }
+
+    /// The `max` in `sum == Σ exp(x - max)`, if that is the maximum of `x` over the same long rows.
+    fn long_row_maximum(&self, sum: Value) -> Option<Value> {
+        let graph = self.graph;
+        let operands = |value, op: Op| Some(graph.producer(value)).filter(|node| node.op == op).map(Node::operands);
+        let Op::Reduce(Reduce::Sum, dims) = &graph.producer(sum).op else { return None };
+        let shifted = operands(graph.producer(sum).operands()[0], Op::Unary(Unary::Exp))?[0];
+        let [x, broadcast] = operands(shifted, Op::Binary(Binary::Sub))?[..] else { return None };
+        let max = graph.base(broadcast);
+        let (view, meta) = (graph.meta(broadcast), graph.meta(max));
+        let follows = |dim: usize| match dims.contains(&dim) {
+            true => view.strides[dim].is(0),
+            false => view.strides[dim] == meta.strides[dim],
+        };
+        let row = Size::product(dims.iter().map(|&dim| &view.sizes[dim]));
+        (operands(max, Op::Reduce(Reduce::Max, dims.clone()))?[0] == x
+            && view.offset.is(0)
+            && (0..view.rank()).all(|dim| view.sizes[dim].is(1) || follows(dim))
+            && graph.shapes.hint(&row) * meta.dtype.bytes() as i64 > CACHED_ROW_BYTES)
+            .then_some(max)
+    }
+
+    /// Roughly, the instructions for one element.
+    fn cost(&self, node: &Node) -> u32 {
+        let dtype = |value: Value| self.graph.meta(value).dtype;
+        match node.op {
+            Op::View | Op::Full(_) | Op::Empty => 0,
+            Op::Cast => u32::from(node.results[0].map(dtype) != Some(dtype(node.operands()[0]))),
+            Op::Unary(Unary::Sqrt) | Op::Binary(Binary::Div | Binary::Rem) | Op::Gather(_) => 6,
+            Op::Unary(Unary::Neg | Unary::Abs | Unary::Not) => 1,
+            Op::Unary(Unary::Floor | Unary::Ceil | Unary::Trunc | Unary::Round) => 1,
+            Op::Unary(_) | Op::Binary(Binary::Pow) | Op::Cat(_) => 20,
+            _ => 1,
+        }
+    }
+
+    /// Whether `value` takes each element of `source` several times.
+    fn repeats(&self, value: Value, source: Value) -> bool {
+        let meta = self.graph.meta(value);
+        meta.sizes.iter().zip(&meta.strides).any(|(size, stride)| stride.is(0) && !size.is(1))
+            || self.bytes(value) >= 2 * self.bytes(source)
+    }
+
+    fn bytes(&self, value: Value) -> i64 {
+        let meta = self.graph.meta(value);
+        let sizes = meta.sizes.iter().zip(&meta.strides).filter(|(_, stride)| !stride.is(0));
+        sizes.map(|(size, _)| self.graph.shapes.hint(size)).product::<i64>() * meta.dtype.bytes() as i64
+    }
+}
+
+fn is_pieced(node: &Node) -> bool {
+    matches!(node.op, Op::Cat(_) | Op::Overlay(_))
+}
