@@ -1,0 +1,70 @@
+//! Random graphs give the same elements when scheduled as when each node is evaluated alone.
+//!
+//! Elements are wrapping integers, so that answers are exact in any order. Symbols take other values than their hints.
+
+mod generate;
+mod reference;
+
+use firesteel_cpu::{Target, compile};
+use firesteel_ir::Graph;
+use firesteel_ir::machine::ScopedThreads;
+use firesteel_ir::schedule::{Schedule, Work};
+
+use crate::generate::{HINTS, Random};
+use crate::reference::{Layout, call, evaluate};
+
+/// The memory of the outputs and then of the inputs, or `None` if a step failed, which must leave the inputs alone.
+fn run(schedule: &Schedule, inputs: &[Vec<i64>], symbols: &[i64]) -> Option<Vec<Vec<i64>>> {
+    let fresh = |meta: &firesteel_ir::TensorMeta| vec![i64::MIN; meta.span().eval(symbols) as usize];
+    let mut memory: cranelift_entity::PrimaryMap<_, _> = schedule.buffers.values().map(fresh).collect();
+    schedule.inputs.iter().zip(inputs).for_each(|(&buffer, contents)| memory[buffer].clone_from(contents));
+    for step in &schedule.steps {
+        match &step.work {
+            Work::Kernel { kernel, arguments } => {
+                let pointers: Vec<_> = arguments.iter().map(|&buffer| memory[buffer].as_mut_ptr().cast()).collect();
+                let code = compile(kernel, &HINTS, Target::Portable).unwrap();
+                // SAFETY: each argument is a whole buffer, and the schedule promises to stay within them.
+                if !unsafe { code.run(&pointers, symbols, &ScopedThreads(1)) } {
+                    assert!(schedule.inputs.iter().zip(inputs).all(|(&buffer, old)| memory[buffer] == *old));
+                    return None;
+                }
+            }
+            Work::Call { args, results, .. } => {
+                let mut windows = Vec::new();
+                args.iter().for_each(|arg| arg.visit(&mut |window| windows.push(window)));
+                let target = results.first().copied().flatten().unwrap_or(windows[0].buffer);
+                let layout =
+                    Layout::new(if results.is_empty() { &windows[0].meta } else { &schedule.buffers[target] }, symbols);
+                for point in layout.points() {
+                    let element =
+                        |at: usize| memory[windows[at].buffer][Layout::new(&windows[at].meta, symbols).at(&point)];
+                    memory[target][layout.at(&point)] = call(element(0), element(1));
+                }
+            }
+        }
+    }
+    Some(schedule.outputs.iter().chain(&schedule.inputs).map(|&buffer| memory[buffer].clone()).collect())
+}
+
+fn agree(seed: u64, graph: &Graph, random: &mut Random) {
+    let schedule = firesteel_fuse::schedule(graph).unwrap();
+    for symbols in [HINTS, [2, 5], [4, 2]] {
+        let fill = |&input| (0..graph.meta(input).span().eval(&symbols)).map(|_| random.below(19) as i64 - 9).collect();
+        let inputs: Vec<Vec<i64>> = graph.inputs.iter().map(fill).collect();
+        let (actual, expected) = (run(&schedule, &inputs, &symbols), evaluate(graph, &inputs, &symbols));
+        assert!(
+            actual == expected,
+            "seed {seed} with symbols {symbols:?}\n{graph}\n{schedule}\n{actual:?}\n{expected:?}"
+        );
+    }
+}
+
+#[test]
+fn schedules_agree_with_their_graphs() {
+    let count = std::env::var("FIRESTEEL_RANDOM_GRAPHS").map_or(1500, |count| count.parse().unwrap());
+    for seed in 0..count {
+        let mut random = Random(seed);
+        let graph = generate::graph(&mut random, 2 + seed as usize % 14);
+        agree(seed, &graph, &mut random);
+    }
+}
