@@ -15,6 +15,7 @@ mod scalar;
 pub mod schedule;
 mod shapes;
 mod size;
+mod verify;
 
 pub use dtype::*;
 pub use error::*;

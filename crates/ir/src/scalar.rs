@@ -5,7 +5,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use crate::Size;
+use crate::{DType, Size};
 
 /// A float that is compared by its bits, so that NaN equals itself and the two zeros differ.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +84,28 @@ pub enum Binary {
     Le,
 }
 
+impl Unary {
+    pub fn takes(self, dtype: DType) -> bool {
+        match self {
+            _ if dtype.is_half() => false,
+            Self::Not => !dtype.is_float(),
+            Self::Neg | Self::Abs => dtype != DType::Bool,
+            _ => dtype.is_float(),
+        }
+    }
+}
+
 impl Binary {
+    pub fn takes(self, dtype: DType) -> bool {
+        match self {
+            _ if dtype.is_half() => false,
+            Self::And | Self::Or | Self::Xor => !dtype.is_float(),
+            Self::Shl | Self::Shr => dtype.is_integer(),
+            Self::Pow | Self::CopySign => dtype.is_float(),
+            _ => self.is_comparison() || dtype != DType::Bool,
+        }
+    }
+
     pub const fn is_comparison(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
     }

@@ -1,56 +1,159 @@
 //! The operator table: all that is known of each ATen overload.
+//!
+//! An entry is one rule, which builds the operator from primitives. Its results have eager's dtypes, sizes and strides,
+//! so running the rule on a scratch graph is also the operator's shape rule, and the two cannot disagree. A rule that
+//! gives bare [`TensorMeta`]s in place of tensors leaves the call to the host.
 
-use firesteel_ir::{Arg, DType, Effect, Foreign, Shapes, TensorMeta};
-use smallvec::SmallVec;
+#[macro_use]
+mod entry;
+mod arithmetic;
+mod builder;
+#[macro_use]
+mod elementwise;
+mod layout;
+mod reshape;
+mod table;
+
+use std::mem;
+
+use firesteel_ir::{Arg, DType, Effect, Foreign, Graph, Origin, Shapes, Size, TensorMeta, Value};
+use smallvec::{SmallVec, smallvec};
+
+use builder::Builder;
+use entry::{Kind, Output, Outputs, Rule};
 
 /// Eager would reject these arguments, or the table does not cover them.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unsupported(pub &'static str);
 
+type Result<T> = std::result::Result<T, Unsupported>;
+
+fn require(holds: bool, otherwise: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Unsupported(otherwise)) }
+}
+
 pub struct Operator {
-    name: &'static str,
+    name: Box<str>,
+    kind: Kind,
+    rule: Rule,
+    /// A `_foreach_` form, which applies the rule to each position of its lists.
+    is_foreach: bool,
 }
 
 /// The entry for a name such as `aten::add.Tensor` or `aten::relu`.
-pub fn find(_name: &str) -> Option<&'static Operator> {
-    None
+pub fn find(name: &str) -> Option<&'static Operator> {
+    table::OPERATORS.get(name)
 }
 
 impl Operator {
     /// Eager's dtype, sizes and strides for each fresh result. Arguments that it [writes](Self::writes) are not listed.
     pub fn infer(
         &self,
-        _shapes: &Shapes,
-        _args: &[Arg<TensorMeta>],
-        _default_dtype: DType,
-    ) -> Result<Vec<Option<TensorMeta>>, Unsupported> {
-        Err(Unsupported("no rule"))
+        shapes: &Shapes,
+        args: &[Arg<TensorMeta>],
+        default_dtype: DType,
+    ) -> Result<Vec<Option<TensorMeta>>> {
+        let mut graph = Graph::default();
+        let values: Vec<_> = args.iter().map(|arg| arg.map(&mut |meta| graph.input(meta.clone()))).collect();
+        let builder = Builder::new(graph, shapes, default_dtype, Origin::default());
+        let outputs = self.run(&builder, &values)?;
+        let fresh = &outputs[..outputs.len() - self.writes(args).len()];
+        let meta = |output: &Output| match output {
+            Output::Absent => None,
+            Output::Kept(meta) => Some(meta.clone()),
+            Output::Built(tensor) if self.is_view() => Some(tensor.meta.clone()),
+            Output::Built(tensor) => Some(TensorMeta::contiguous(tensor.dtype, &tensor.sizes)),
+            Output::Exact(tensor) => Some(TensorMeta { offset: Size::ZERO, ..tensor.meta.clone() }),
+        };
+        Ok(fresh.iter().map(meta).collect())
     }
 
+    /// Appends primitives that compute a call's `results`, or gives `None` if it must stay a call.
+    ///
+    /// Each new value has the dtype, sizes and strides of its result, but may be an argument or a view.
+    pub fn decompose(
+        &self,
+        graph: &mut Graph,
+        args: &[Arg<Value>],
+        results: &[Option<&TensorMeta>],
+        origin: &Origin,
+    ) -> Option<Vec<Option<Value>>> {
+        // Wherever a rule uses the default dtype, that is the dtype of its results.
+        let default_dtype = results.iter().flatten().map(|meta| meta.dtype).find(|dtype| dtype.is_float());
+        let shapes = mem::take(&mut graph.shapes);
+        let builder = Builder::new(mem::take(graph), &shapes, default_dtype.unwrap_or(DType::F32), origin.clone());
+        let deliver = |(output, result): (&Output, &Option<&TensorMeta>)| match (output, result) {
+            (_, None) => Some(None),
+            (Output::Built(tensor) | Output::Exact(tensor), Some(meta)) if tensor.dtype == meta.dtype => {
+                Some(Some(tensor.laid_out(meta).0.value))
+            }
+            _ => None,
+        };
+        let outputs = self.run(&builder, args).ok().filter(|outputs| outputs.len() == results.len());
+        let values = outputs.and_then(|outputs| outputs.iter().zip(results).map(deliver).collect());
+        let values = values.filter(|_| builder.status().is_ok());
+        *graph = builder.finish();
+        graph.shapes = shapes;
+        values
+    }
+
+    /// Its results view argument 0, and their offsets count from the same origin as that argument's.
     pub fn is_view(&self) -> bool {
-        false
+        self.kind == Kind::View
     }
 
-    pub fn may_fail(&self, _args: &[Arg<TensorMeta>]) -> bool {
-        false
+    /// Whether eager raises for some values of the elements.
+    pub fn may_fail(&self, args: &[Arg<TensorMeta>]) -> bool {
+        let is_float = |arg: &Arg<TensorMeta>| match arg {
+            Arg::Tensor(meta) => meta.dtype.is_float(),
+            other => matches!(other, Arg::Float(_) | Arg::Number(_)),
+        };
+        match (self.kind, args) {
+            (Kind::Divides, [_, Arg::Int(Size::Const(divisor)), ..]) if *divisor != 0 => false,
+            (Kind::Divides, [_, _, Arg::None]) => false,
+            (Kind::Divides, _) => !args.iter().any(is_float),
+            (kind, _) => matches!(kind, Kind::Fallible | Kind::Samples),
+        }
     }
 
-    pub fn writes(&self, _args: &[Arg<TensorMeta>]) -> SmallVec<[usize; 2]> {
-        SmallVec::new()
+    /// The positions of the arguments that it overwrites.
+    pub fn writes(&self, args: &[Arg<TensorMeta>]) -> SmallVec<[usize; 2]> {
+        match self.kind {
+            Kind::FillsRandomly => smallvec![0],
+            Kind::TracksStatistics if args.get(5) == Some(&Arg::Bool(true)) => {
+                (3..5).filter(|&position| matches!(args[position], Arg::Tensor(_))).collect()
+            }
+            _ => SmallVec::new(),
+        }
     }
 
     pub fn effect(&self) -> Option<Effect> {
-        None
+        matches!(self.kind, Kind::Random | Kind::Samples | Kind::FillsRandomly).then_some(Effect::Random)
     }
 
     /// The call of this operator on these arguments.
     pub fn foreign(&self, args: &[Arg<TensorMeta>]) -> Foreign {
-        Foreign {
-            name: self.name.into(),
-            writes: self.writes(args),
-            effect: self.effect(),
-            may_fail: self.may_fail(args),
+        let (writes, may_fail) = (self.writes(args), self.may_fail(args));
+        Foreign { name: self.name.as_ref().into(), writes, effect: self.effect(), may_fail }
+    }
+
+    fn run<'b>(&self, builder: &'b Builder<'b>, args: &[Arg<Value>]) -> Result<Outputs<'b>> {
+        let outputs = if self.is_foreach { self.run_on_lists(builder, args) } else { (self.rule)(builder, args) }?;
+        builder.status().map(|()| outputs)
+    }
+
+    fn run_on_lists<'b>(&self, builder: &'b Builder<'b>, args: &[Arg<Value>]) -> Result<Outputs<'b>> {
+        let mut lengths =
+            args.iter().filter_map(|arg| if let Arg::List(items) = arg { Some(items.len()) } else { None });
+        let length = lengths.next().unwrap_or(0);
+        require(length > 0 && lengths.all(|other| other == length), "lists that are empty or differ in length")?;
+        let mut outputs = Outputs::new();
+        for position in 0..length {
+            let item =
+                |arg: &Arg<Value>| if let Arg::List(items) = arg { items[position].clone() } else { arg.clone() };
+            outputs.extend((self.rule)(builder, &args.iter().map(item).collect::<Vec<_>>())?);
         }
+        Ok(outputs)
     }
 }

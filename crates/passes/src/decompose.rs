@@ -1,7 +1,27 @@
-//! Turns calls into primitives.
+//! Turns calls into primitives, by the rules of the operator table.
 
-use firesteel_ir::{Fault, Graph};
+use firesteel_ir::{Fault, Graph, Op};
 
+use crate::rebuild::Rebuild;
+
+/// Calls that the table does not decompose stay as they are.
 pub fn decompose(graph: &Graph) -> Result<Graph, Fault> {
-    Ok(graph.clone())
+    let mut rebuild = Rebuild::new(graph);
+    for node in graph.nodes.values() {
+        let args = rebuild.args(node);
+        let operator = match &node.op {
+            Op::Call(foreign) if foreign.effect.is_none() => firesteel_ops::find(&foreign.name),
+            _ => None,
+        };
+        let results: Vec<_> = node.results.iter().map(|result| result.map(|value| graph.meta(value))).collect();
+        match operator.and_then(|operator| operator.decompose(&mut rebuild.new, &args, &results, &node.origin)) {
+            Some(values) => rebuild.bind(node, values),
+            None => rebuild.keep(node),
+        }
+    }
+    let graph = rebuild.finish();
+    if cfg!(debug_assertions) {
+        graph.verify()?;
+    }
+    Ok(graph)
 }

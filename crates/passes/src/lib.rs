@@ -1,6 +1,7 @@
 //! Rewrites of tensor graphs.
 
 mod decompose;
+mod rebuild;
 mod simplify;
 
 pub use decompose::decompose;

@@ -1,0 +1,208 @@
+//! The sizes and strides that eager gives to results.
+
+use firesteel_ir::{DType, MemoryFormat, Shapes, Size, Sizes, TensorMeta};
+use smallvec::{SmallVec, smallvec};
+
+use crate::builder::Dims;
+use crate::{Result, Unsupported, require};
+
+const MISMATCH: Unsupported = Unsupported("sizes that do not broadcast");
+
+pub fn same_sizes(shapes: &Shapes, a: &[Size], b: &[Size]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| shapes.eq(a, b))
+}
+
+/// Whether `size` stretches to `target` (`true`) or equals it (`false`), asking only what the examples need.
+fn stretches(shapes: &Shapes, size: &Size, target: &Size) -> Option<bool> {
+    if size.is(1) {
+        Some(!target.is(1))
+    } else if shapes.hint(size) == shapes.hint(target) {
+        shapes.eq(size, target).then_some(false)
+    } else {
+        (shapes.hint(size) == 1 && shapes.eq(size, &Size::ONE)).then_some(true)
+    }
+}
+
+pub fn broadcast<'a>(shapes: &Shapes, all: impl IntoIterator<Item = &'a [Size]>) -> Result<Sizes> {
+    let mut result = Sizes::new();
+    for sizes in all {
+        let missing = sizes.len().saturating_sub(result.len());
+        result.insert_many(0, sizes[..missing].iter().cloned());
+        for (have, size) in result.iter_mut().rev().zip(sizes.iter().rev()) {
+            if have != size && stretches(shapes, size, have).is_none() {
+                stretches(shapes, have, size).ok_or(MISMATCH)?;
+                *have = size.clone();
+            } else if have.is(1) {
+                *have = size.clone();
+            }
+        }
+    }
+    Ok(result)
+}
+
+/// The strides of `meta` once it is broadcast to `sizes`.
+pub fn expanded_strides(shapes: &Shapes, meta: &TensorMeta, sizes: &[Size]) -> Result<Sizes> {
+    let added = sizes.len().checked_sub(meta.rank()).ok_or(MISMATCH)?;
+    let mut strides: Sizes = smallvec![Size::ZERO; sizes.len()];
+    for dim in 0..meta.rank() {
+        if !stretches(shapes, &meta.sizes[dim], &sizes[added + dim]).ok_or(MISMATCH)? {
+            strides[added + dim] = meta.strides[dim].clone();
+        }
+    }
+    Ok(strides)
+}
+
+/// Dimensions from the outermost to the innermost, as eager's element-wise loops arrange them.
+///
+/// The first operand with an opinion on two dimensions decides. Broadcast dimensions give no opinion, so the relation
+/// is no total order, and the result depends on this being an insertion sort from the innermost.
+pub fn order(sizes: &[Size], operands: &[&[Size]], less: impl Fn(&Size, &Size) -> bool) -> Dims {
+    let belongs_outside = |inner: usize, outer: usize| {
+        operands.iter().filter(|strides| !strides[inner].is(0) && !strides[outer].is(0)).find_map(|strides| {
+            if less(&strides[inner], &strides[outer]) {
+                Some(false)
+            } else {
+                (less(&strides[outer], &strides[inner]) || less(&sizes[outer], &sizes[inner])).then_some(true)
+            }
+        })
+    };
+    let mut dims: Dims = (0..sizes.len()).rev().collect();
+    for mut moving in 1..dims.len() {
+        for place in (0..moving).rev() {
+            match belongs_outside(dims[place], dims[moving]) {
+                Some(true) => {
+                    dims.swap(place, moving);
+                    moving = place;
+                }
+                Some(false) => break,
+                None => {}
+            }
+        }
+    }
+    dims.reverse();
+    dims
+}
+
+fn format_order(format: MemoryFormat, rank: usize) -> Dims {
+    match (format, rank) {
+        (MemoryFormat::ChannelsLast, 4) => smallvec![0, 2, 3, 1],
+        (MemoryFormat::ChannelsLast3d, 5) => smallvec![0, 2, 3, 4, 1],
+        _ => (0..rank).collect(),
+    }
+}
+
+pub fn formatted(dtype: DType, sizes: &[Size], format: MemoryFormat) -> TensorMeta {
+    TensorMeta::dense(dtype, sizes, format_order(format, sizes.len()).into_iter())
+}
+
+fn has_strides(shapes: &Shapes, meta: &TensorMeta, strides: &[Size]) -> bool {
+    (0..meta.rank()).all(|dim| {
+        let (size, stride) = (&meta.sizes[dim], &meta.strides[dim]);
+        *stride == strides[dim] || shapes.eq(size, &Size::ONE) || shapes.eq(stride, &strides[dim])
+    })
+}
+
+pub fn is_dense_in(shapes: &Shapes, meta: &TensorMeta, format: MemoryFormat) -> bool {
+    meta.sizes.iter().any(|size| size.is(0))
+        || has_strides(shapes, meta, &formatted(meta.dtype, &meta.sizes, format).strides)
+}
+
+fn is_plainly_contiguous(meta: &TensorMeta) -> bool {
+    meta.strides == TensorMeta::contiguous(meta.dtype, &meta.sizes).strides
+}
+
+/// The layout of a copy that preserves the memory format.
+pub fn preserved(shapes: &Shapes, meta: &TensorMeta) -> TensorMeta {
+    let same = TensorMeta { offset: Size::ZERO, ..meta.clone() };
+    if is_plainly_contiguous(meta) {
+        return same;
+    }
+    let order = order(&meta.sizes, &[&meta.strides], |a, b| shapes.lt(a, b));
+    let dense = TensorMeta::dense(meta.dtype, &meta.sizes, order.into_iter());
+    if has_strides(shapes, meta, &dense.strides) { same } else { dense }
+}
+
+/// The layout of a copy in `format`, which preserves that of `meta` by default.
+pub fn like(shapes: &Shapes, meta: &TensorMeta, dtype: DType, format: Option<MemoryFormat>) -> Result<TensorMeta> {
+    match format {
+        None | Some(MemoryFormat::Preserve) => Ok(TensorMeta { dtype, ..preserved(shapes, meta) }),
+        Some(format) => {
+            let rank = if format == MemoryFormat::ChannelsLast { 4 } else { 5 };
+            require(format == MemoryFormat::Contiguous || meta.rank() == rank, "a memory format of another rank")?;
+            Ok(formatted(dtype, &meta.sizes, format))
+        }
+    }
+}
+
+/// The format that operators on images give their results for this input.
+pub fn suggested_format(shapes: &Shapes, meta: &TensorMeta) -> MemoryFormat {
+    let format = match meta.rank() {
+        4 if !is_plainly_contiguous(meta) => MemoryFormat::ChannelsLast,
+        5 if !is_plainly_contiguous(meta) => MemoryFormat::ChannelsLast3d,
+        _ => return MemoryFormat::Contiguous,
+    };
+    let mut extent = Size::ZERO;
+    for dim in format_order(format, meta.rank()).into_iter().rev() {
+        let (size, stride) = (&meta.sizes[dim], &meta.strides[dim]);
+        let is_ambiguous = meta.strides[1].is(0) || size.is(0) || dim == 0 && shapes.eq(&extent, &meta.strides[1]);
+        if is_ambiguous || shapes.lt(stride, &extent) {
+            return MemoryFormat::Contiguous;
+        }
+        extent = stride * size;
+    }
+    format
+}
+
+/// A layout for `sizes` in the format that `meta` suggests.
+pub fn suggested(shapes: &Shapes, meta: &TensorMeta, sizes: &[Size]) -> TensorMeta {
+    formatted(meta.dtype, sizes, suggested_format(shapes, meta))
+}
+
+/// The layout of an element-wise result.
+pub fn elementwise(shapes: &Shapes, dtype: DType, operands: &[&TensorMeta]) -> Result<TensorMeta> {
+    let sizes = broadcast(shapes, operands.iter().map(|meta| &meta.sizes[..]))?;
+    if operands.iter().all(|meta| is_plainly_contiguous(meta)) {
+        return Ok(TensorMeta::contiguous(dtype, &sizes));
+    }
+    if operands.iter().all(|meta| meta.sizes == sizes) {
+        for format in [MemoryFormat::Contiguous, MemoryFormat::ChannelsLast] {
+            if operands.iter().all(|meta| is_dense_in(shapes, meta, format)) {
+                return Ok(formatted(dtype, &sizes, format));
+            }
+        }
+        if operands.iter().all(|meta| meta.strides == operands[0].strides) {
+            return like(shapes, operands[0], dtype, None);
+        }
+    }
+    let strides = operands.iter().map(|meta| expanded_strides(shapes, meta, &sizes)).collect::<Result<Vec<_>>>()?;
+    let strides: SmallVec<[&[Size]; 4]> = strides.iter().map(|strides| &strides[..]).collect();
+    Ok(TensorMeta::dense(dtype, &sizes, order(&sizes, &strides, |a, b| shapes.lt(a, b)).into_iter()))
+}
+
+/// The strides with which the elements of `meta` can be viewed as `sizes`, of the same number of elements.
+pub fn view_strides(shapes: &Shapes, meta: &TensorMeta, sizes: &[Size]) -> Option<Sizes> {
+    let mut strides = TensorMeta::contiguous(meta.dtype, sizes).strides;
+    if is_plainly_contiguous(meta) || shapes.eq(&meta.numel(), &Size::ZERO) {
+        return Some(strides);
+    }
+    // Each run of old dimensions that is evenly spaced in memory must be covered by a run of new ones.
+    let is_one = |size: &Size| shapes.eq(size, &Size::ONE);
+    let (mut unplaced, mut step) = (sizes.len(), meta.strides.last()?);
+    let (mut run, mut covered) = (Size::ONE, Size::ONE);
+    for dim in (0..meta.rank()).rev() {
+        run = run * &meta.sizes[dim];
+        if dim > 0 && (is_one(&meta.sizes[dim - 1]) || shapes.eq(&meta.strides[dim - 1], &(&run * step))) {
+            continue;
+        }
+        while unplaced > 0 && (shapes.lt(&covered, &run) || is_one(&sizes[unplaced - 1])) {
+            unplaced -= 1;
+            strides[unplaced] = &covered * step;
+            covered = covered * &sizes[unplaced];
+        }
+        if !shapes.eq(&covered, &run) {
+            return None;
+        }
+        (step, run, covered) = (&meta.strides[dim.saturating_sub(1)], Size::ONE, Size::ONE);
+    }
+    (unplaced == 0).then_some(strides)
+}

@@ -1,0 +1,73 @@
+//! The entries, by family, and the forms that are derived from them.
+
+mod activation;
+mod arithmetic;
+mod creation;
+mod indexing;
+mod loss;
+mod math;
+mod matrix;
+mod movement;
+mod normalization;
+mod pooling;
+mod random;
+mod reduction;
+mod resampling;
+mod views;
+
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
+
+use crate::Operator;
+use crate::entry::{Entry, Kind};
+
+const FAMILIES: &[&[Entry]] = &[
+    activation::ENTRIES,
+    arithmetic::ENTRIES,
+    creation::ENTRIES,
+    indexing::ENTRIES,
+    loss::ENTRIES,
+    math::ENTRIES,
+    matrix::ENTRIES,
+    movement::ENTRIES,
+    normalization::ENTRIES,
+    pooling::ENTRIES,
+    random::ENTRIES,
+    reduction::ENTRIES,
+    resampling::ENTRIES,
+    views::ENTRIES,
+];
+
+/// The entries that have a `_foreach_` form of the same stem, with the overloads of that form.
+const FOREACH: &[(&str, &[&str])] = &[
+    ("add.Tensor mul.Tensor div.Tensor", &[".Scalar", ".ScalarList", ".List", ".Tensor"]),
+    ("sub.Tensor lerp.Tensor maximum minimum clamp_min clamp_max", &[".Scalar", ".ScalarList", ".List"]),
+    ("pow.Scalar", &[".Scalar", ".ScalarList", ".List", ".ScalarAndTensor"]),
+    ("addcmul addcdiv", &[".Scalar", ".ScalarList"]),
+    ("norm.Scalar", &[".Scalar"]),
+    ("abs acos asin atan ceil clone copy cos cosh erf exp expm1 floor frac log log10 log1p log2 max neg", &[""]),
+    ("reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc zero", &[""]),
+];
+
+pub static OPERATORS: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(|| {
+    let mut operators = FxHashMap::default();
+    let mut add = |name: String, kind, entry: &Entry| {
+        let (is_foreach, name) = (name.starts_with("_foreach_"), Box::from(format!("aten::{name}")));
+        operators.insert(Box::clone(&name), Operator { name, kind, rule: entry.rule, is_foreach });
+    };
+    for entry in FAMILIES.iter().copied().flatten() {
+        for &name in entry.names {
+            let (stem, overload) = name.split_at(name.find('.').unwrap_or(name.len()));
+            add(name.into(), entry.kind, entry);
+            if entry.kind == Kind::View {
+                add(format!("{stem}_copy{overload}"), Kind::Pure, entry);
+            }
+            let form = FOREACH.iter().find(|(names, _)| names.split(' ').any(|other| other == name));
+            for overload in form.map_or(&[][..], |form| form.1) {
+                add(format!("_foreach_{stem}{overload}"), entry.kind, entry);
+            }
+        }
+    }
+    operators
+});

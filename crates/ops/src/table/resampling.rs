@@ -1,0 +1,95 @@
+//! Interpolation of images to other sizes, one dimension at a time.
+
+use firesteel_ir::{DType, Size, TensorMeta};
+
+use crate::builder::{Tensor, working_dtype};
+use crate::entry::Exact;
+use crate::table::creation::fresh;
+use crate::{Result, layout, require};
+
+type Factor = Option<f64>;
+
+operators! { b;
+    "upsample_nearest1d" | "upsample_nearest2d" | "upsample_nearest3d" (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) =>
+        resample(x, &sizes, [d, h, w], Method::Nearest { centred: false });
+    "_upsample_nearest_exact1d" | "_upsample_nearest_exact2d" | "_upsample_nearest_exact3d"
+        (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) => resample(x, &sizes, [d, h, w], Method::Nearest { centred: true });
+    "upsample_linear1d" | "upsample_bilinear2d" | "upsample_trilinear3d"
+        (x, sizes: Vec<Size>, aligned: bool, d: Factor, h: Factor, w: Factor) =>
+        resample(x, &sizes, [d, h, w], Method::Linear { aligned });
+    "upsample_bicubic2d" (x, sizes: Vec<Size>, aligned: bool, h: Factor, w: Factor) =>
+        resample(x, &sizes, [h, w, None], Method::Cubic { aligned });
+    "_upsample_bilinear2d_aa" | "_upsample_bicubic2d_aa" (x, sizes: Vec<Size>) => resized_layout(x, &sizes);
+
+    "upsample_nearest1d_backward" | "upsample_nearest2d_backward" | "upsample_nearest3d_backward"
+        | "_upsample_nearest_exact1d_backward" | "_upsample_nearest_exact2d_backward" | "_upsample_nearest_exact3d_backward"
+        | "upsample_linear1d_backward" | "upsample_bilinear2d_backward" | "upsample_trilinear3d_backward"
+        (grad, _, sizes: Vec<Size>) => layout::suggested(b.shapes, &grad, &sizes);
+    "upsample_bicubic2d_backward" | "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
+        (grad, _, sizes: Vec<Size>) => fresh(b, &sizes, Some(grad.dtype));
+
+    "grid_sampler_2d" | "grid_sampler_3d" (x, grid) => {
+        require(x.rank() >= 4 && x.rank() == grid.rank() && x.dtype == grid.dtype && !x.is_empty(), "unlike operands")?;
+        let points = &grid.sizes[1..x.rank() - 1];
+        grid.has_sizes(&[&x.sizes[..1], points, &[(points.len() as i64).into()]].concat())?;
+        TensorMeta::contiguous(x.dtype, &[&x.sizes[..2], points].concat())
+    };
+}
+
+#[derive(Clone, Copy)]
+enum Method {
+    Nearest { centred: bool },
+    Linear { aligned: bool },
+    Cubic { aligned: bool },
+}
+
+fn resized_layout(x: Tensor, sizes: &[Size]) -> Result<TensorMeta> {
+    require(x.rank() == sizes.len() + 2, "an unexpected rank")?;
+    require(x.sizes[1..].iter().chain(sizes).all(|size| x.shapes().lt(&Size::ZERO, size)), "no elements")?;
+    Ok(layout::suggested(x.shapes(), &x, &[&x.sizes[..2], sizes].concat()))
+}
+
+fn resample<'b>(x: Tensor<'b>, sizes: &[Size], factors: [Factor; 3], method: Method) -> Result<Exact<'b>> {
+    let meta = resized_layout(x, sizes)?;
+    require(x.dtype.is_float() || matches!(method, Method::Nearest { .. }), "an interpolation of integers")?;
+    let along = |x, dim: usize| resample_along(x, dim, &sizes[dim - 2], factors[dim - 2], method);
+    Ok((2..x.rank()).rev().fold(x, along).laid_out(&meta))
+}
+
+/// Coordinates are computed in eager's dtype and order, since their rounding decides which elements are read.
+fn resample_along<'b>(x: Tensor<'b>, dim: usize, size: &Size, factor: Factor, method: Method) -> Tensor<'b> {
+    let (old, shapes) = (&x.sizes[dim], x.shapes());
+    let is_nearest = matches!(method, Method::Nearest { .. });
+    let target = x.builder.iota(size, 0, 1).cast(if is_nearest { DType::F32 } else { working_dtype(x.dtype) });
+    let factor = factor.filter(|factor| *factor > 0.0);
+    let step = factor.map_or_else(|| target.scalar(old) / size, |factor| target.scalar(1.0 / factor));
+    let source = |aligned: bool| match aligned {
+        true => target * (target.scalar(old - 1) / (size - 1).maximum(&Size::ONE)),
+        false => (target + 0.5) * step - 0.5,
+    };
+    let read = |at: Tensor<'b>| x.pick(dim, at.cast(DType::I64).clamp(0, old - 1));
+    let weigh = |at, weight: Tensor<'b>| read(at).widen() * weight.placed(dim, x.rank());
+    match method {
+        Method::Nearest { .. } if factor.is_none_or(|factor| factor == 2.0) && *size == old * 2 => {
+            let pairs = x.unsqueeze(dim + 1);
+            pairs.expand(&pairs.sizes_with(dim + 1, 2.into())).reshape(&x.sizes_with(dim, size.clone()))
+        }
+        Method::Nearest { centred } => read(if centred { target + 0.5 } else { target } * step),
+        Method::Linear { .. } if shapes.eq(old, size) => x,
+        Method::Linear { aligned } => {
+            let source = source(aligned).max(0.0);
+            let below = source.floor().min(old - 1);
+            let share = (source - below).min(1.0);
+            weigh(below, 1.0 - share) + weigh(below + 1.0, share)
+        }
+        Method::Cubic { aligned } => {
+            let source = source(aligned);
+            let below = source.floor().min(old - 1);
+            let share = (source - below).clamp(0.0, 1.0);
+            let near = |distance: Tensor<'b>| distance.polynomial(&[1.0, 0.0, -2.25, 1.25]);
+            let far = |distance: Tensor<'b>| distance.polynomial(&[3.0, -6.0, 3.75, -0.75]);
+            let left = weigh(below - 1.0, far(share + 1.0)) + weigh(below, near(share));
+            left + weigh(below + 1.0, near(1.0 - share)) + weigh(below + 2.0, far(2.0 - share))
+        }
+    }
+}

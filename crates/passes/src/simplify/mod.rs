@@ -1,0 +1,99 @@
+//! Rewrites that change nothing that eager shows, in time linear in the size of the graph.
+
+mod constant;
+mod rules;
+
+use std::borrow::Cow;
+
+use cranelift_entity::EntitySet;
+use firesteel_ir::{Arg, Graph, Literal, Op, Size};
+use rustc_hash::FxHashMap;
+
+use crate::rebuild::{Draft, Rebuild};
+use rules::Rewrite;
+
+/// Substitutes solved symbols, applies the rules, shares equal nodes and drops unused ones.
+pub fn simplify(graph: &Graph) -> Graph {
+    without_dead_nodes(&rewritten(&with_symbols_solved(graph)))
+}
+
+fn with_symbols_solved(graph: &Graph) -> Cow<'_, Graph> {
+    fn visit<T>(arg: &mut Arg<T>, solve: &impl Fn(&Size) -> Size) {
+        match arg {
+            Arg::Int(size) => *size = solve(size),
+            Arg::List(items) => items.iter_mut().for_each(|item| visit(item, solve)),
+            _ => {}
+        }
+    }
+    let solved = graph.shapes.solve();
+    if solved.iter().all(Option::is_none) {
+        return Cow::Borrowed(graph);
+    }
+    let solve = |size: &Size| size.substitute(&|symbol| solved[symbol.index as usize].clone());
+    let mut graph = graph.clone();
+    graph.values.values_mut().for_each(|value| value.meta = value.meta.map_sizes(&solve));
+    for node in graph.nodes.values_mut() {
+        node.args.iter_mut().for_each(|arg| visit(arg, &solve));
+        match &mut node.op {
+            Op::Overlay(window) => *window = window.map_sizes(&solve),
+            Op::Full(Literal::Int(size)) => *size = solve(size),
+            _ => {}
+        }
+    }
+    Cow::Owned(graph)
+}
+
+fn rewritten(graph: &Graph) -> Graph {
+    let mut rebuild = Rebuild::new(graph);
+    let mut seen = FxHashMap::default();
+    'nodes: for node in graph.nodes.values() {
+        let mut draft = rebuild.draft(node);
+        while let Some(rewrite) = rules::apply(&rebuild.new, &draft) {
+            match rewrite {
+                Rewrite::Node(simpler) => draft = simpler,
+                Rewrite::Existing(value) => {
+                    rebuild.bind(node, [value]);
+                    continue 'nodes;
+                }
+            }
+        }
+        let mut push = |draft: Draft| rebuild.new.push(draft.op, draft.args, draft.results, &node.origin);
+        let id = if is_shareable(&draft.op) {
+            *seen.entry(draft).or_insert_with_key(|draft| push(draft.clone()))
+        } else {
+            push(draft)
+        };
+        rebuild.bind(node, rebuild.new.nodes[id].results.clone());
+    }
+    rebuild.finish()
+}
+
+/// Only the table vouches that an operator gives the same result twice.
+fn is_shareable(op: &Op) -> bool {
+    match op {
+        Op::Call(foreign) => foreign.effect.is_none() && firesteel_ops::find(&foreign.name).is_some(),
+        other => *other != Op::Input,
+    }
+}
+
+fn without_dead_nodes(graph: &Graph) -> Graph {
+    let mut live = EntitySet::new();
+    for &value in graph.outputs.iter().chain(graph.writes.iter().map(|write| &write.1)) {
+        live.insert(graph.values[value].node);
+    }
+    for (id, node) in graph.nodes.iter().rev() {
+        let must_run = match &node.op {
+            Op::Call(foreign) => foreign.effect.is_some() || foreign.may_fail,
+            other => matches!(other, Op::Input | Op::Check),
+        };
+        if must_run || live.contains(id) {
+            live.insert(id);
+            for operand in node.operands() {
+                live.insert(graph.values[operand].node);
+            }
+        }
+    }
+    let mut rebuild = Rebuild::new(graph);
+    graph.nodes.iter().filter(|(id, _)| live.contains(*id)).for_each(|(_, node)| rebuild.keep(node));
+    rebuild.finish()
+}

@@ -1,0 +1,125 @@
+//! The rewrite rules. Each looks at one primitive, whose operands are already simplified.
+//!
+//! None may lose a NaN, an infinity, the sign of a zero or the rounding of a cast: `x * 0` and `x + 0.0` stay.
+
+use firesteel_ir::{Arg, Binary, DType, Graph, Op, TensorMeta, Unary, Value};
+use smallvec::SmallVec;
+
+use super::constant::Constant;
+use crate::rebuild::Draft;
+
+#[expect(clippy::large_enum_variant, reason = "it is consumed at once")]
+pub enum Rewrite {
+    /// `None` for a node that has no result.
+    Existing(Option<Value>),
+    Node(Draft),
+}
+
+struct Site<'a> {
+    graph: &'a Graph,
+    op: &'a Op,
+    operands: &'a [Value],
+    meta: &'a TensorMeta,
+}
+
+const RULES: &[fn(&Site) -> Option<Rewrite>] =
+    &[fold_constants, neutral_operand, known_choice, double_negation, needless_copy, cast_of_exact_cast, whole_window];
+
+pub fn apply(graph: &Graph, draft: &Draft) -> Option<Rewrite> {
+    let mut operands = SmallVec::<[Value; 4]>::new();
+    draft.args.iter().for_each(|arg| arg.visit(&mut |value| operands.push(*value)));
+    match (&draft.op, &draft.results[..]) {
+        (Op::Call(_), _) => None,
+        (Op::Check, _) => Constant::of(graph, operands[0])?.is(1.0).then_some(Rewrite::Existing(None)),
+        (op, [Some(meta)]) => RULES.iter().find_map(|rule| rule(&Site { graph, op, operands: &operands, meta })),
+        _ => None,
+    }
+}
+
+impl Site<'_> {
+    fn constant(&self, position: usize) -> Option<Constant> {
+        Constant::of(self.graph, self.operands[position])
+    }
+
+    fn operand_is(&self, position: usize, value: f64) -> bool {
+        self.constant(position).is_some_and(|constant| constant.is(value))
+    }
+
+    /// What the first operand was made from, if it was made by `op`.
+    fn source(&self, op: &Op) -> Option<Value> {
+        let node = self.graph.producer(self.operands[0]);
+        (node.op == *op).then(|| node.operands()[0])
+    }
+
+    fn node(&self, op: Op, operands: &[Value], meta: TensorMeta) -> Rewrite {
+        Rewrite::Node(Draft {
+            op,
+            args: operands.iter().copied().map(Arg::Tensor).collect(),
+            results: vec![Some(meta)],
+        })
+    }
+
+    /// `value` in this result's dtype and layout. [`needless_copy`] then removes the cast if it can.
+    fn same_as(&self, value: Value) -> Rewrite {
+        self.node(Op::Cast, &[value], self.meta.clone())
+    }
+}
+
+fn fold_constants(site: &Site) -> Option<Rewrite> {
+    let constant = match *site.op {
+        Op::Cast => site.constant(0)?,
+        Op::Unary(op) => site.constant(0)?.unary(op, site.meta.dtype)?,
+        Op::Binary(op) => site.constant(0)?.binary(op, site.constant(1)?)?,
+        _ => return None,
+    };
+    Some(site.node(Op::Full(constant.cast(site.meta.dtype)?.literal()), &[], site.meta.clone()))
+}
+
+fn neutral_operand(site: &Site) -> Option<Rewrite> {
+    let (neutral, commutes) = match site.op {
+        Op::Binary(Binary::Add) => (-0.0, true),
+        Op::Binary(Binary::Sub) => (0.0, false),
+        Op::Binary(Binary::Mul) => (1.0, true),
+        Op::Binary(Binary::Div) => (1.0, false),
+        Op::Binary(Binary::Or | Binary::Xor) => (0.0, true),
+        Op::Binary(Binary::And) if site.meta.dtype == DType::Bool => (1.0, true),
+        _ => return None,
+    };
+    let kept = (0..=usize::from(commutes)).find(|kept| site.operand_is(1 - kept, neutral))?;
+    Some(site.same_as(site.operands[kept]))
+}
+
+fn known_choice(site: &Site) -> Option<Rewrite> {
+    let (Op::Select, &[_, if_true, if_false]) = (site.op, site.operands) else { return None };
+    Some(site.same_as(if if_true == if_false || site.constant(0)?.is(1.0) { if_true } else { if_false }))
+}
+
+fn double_negation(site: &Site) -> Option<Rewrite> {
+    let Op::Unary(Unary::Neg | Unary::Not) = site.op else { return None };
+    Some(site.same_as(site.source(site.op)?))
+}
+
+/// Values never change, so a copy whose elements lie as the original's do is a view of it.
+fn needless_copy(site: &Site) -> Option<Rewrite> {
+    let (Op::Cast, &[x]) = (site.op, site.operands) else { return None };
+    let (from, to) = (site.graph.meta(x), site.meta);
+    let lies_alike = (0..to.rank()).all(|dim| from.strides[dim] == to.strides[dim] || to.sizes[dim].is(1));
+    let view = || site.node(Op::View, &[site.graph.base(x)], TensorMeta { offset: from.offset.clone(), ..to.clone() });
+    (from.dtype == to.dtype && lies_alike).then(view)
+}
+
+fn cast_of_exact_cast(site: &Site) -> Option<Rewrite> {
+    let Op::Cast = site.op else { return None };
+    let source = site.source(&Op::Cast)?;
+    let (from, via) = (site.graph.meta(source).dtype, site.graph.meta(site.operands[0]).dtype);
+    let widens = from.is_float() == via.is_float() && from.bytes() < via.bytes();
+    (from == via || from == DType::Bool || widens).then(|| site.same_as(source))
+}
+
+fn whole_window(site: &Site) -> Option<Rewrite> {
+    match (site.op, site.operands) {
+        (Op::View, &[base]) if site.graph.meta(base) == site.meta => Some(Rewrite::Existing(Some(base))),
+        (Op::Overlay(window), &[_, part]) if window == site.meta => Some(site.same_as(part)),
+        _ => None,
+    }
+}
