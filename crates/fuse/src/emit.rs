@@ -19,21 +19,28 @@ pub fn kernel(
     buffers: &Buffers,
     mut nests: Vec<Nest>,
     is_private: impl Fn(Buffer) -> bool,
-) -> (Kernel, Vec<Buffer>) {
+) -> (Kernel, Vec<(Buffer, Size)>) {
     merge_grid_axes(&mut nests);
     unify_loops(&mut nests);
     let mut rows = FxHashMap::default();
     for target in nests.iter().flat_map(|nest| &nest.targets).filter(|target| is_private(target.buffer)) {
         rows.insert(target.buffer, row_length(shapes, &nests, target));
     }
-    let mut writer = Writer::default();
+    let mut starts = FxHashMap::<Buffer, Size>::default();
+    for Access { buffer, index } in nests.iter().flat_map(Nest::accesses) {
+        if starts.get(buffer).is_none_or(|start| shapes.hint(&index.base) < shapes.hint(start)) {
+            starts.insert(*buffer, index.base.clone());
+        }
+    }
+    starts.retain(|buffer, _| !matches!(rows.get(buffer), Some(Some(_))));
+    let mut writer = Writer { starts, ..Writer::default() };
     writer.kernel.grid = writer.enter(&nests[0].extents[..nests[0].grid]);
     for mut block in blocks(nests) {
         merge_loop_axes(&mut block);
         writer.block(&block);
     }
 
-    let Writer { mut kernel, scopes: [Scope { mut statements, .. }, _], mut touched, loaded, .. } = writer;
+    let Writer { mut kernel, scopes: [Scope { mut statements, .. }, _], mut touched, loaded, mut starts, .. } = writer;
     touched.retain(|buffer| !rows.contains_key(buffer) || loaded.contains(buffer));
     let scratch = |buffer: &Buffer| rows.get(buffer).cloned().flatten();
     touched.sort_by_key(|buffer| scratch(buffer).is_some());
@@ -41,8 +48,7 @@ pub fn kernel(
     kernel.arrays = touched.iter().map(array).collect();
     bind(&mut statements, &touched, &kernel);
     kernel.body = statements;
-    touched.retain(|buffer| scratch(buffer).is_none());
-    (kernel, touched)
+    (kernel, touched.iter().filter_map(|buffer| starts.remove_entry(buffer)).collect())
 }
 
 /// Gives loops over as many elements the same axes, where splitting can.
@@ -144,6 +150,8 @@ struct Writer {
     /// The body of the kernel, and that of the open loop.
     scopes: [Scope; 2],
     is_in_loop: SecondaryMap<Var, bool>,
+    /// Where the array of each argument starts in its buffer.
+    starts: FxHashMap<Buffer, Size>,
     touched: Vec<Buffer>,
     loaded: Vec<Buffer>,
 }
@@ -258,8 +266,9 @@ impl Writer {
         if !self.touched.contains(&access.buffer) {
             self.touched.push(access.buffer);
         }
-        let indirect = self.indirect(&access.index, vars);
-        Address { array: Array::new(access.buffer.index()), index: self.affine(&access.index), indirect }
+        let mut index = self.affine(&access.index);
+        index.base = index.base - self.starts.get(&access.buffer).unwrap_or(&Size::ZERO);
+        Address { array: Array::new(access.buffer.index()), index, indirect: self.indirect(&access.index, vars) }
     }
 
     fn affine(&self, index: &Index) -> Affine {

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::index::{Index, Lookup, Misfit, Part, divide, locate, surely_below};
 use crate::nest::{Access, Expr, Id, Nest, Sink};
+use crate::plan::unrolled;
 
 /// How often one job's loops may be cut, since each piece repeats its code.
 const MAX_CUTS: usize = 8;
@@ -167,6 +168,10 @@ impl Inliner<'_> {
             }
             Op::Cat(dim) => return self.part(value, *dim, &operands, point),
             Op::Overlay(window) => return self.overlaid(value, window, &operands, point),
+            Op::Reduce(_, dims) => {
+                let (op, count) = unrolled(graph, node).ok_or(Obstacle::Opaque(value))?;
+                return self.written_out(op, count, dims, operands[0], point);
+            }
             Op::Cast if graph.meta(operands[0]).dtype == dtype => return self.element(operands[0], point),
             Op::Cast => Expr::Cast(self.element(operands[0], point)?),
             Op::Unary(op) => Expr::Unary(*op, self.element(operands[0], point)?),
@@ -261,6 +266,23 @@ impl Inliner<'_> {
             }
             Err(Misfit::Irregular) => Ok(None),
         }
+    }
+
+    fn written_out(&mut self, op: Binary, count: i64, dims: &[usize], x: Value, point: &Point) -> Inlined<Id> {
+        let TensorMeta { dtype, sizes, .. } = self.graph.meta(x);
+        // Eager's sums start from zero, so they are never a negative zero.
+        let mut total = (op == Binary::Add).then(|| self.integer(0, *dtype));
+        for mut number in 0..count {
+            let mut coordinates = point.to_vec();
+            for &dim in dims.iter().rev() {
+                let size = self.graph.shapes.hint(&sizes[dim]);
+                (coordinates[dim], number) = (self.constant((number % size).into()), number / size);
+            }
+            let point = self.point(coordinates);
+            let element = self.element(x, &point)?;
+            total = Some(total.map_or(element, |total| self.push(Expr::Binary(op, total, element), *dtype)));
+        }
+        total.ok_or(Obstacle::Opaque(x))
     }
 
     fn part(&mut self, whole: Value, dim: usize, parts: &[Value], point: &Point) -> Inlined<Id> {

@@ -68,7 +68,8 @@ fn assemble(graph: &Graph, tasks: Tasks, order: &[usize], inputs: &[Buffer], out
             Action::Kernel(nests) => {
                 let is_private = |buffer| readers[buffer].iter().chain(&writers[buffer]).all(|&user| user == id);
                 let (kernel, arguments) = emit::kernel(&graph.shapes, &buffers, nests, is_private);
-                Work::Kernel { kernel, arguments: arguments.into_iter().map(&mut number).collect() }
+                let arguments = arguments.into_iter().map(|(buffer, start)| (number(buffer), start)).collect();
+                Work::Kernel { kernel, arguments }
             }
         };
         schedule.steps.push(Step { work, origin: list[id].origin.clone() });

@@ -6,6 +6,9 @@ use firesteel_ir::{Binary, Combine, DType, Literal, Reduce, Shapes, Size, Unary}
 
 use crate::index::{Index, Part, separates};
 
+const MAX_FEW_COLUMNS: i64 = 4;
+const MIN_LONG_COLUMN: i64 = 16;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Id(u32);
 entity_impl!(Id);
@@ -180,6 +183,27 @@ impl Nest {
         }
         merge_loop_axes(std::slice::from_mut(self));
         merge_grid_axes(std::slice::from_mut(self));
+    }
+
+    /// A reduction down a few long columns as one nest for each, since too few lie side by side to fill a vector.
+    pub fn by_column(self, shapes: &Shapes) -> Vec<Nest> {
+        let Some(axis) = self.grid.checked_sub(1) else { return vec![self] };
+        let walks = |axis: usize| self.loads().any(|load| load.index.steps[axis].is(1) && load.index.spread() > 1);
+        let is_long = shapes.hint(&Size::product(self.loop_extents())) >= MIN_LONG_COLUMN;
+        let Some(count) =
+            self.extents[axis].as_const().filter(|&count| count <= MAX_FEW_COLUMNS && is_long && walks(axis))
+        else {
+            return vec![self];
+        };
+        let mut parts = Part::identity(&self.extents);
+        parts.remove(axis);
+        let column = |column: i64| {
+            let mut nest = self.clone();
+            nest.indices().for_each(|index| index.base = &index.base + &index.steps[axis] * column);
+            nest.rearrange(&parts, axis);
+            nest
+        };
+        (0..count).map(column).collect()
     }
 
     /// Puts axes with longer steps first. The accesses that vary along the most axes have the first say.

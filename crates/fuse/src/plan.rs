@@ -5,7 +5,7 @@
 use std::hash::BuildHasher;
 
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::{Binary, Graph, Node, Op, Reduce, Size, Unary, Value};
+use firesteel_ir::{Binary, DType, Graph, Node, Op, Reduce, Size, Unary, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
@@ -19,6 +19,10 @@ const MAX_FORMULA_COST: u32 = 40;
 const MAX_USERS: usize = 4;
 /// Each part of an inlined concatenation takes a copy of its user's code.
 const MAX_INLINED_PARTS: usize = 4;
+/// A reduction of no more elements is written out as element-wise work.
+const MAX_UNROLLED: i64 = 4;
+/// Padding is inlined into several users only if a copy would be large enough to matter, as each border takes code.
+const MIN_INLINED_PADDING_BYTES: i64 = 256 << 10;
 /// A row of more bytes is no longer in the nearer caches when a second pass comes to it.
 const CACHED_ROW_BYTES: i64 = 256 << 10;
 
@@ -83,10 +87,10 @@ impl Planner<'_> {
     fn require(&mut self, node: &Node) {
         let (graph, stored) = (self.graph, &mut self.plan.stored);
         let operands = node.operands();
-        let is_constant = |value| matches!(graph.producer(graph.base(value)).op, Op::Full(_) | Op::Empty);
         let is_stored = match &node.op {
-            Op::Input | Op::Call(_) | Op::Reduce(..) | Op::Scatter(..) => true,
-            Op::Overlay(_) => !is_constant(operands[0]),
+            Op::Input | Op::Call(_) | Op::Scatter(..) => true,
+            Op::Reduce(..) => unrolled(graph, node).is_none(),
+            Op::Overlay(_) => !is_constant(graph, operands[0]),
             Op::Cat(_) => operands.len() > MAX_INLINED_PARTS,
             _ => false,
         };
@@ -97,7 +101,7 @@ impl Planner<'_> {
                 read.for_each(|(_, arg)| arg.visit(&mut |&value| stored[graph.base(value)] = true));
             }
             Op::Overlay(_) | Op::Scatter(..) if is_pieced(graph.producer(operands[0])) => stored[operands[0]] = true,
-            _ if is_stored || is_pieced(node) => {}
+            _ if is_stored || is_pieced(node) || matches!(node.op, Op::Reduce(..)) => {}
             _ => {
                 let total = operands.iter().try_fold(self.cost(node), |sum, &x| Some(sum + self.formulas[x]?));
                 let total = total.filter(|&total| total <= MAX_FORMULA_COST && self.cost(node) <= MAX_RECOMPUTED_COST);
@@ -134,6 +138,10 @@ impl Planner<'_> {
                     }
                     (Op::Cat(_) | Op::Overlay(_) | Op::Scatter(..), _) => {
                         demands[operand].add(&demand.moved(operand, false));
+                    }
+                    (Op::Reduce(..), _) if unrolled(graph, node).is_some() => {
+                        let depth = demand.depth + MAX_DEPTH / 2;
+                        demands[operand].add(&Demand { depth, ..demand.moved(operand, false) });
                     }
                     _ => demands[operand].add(&demand),
                 }
@@ -210,9 +218,16 @@ impl Planner<'_> {
             Op::Unary(Unary::Sqrt) | Op::Binary(Binary::Div | Binary::Rem) | Op::Gather(_) => 6,
             Op::Unary(Unary::Neg | Unary::Abs | Unary::Not) => 1,
             Op::Unary(Unary::Floor | Unary::Ceil | Unary::Trunc | Unary::Round) => 1,
-            Op::Unary(_) | Op::Binary(Binary::Pow) | Op::Cat(_) => 20,
+            Op::Cat(_) | Op::Overlay(_) if self.is_large_padding(node) => 1,
+            Op::Unary(_) | Op::Binary(Binary::Pow) | Op::Cat(_) | Op::Overlay(_) | Op::Reduce(..) => 20,
             _ => 1,
         }
+    }
+
+    fn is_large_padding(&self, node: &Node) -> bool {
+        let is_large = |value: &Value| self.bytes(*value) >= MIN_INLINED_PADDING_BYTES;
+        node.operands().into_iter().filter(|&part| !is_constant(self.graph, part)).count() == 1
+            && node.results.iter().flatten().all(is_large)
     }
 
     /// Whether `value` takes each element of `source` several times.
@@ -227,6 +242,27 @@ impl Planner<'_> {
         let sizes = meta.sizes.iter().zip(&meta.strides).filter(|(_, stride)| !stride.is(0));
         sizes.map(|(size, _)| self.graph.shapes.hint(size)).product::<i64>() * meta.dtype.bytes() as i64
     }
+}
+
+/// For a reduction that is written out: what combines two elements, and how many there are.
+pub fn unrolled(graph: &Graph, node: &Node) -> Option<(Binary, i64)> {
+    let Op::Reduce(op, dims) = &node.op else { return None };
+    let meta = graph.meta(node.operands()[0]);
+    let count = Size::product(dims.iter().map(|&dim| &meta.sizes[dim])).as_const()?;
+    let op = match (op, meta.dtype == DType::Bool) {
+        (Reduce::Sum, false) => Binary::Add,
+        (Reduce::Prod, false) => Binary::Mul,
+        (Reduce::Max, false) => Binary::Max,
+        (Reduce::Min, false) => Binary::Min,
+        (Reduce::Max, true) => Binary::Or,
+        (Reduce::Min, true) => Binary::And,
+        _ => return None,
+    };
+    (1..=MAX_UNROLLED).contains(&count).then_some((op, count))
+}
+
+fn is_constant(graph: &Graph, value: Value) -> bool {
+    matches!(graph.producer(graph.base(value)).op, Op::Full(_) | Op::Empty)
 }
 
 fn is_pieced(node: &Node) -> bool {

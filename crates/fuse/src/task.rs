@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::index::Index;
 use crate::inline::{Domain, Inlined, Inliner, Job, Point, buffer_of, nests};
 use crate::nest::{Access, Expr, Nest, Sink};
-use crate::plan::Plan;
+use crate::plan::{Plan, unrolled};
 
 pub type Buffers = PrimaryMap<Buffer, TensorMeta>;
 
@@ -233,7 +233,11 @@ impl Builder<'_> {
         let (meta, buffer, operands) = (graph.meta(value), buffer_of(value), node.operands());
         match &node.op {
             Op::Input | Op::Empty | Op::Call(_) => Vec::new(),
-            Op::Reduce(op, dims) => self.reduce(*op, dims, operands[0], value),
+            Op::Reduce(op, dims) if unrolled(graph, node).is_none() => self
+                .reduce(*op, dims, operands[0], value)
+                .into_iter()
+                .flat_map(|nest| nest.by_column(&graph.shapes))
+                .collect(),
             Op::Cat(dim) => {
                 let (mut window, mut nests) = (meta.clone(), Vec::new());
                 for part in operands {

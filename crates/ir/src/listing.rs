@@ -137,7 +137,11 @@ impl Display for Schedule {
                         kernels.push(kernel);
                         kernels.len() - 1
                     });
-                    writeln!(f, "k{number}({})", list(arguments.iter().map(&mut declare)))?;
+                    let argument = |(buffer, start): &(Buffer, Size)| match start {
+                        Size::Const(0) => declare(buffer),
+                        _ => format!("{} from {start}", declare(buffer)),
+                    };
+                    writeln!(f, "k{number}({})", list(arguments.iter().map(argument)))?;
                 }
                 Work::Call { op, args, results } => {
                     let results = list(results.iter().map(|result| result.as_ref().map_or("_".into(), &mut declare)));

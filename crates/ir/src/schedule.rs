@@ -3,7 +3,7 @@
 use cranelift_entity::{PrimaryMap, entity_impl};
 
 use crate::kernel::Kernel;
-use crate::{Arg, Foreign, Origin, Shapes, TensorMeta};
+use crate::{Arg, Foreign, Origin, Shapes, Size, TensorMeta};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Buffer(u32);
@@ -37,7 +37,8 @@ pub struct Step {
 pub enum Work {
     Kernel {
         kernel: Kernel,
-        arguments: Vec<Buffer>,
+        /// Each array starts this many elements into its buffer, so that work on different slices shares code.
+        arguments: Vec<(Buffer, Size)>,
     },
     Call {
         op: Foreign,

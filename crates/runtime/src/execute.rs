@@ -126,7 +126,9 @@ impl<H: Host> Run<'_, H> {
         let (symbols, threads) = (&self.binding.symbols[..], self.host.threads());
         match &step.action {
             Action::Kernel { code, arguments } => {
-                let arguments: PerBuffer<_> = arguments.iter().map(|buffer| self.data[buffer.index()]).collect();
+                let starts = arguments.iter().map(|(buffer, start)| (self.data[buffer.index()], start.eval(symbols)));
+                let arguments: PerBuffer<_> =
+                    starts.map(|(data, start)| data.wrapping_offset(start as isize)).collect();
                 // SAFETY: each argument is live, and has the layout that the kernel was made for.
                 if !unsafe { code.run(&arguments, symbols, threads) } {
                     return Err(Halt::Check);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use firesteel_cpu::Code;
 use firesteel_ir::schedule::{Buffer, Schedule, Window, Work};
-use firesteel_ir::{Arg, Condition, Fault, Foreign, Origin, Shapes, TensorMeta};
+use firesteel_ir::{Arg, Condition, Fault, Foreign, Origin, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 
 use crate::kernels::code_for;
@@ -44,15 +44,28 @@ pub(crate) struct Step {
 }
 
 pub(crate) enum Action {
-    Kernel { code: Arc<Code>, arguments: Vec<Buffer> },
-    Routine { routine: Box<dyn Routine>, name: Arc<str>, tensors: Vec<Window> },
-    Call { index: usize, op: Foreign, args: Vec<Arg<Window>>, results: Vec<Option<Buffer>> },
+    /// Each argument starts this many bytes into its buffer.
+    Kernel {
+        code: Arc<Code>,
+        arguments: Vec<(Buffer, Size)>,
+    },
+    Routine {
+        routine: Box<dyn Routine>,
+        name: Arc<str>,
+        tensors: Vec<Window>,
+    },
+    Call {
+        index: usize,
+        op: Foreign,
+        args: Vec<Arg<Window>>,
+        results: Vec<Option<Buffer>>,
+    },
 }
 
 impl Action {
     pub fn buffers(&self) -> Vec<Buffer> {
         match self {
-            Action::Kernel { arguments, .. } => arguments.clone(),
+            Action::Kernel { arguments, .. } => arguments.iter().map(|(buffer, _)| *buffer).collect(),
             Action::Routine { tensors, .. } => tensors.iter().map(|window| window.buffer).collect(),
             Action::Call { args, results, .. } => {
                 windows(args).iter().map(|window| window.buffer).chain(results.iter().flatten().copied()).collect()
@@ -80,7 +93,9 @@ impl Program {
                 Work::Kernel { kernel, arguments } => {
                     let (code, is_new) = code_for(&kernel, shapes.hints())?;
                     program.new_kernels += usize::from(is_new);
-                    Action::Kernel { code, arguments }
+                    let in_bytes =
+                        |(buffer, start)| (buffer, Size::from(program.buffers[buffer].dtype.bytes() as i64) * &start);
+                    Action::Kernel { code, arguments: arguments.into_iter().map(in_bytes).collect() }
                 }
                 Work::Call { op, args, results } => {
                     let routine = use_routines.then(|| program.routine(&op, &args, &results, &shapes)).flatten();

@@ -69,7 +69,10 @@ fn a_chain_shares_one_kernel_and_two_buffers_at_any_length() {
     let length = Size::from(schedule.shapes.symbol(16, true));
     let meta = TensorMeta::contiguous(DType::F32, std::slice::from_ref(&length));
     let buffers: Vec<_> = (0..=10).map(|_| schedule.buffers.push(meta.clone())).collect();
-    let step = |pair: &[Buffer]| Work::Kernel { kernel: doubling(&length), arguments: pair.to_vec() };
+    let step = |pair: &[Buffer]| Work::Kernel {
+        kernel: doubling(&length),
+        arguments: pair.iter().map(|&b| (b, Size::ZERO)).collect(),
+    };
     schedule.steps = buffers.windows(2).map(|pair| Step { work: step(pair), origin: Default::default() }).collect();
     (schedule.inputs, schedule.outputs) = (vec![buffers[0]], vec![buffers[10]]);
 

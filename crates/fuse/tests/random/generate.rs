@@ -39,7 +39,7 @@ struct Maker<'a> {
 
 pub fn graph(random: &mut Random, steps: usize) -> Graph {
     let mut graph = Graph::default();
-    let mut sizes: Vec<Size> = [1, 2, 2, 3, 4, 4, 6, 8].map(Size::from).into();
+    let mut sizes: Vec<Size> = [1, 2, 2, 3, 4, 4, 6, 8, 16].map(Size::from).into();
     let symbols = HINTS.map(|hint| Size::from(graph.shapes.symbol(hint, true)));
     if random.below(2) == 0 {
         sizes.extend(symbols.iter().cycle().take(4).cloned());
