@@ -21,9 +21,11 @@ fn run(schedule: &Schedule, inputs: &[Vec<i64>], symbols: &[i64]) -> Option<Vec<
     for step in &schedule.steps {
         match &step.work {
             Work::Kernel { kernel, arguments } => {
-                let starts = arguments.iter().map(|(buffer, start)| (*buffer, start.eval(symbols) as isize));
-                let pointers: Vec<_> =
-                    starts.map(|(buffer, start)| memory[buffer].as_mut_ptr().wrapping_offset(start).cast()).collect();
+                let pointer = |(buffer, start): &(_, firesteel_ir::Size)| {
+                    let bytes = start.eval(symbols) as isize * schedule.buffers[*buffer].dtype.bytes() as isize;
+                    memory[*buffer].as_mut_ptr().cast::<u8>().wrapping_offset(bytes)
+                };
+                let pointers: Vec<_> = arguments.iter().map(pointer).collect();
                 let code = compile(kernel, &HINTS, Target::Portable).unwrap();
                 // SAFETY: each argument is a whole buffer, and the schedule promises to stay within them.
                 if !unsafe { code.run(&pointers, symbols, &ScopedThreads(1)) } {
