@@ -10,6 +10,7 @@ pub mod kernel;
 mod listing;
 pub mod machine;
 mod meta;
+mod parse;
 mod print;
 mod scalar;
 pub mod schedule;

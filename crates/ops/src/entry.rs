@@ -119,7 +119,6 @@ impl<'b, T: FromArg<'b>, const N: usize> FromArg<'b> for [T; N] {
 #[derive(Clone, Copy)]
 pub struct Exact<'b>(pub Tensor<'b>);
 
-#[expect(clippy::large_enum_variant, reason = "a call has few results, and they are short-lived")]
 pub enum Output<'b> {
     Absent,
     Built(Tensor<'b>),

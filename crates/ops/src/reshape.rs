@@ -88,9 +88,16 @@ impl<'b> Tensor<'b> {
         }))
     }
 
+    /// The layout that is left without `dims`.
+    pub fn without(self, dims: &[usize]) -> TensorMeta {
+        let kept = (0..self.rank()).filter(|dim| !dims.contains(dim));
+        let (sizes, strides) = kept.map(|dim| (self.size(dim), self.strides[dim].clone())).unzip();
+        TensorMeta { sizes, strides, ..self.meta.clone() }
+    }
+
     /// Drops dimensions, keeping the first element of each.
     pub fn squeeze(self, dims: &[usize]) -> Self {
-        self.permute((0..self.rank()).filter(|dim| !dims.contains(dim)))
+        self.view(self.without(dims))
     }
 
     /// The result of a reduction over `dims`, as its `keepdim` argument asks for it.

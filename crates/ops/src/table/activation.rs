@@ -36,7 +36,7 @@ operators! { b;
     "hardshrink" (x, limit) => map!(FloatOnly: x, limit => x.abs().le(limit).select(0, x));
     "softshrink" (x, limit) => {
         require(limit.constant().is_some_and(|limit| limit >= 0.0), "a limit that may be negative")?;
-        map!(FloatOnly: x => x.gt(limit).select(x - limit, x.lt(-limit).select(x + limit, x * 0)))
+        map!(FloatOnly: x => x.gt(limit).select(x - limit, x.lt(-limit).select(x + limit, x * 0.0)))
     };
     "hardshrink_backward" | "softshrink_backward" (grad, x, limit) =>
         map!(FloatOnly: grad, x, limit => x.abs().le(limit).select(0, grad));

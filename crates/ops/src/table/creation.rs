@@ -41,12 +41,14 @@ operators! { b;
     "arange" (end, dtype: Option<DType>) => arange(0.tensor(b), end, 1.tensor(b), dtype);
     "arange.start" (start, end, dtype: Option<DType>) => arange(start, end, 1.tensor(b), dtype);
     "arange.start_step" (start, end, step, dtype: Option<DType>) => arange(start, end, step, dtype);
-    "linspace" (start, end, steps: Size, dtype: Option<DType>) => {
+    "linspace" | "linspace.Tensor_Tensor" | "linspace.Tensor_Scalar" | "linspace.Scalar_Tensor"
+        (start, end, steps: Size, dtype: Option<DType>) => {
         let meta = fresh(b, std::slice::from_ref(&steps), dtype)?;
         require(meta.dtype.is_float(), "evenly spaced integers")?;
         linspace(start.cast(meta.dtype).widen(), end.cast(meta.dtype).widen(), &steps).laid_out(&meta)
     };
-    "logspace" (start, end, steps: Size, base, dtype: Option<DType>) => {
+    "logspace" | "logspace.Tensor_Tensor" | "logspace.Tensor_Scalar" | "logspace.Scalar_Tensor"
+        (start, end, steps: Size, base, dtype: Option<DType>) => {
         let meta = fresh(b, std::slice::from_ref(&steps), dtype)?;
         base.cast(DType::F64).pow(linspace(start.cast(DType::F64), end.cast(DType::F64), &steps)).laid_out(&meta)
     };

@@ -16,6 +16,10 @@ operators! { b;
     };
     #[Fallible] "index_put" | "_index_put_impl" | "_unsafe_index_put" (x, indices: Indices, values, accumulate: bool) =>
         index_put(x, &indices, values, accumulate);
+    "_unsafe_masked_index" (x, mask, indices: Indices, fill) =>
+        mask.select(Places::advanced(x, &clamped(x, indices))?.read(x), fill.storable(x.dtype)?);
+    "_unsafe_masked_index_put_accumulate" (x, mask, indices: Indices, values) =>
+        index_put(x, &clamped(x, indices), mask.select(values, 0), true);
     #[Fallible] "embedding" (table, index) => {
         require(table.rank() == 2, "not a matrix")?;
         Places::along(table, 0, index.index_into(&table.sizes[0])?).read(table)
@@ -66,6 +70,7 @@ operators! { b;
         TensorMeta::contiguous(x.dtype, &x.sizes);
     #[Fallible] "masked_scatter" (x, mask) =>
         TensorMeta::contiguous(x.dtype, &layout::broadcast(b.shapes, [&x.sizes[..], &mask.sizes])?);
+    "masked_scatter_backward" (grad, _, sizes: Vec<Size>) => TensorMeta::contiguous(grad.dtype, &sizes);
     "bucketize.Tensor" (x, _, narrow: bool) => positions(x, narrow);
     #[Fallible] "searchsorted.Tensor" (_, x, narrow: bool) => positions(x, narrow);
 }
@@ -87,6 +92,10 @@ impl Tensor<'_> {
         let index = self.cast(DType::I64);
         index.lt(0).select(index + size, index).index_into(size)
     }
+}
+
+fn clamped<'b>(x: Tensor<'b>, indices: Indices<'b>) -> Indices<'b> {
+    indices.into_iter().enumerate().map(|(dim, index)| Some(index?.clamp(-&x.size(dim), x.size(dim) - 1))).collect()
 }
 
 fn combine(accumulate: bool) -> Combine {
@@ -114,7 +123,7 @@ impl<'b> Places<'b> {
     /// Dimensions of `index_sizes` take the place of `dims` if those are adjacent, and come first if not.
     fn replacing(x: Tensor<'b>, dims: &[usize], indices: &[Tensor<'b>], index_sizes: &[Size]) -> Self {
         let start = if dims.windows(2).all(|pair| pair[0] + 1 == pair[1]) { dims[0] } else { 0 };
-        let mut sizes = x.squeeze(dims).sizes.clone();
+        let mut sizes = x.without(dims).sizes;
         sizes.insert_many(start, index_sizes.iter().cloned());
         let lookup = |dim: usize| match dims.binary_search(&dim) {
             Ok(position) => Lookup::Index(position),

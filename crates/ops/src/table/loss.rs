@@ -5,6 +5,7 @@ use firesteel_ir::{DType, Lookup, Size, TensorMeta};
 use crate::builder::Tensor;
 use crate::entry::Exact;
 use crate::table::creation::like;
+use crate::table::indexing::Places;
 use crate::{Result, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;
@@ -24,7 +25,7 @@ operators! { b;
     "smooth_l1_loss_backward" (grad, x, target, how: i64, beta) => map!(FloatOnly: x, target, grad => {
         let error = x - target;
         error.abs().ge(beta).select(error.sign(), error / beta) * shared(grad, x, how)
-    });
+    })?.0;
     "huber_loss" (x, target, how: i64, delta) => reduced(map!(FloatOnly: x, target => {
         let (error, delta) = ((x - target).abs(), x.scalar(delta));
         error.lt(delta).select(error * error * 0.5, (error - delta * 0.5) * delta)
@@ -73,6 +74,20 @@ operators! { b;
         let slopes = labels.counts.select(-grad * labels.weights, 0.0).cast(x.dtype).unsqueeze(labels.dim);
         b.iota(&x.sizes[labels.dim], labels.dim, x.rank()).eq(labels.classes.unsqueeze(labels.dim)).select(slopes, 0.0)
     };
+    #[Fallible] "multi_margin_loss" (x, target, power: f64, margin, weight: Maybe, how: i64) => {
+        let rows = x.placed(2usize.saturating_sub(x.rank()), 2);
+        require(rows.rank() == 2 && (power == 1.0 || power == 2.0), "arguments out of range")?;
+        let classes = target.at_least_1d().index_into(&rows.sizes[1])?;
+        let weights = Labels::of(rows, classes, weight, &(-1).into())?.weights.unsqueeze(1);
+        let classes = classes.unsqueeze(1);
+        let gaps = margin - Places::within(1, classes).read(rows).widen() + rows.widen();
+        let counts = gaps.gt(0.0) & b.iota(&rows.sizes[1], 1, 2).ne(classes);
+        let losses = counts.select(if power == 1.0 { gaps } else { gaps.square() } * weights, 0.0).mean(&[1]);
+        let sizes = if x.rank() == 2 { &target.sizes[..] } else { &[] };
+        reduced(Exact(losses.cast(x.dtype).reshape(sizes).contiguous()), how)
+    };
+    #[Fallible] "multi_margin_loss_backward" | "multilabel_margin_loss_backward" (_, x) =>
+        TensorMeta::contiguous(x.dtype, &x.sizes);
 }
 
 fn reduced(losses: Exact, how: i64) -> Result<Exact> {
@@ -108,7 +123,7 @@ impl<'b> Labels<'b> {
             "dtypes that the operator lacks",
         )?;
         let dim = x.axis(i64::from(x.rank() > 1))?;
-        target.has_sizes(&x.squeeze(&[dim]).sizes)?;
+        target.has_sizes(&x.without(&[dim]).sizes)?;
         let target = target.cast(DType::I64);
         let counts = target.ne(ignored);
         let classes = counts.select(target, 0).index_into(&x.sizes[dim])?;

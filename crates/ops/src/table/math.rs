@@ -4,10 +4,11 @@ use std::f64::consts::{FRAC_PI_2, FRAC_PI_4, LN_2, LN_10, PI, SQRT_2};
 
 use firesteel_ir::{DType, TensorMeta};
 
-use crate::Result;
+use crate::arithmetic::Operand;
 use crate::builder::Tensor;
 use crate::elementwise::{Promotion, result_layout};
 use crate::entry::Output;
+use crate::{Result, require};
 
 operators! { b;
     "sqrt" (x) => map!(ToFloat: x => x.sqrt());
@@ -52,6 +53,7 @@ operators! { b;
         let finite = long.eq(0.0).select(long, long * ((short / long).square() + 1.0).sqrt());
         (x.is_infinite() | y.is_infinite()).select(f64::INFINITY, finite)
     });
+    "ldexp.Tensor" (x, power) => ldexp(x, power);
     "logaddexp" (x, y) => map!(FloatOnly: x, y => log_add_exp(x, y, 1.0));
     "logaddexp2" (x, y) => map!(FloatOnly: x, y => log_add_exp(x, y, LN_2));
     "xlogy.Tensor" | "xlogy.Scalar_Self" | "xlogy.Scalar_Other" (x, y) => map!(ToFloat: x, y => weighted(x, y, y.log()));
@@ -73,8 +75,12 @@ operators! { b;
         | "special_bessel_y1" | "special_modified_bessel_i0" | "special_modified_bessel_i1"
         | "special_modified_bessel_k0" | "special_modified_bessel_k1" | "special_scaled_modified_bessel_k0"
         | "special_scaled_modified_bessel_k1" | "special_spherical_bessel_j0" | "special_airy_ai" (x) => to_float(&[x]);
+    #[Fallible] "mvlgamma" (x) => to_float(&[x]);
     "polygamma" (_, x) => to_float(&[x]);
-    "special_zeta" | "igamma" | "igammac" | "nextafter" (x, y) => to_float(&[x, y]);
+    "special_zeta" | "igamma" | "igammac" | "nextafter" | "special_chebyshev_polynomial_t"
+        | "special_chebyshev_polynomial_u" | "special_chebyshev_polynomial_v" | "special_chebyshev_polynomial_w"
+        | "special_hermite_polynomial_h" | "special_hermite_polynomial_he" | "special_laguerre_polynomial_l"
+        | "special_legendre_polynomial_p" (x, y) => to_float(&[x, y]);
     "gcd" | "lcm" (x, y) => result_layout(Promotion::Common, &[x, y]);
 }
 
@@ -89,6 +95,18 @@ fn in_double<'b>(x: Tensor<'b>, compute: impl FnOnce(Tensor<'b>) -> Tensor<'b>) 
         return Ok(Output::Kept(meta));
     }
     Ok(Output::Exact(compute(x.cast(meta.dtype).cast(DType::F64)).laid_out(&meta).0))
+}
+
+fn ldexp<'b>(x: Tensor<'b>, power: Tensor<'b>) -> Result<Output<'b>> {
+    if x.dtype.is_float() && !power.dtype.is_float() {
+        let meta = result_layout(Promotion::Common, &[x, power])?;
+        require(meta.dtype != DType::F64, "a power of two that no dtype holds")?;
+        let factor = 2.0.tensor(x.builder).pow(power.cast(DType::F64).clamp(-500, 500));
+        return Ok(Output::Exact((x.cast(DType::F64) * factor).laid_out(&meta).0));
+    }
+    let two = if x.dtype.is_float() && x.dtype != DType::F32 { x.scalar(2) } else { 2.0.tensor(x.builder) };
+    let factor = map!(Common: two, power => two.pow(power))?.0;
+    Ok(Output::Exact(map!(Common: x, factor => x * factor)?.0))
 }
 
 /// `exp(x) / 2`, which overflows later than `exp(x)`.

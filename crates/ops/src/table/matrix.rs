@@ -3,6 +3,7 @@
 use firesteel_ir::{DType, MemoryFormat, Size, Sizes, TensorMeta};
 
 use crate::builder::{Tensor, working_dtype};
+use crate::elementwise::common_dtype;
 use crate::entry::Output;
 use crate::{Result, layout, require};
 
@@ -17,7 +18,9 @@ operators! { b;
     "addmv" (bias, x, y, beta, alpha) => require(x.rank() == 2, "not a matrix").and(blend(bias, beta, inner(x, y)?, alpha));
     "addr" (bias, x, y, beta, alpha) => {
         require(x.rank() == 1 && y.rank() == 1, "not vectors")?;
-        blend(bias, beta, x.widen().unsqueeze(1) * y.widen(), alpha)
+        let (x, dtype) = (x.unsqueeze(1), common_dtype(&[bias, x, y]));
+        let sum = blend(bias.cast(dtype), beta, x.cast(dtype).widen() * y.cast(dtype).widen(), alpha)?;
+        sum.laid_out(&layout::elementwise(b.shapes, dtype, &[&bias, &x, &y])?)
     };
     "linalg_cross" (x, y, dim: i64) => {
         let (dim, three) = (x.axis(dim)?, Size::from(3));
@@ -49,10 +52,10 @@ operators! { b;
             require(b.shapes.lt(&Size::ZERO, &size) && b.shapes.lt(&Size::ZERO, &x.sizes[dim]), "an input too small")?;
             sizes.push(size);
         }
-        layout::formatted(x.dtype, &sizes, convolution_format(x, weight))
+        layout::formatted(x.dtype, &sizes, convolution_format(x, weight, transposed))
     };
     "convolution_backward" (_, x, weight, _, _, _, _, transposed: bool, _, groups: Size, wanted: [bool; 3]) => {
-        let format = convolution_format(x, weight);
+        let format = convolution_format(x, weight, transposed);
         let outputs = if transposed { weight.size(1) * groups } else { weight.size(0) };
         (
             wanted[0].then(|| layout::formatted(x.dtype, &x.sizes, format)),
@@ -105,8 +108,9 @@ fn blend<'b>(bias: Tensor<'b>, beta: Tensor<'b>, product: Tensor<'b>, alpha: Ten
     Ok((product.scaled(Some(alpha)) + term).cast(bias.dtype))
 }
 
-fn convolution_format(x: Tensor, weight: Tensor) -> MemoryFormat {
+fn convolution_format(x: Tensor, weight: Tensor, transposed: bool) -> MemoryFormat {
     match layout::suggested_format(x.shapes(), &x) {
+        _ if transposed && x.rank() == 5 => MemoryFormat::Contiguous,
         MemoryFormat::Contiguous => layout::suggested_format(x.shapes(), &weight),
         format => format,
     }

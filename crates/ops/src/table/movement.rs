@@ -17,7 +17,13 @@ operators! { b;
         let first = parts.first().ok_or(NO_PARTS)?;
         let dim = wrap_dim(dim, first.rank() + 1)?;
         parts.iter().try_for_each(|part| part.has_sizes(&first.sizes))?;
-        cat(&parts.iter().map(|part| part.unsqueeze(dim)).collect::<Vec<_>>(), dim as i64)
+        let joined = cat(&parts.iter().map(|part| part.unsqueeze(dim)).collect::<Vec<_>>(), dim as i64)?;
+        if dim == first.rank() || !(3..=5).contains(&first.rank()) {
+            joined
+        } else {
+            // Eager joins the parts as they are, which decides the memory format, and then splits the dimension.
+            joined.0.laid_out(&cat(&parts, dim as i64)?.0.unflatten(dim, &joined.0.sizes[dim..dim + 2]))
+        }
     };
     "block_diag" (blocks: Vec<Tensor>) => {
         require(!blocks.is_empty() && blocks.iter().all(|block| block.rank() <= 2), "no matrices")?;

@@ -4,6 +4,7 @@ use firesteel_ir::{Combine, DType, Reduce, Size, Sizes, TensorMeta};
 
 use crate::builder::{Dims, Tensor};
 use crate::entry::{Exact, IntoOutputs, Outputs};
+use crate::table::creation::fresh;
 use crate::table::indexing::Places;
 use crate::table::reduction::with_positions;
 use crate::{Result, Unsupported, layout, require};
@@ -28,25 +29,23 @@ operators! { b;
     "avg_pool3d" (x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
         let windows = windows(x, 3, [&kernel, &stride, &padding, &[1]], ceil)?;
         require(windows.iter().all(|window| b.shapes.le(&window.kernel.into(), &x.sizes[window.dim])), "an input too small")?;
-        average(x, &windows, divisors(x, &windows, count_padding, divisor)?)
+        average(x, &windows, divisors(x, &windows, count_padding, divisor)?).0
     };
     "avg_pool2d_backward" (grad, x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
         let windows = windows(x, 2, [&kernel, &stride, &padding, &[1]], ceil)?;
         average_backward(grad.widen() / divisors(x, &windows, count_padding, divisor)?, x, &windows)
     };
 
-    "_adaptive_avg_pool2d" | "_adaptive_avg_pool3d" (x, counts: Vec<Size>) => match even_windows(x, &counts)? {
-        Some(windows) => average(x, &windows, divisors(x, &windows, true, None)?).into_outputs(),
-        None => pooled_layout(x, &counts).into_outputs(),
-    };
-    "adaptive_max_pool2d" | "adaptive_max_pool3d" (x, counts: Vec<Size>) => match even_windows(x, &counts)? {
-        Some(windows) => max_pool(x, &windows),
-        None => with_positions(pooled_layout(x, &counts)).into_outputs(),
-    };
+    "_adaptive_avg_pool2d" (x, counts: [Size; 2]) => adaptive_average(x, &counts);
+    "_adaptive_avg_pool3d" (x, counts: [Size; 3]) => adaptive_average(x.contiguous(), &counts);
+    "adaptive_max_pool2d" (x, counts: [Size; 2]) => adaptive_max(x, &counts);
+    "adaptive_max_pool3d" (x, counts: [Size; 3]) => adaptive_max(x.contiguous(), &counts);
     "adaptive_max_pool2d_backward" (grad, x, positions) => unpool(grad, x, positions, 2);
-    "adaptive_max_pool3d_backward" (grad, x, positions) => unpool(grad, x, positions, 3);
-    "avg_pool3d_backward" | "_adaptive_avg_pool2d_backward" | "_adaptive_avg_pool3d_backward" (_, x) =>
-        layout::suggested(b.shapes, &x, &x.sizes);
+    "adaptive_max_pool3d_backward" (grad, x, positions) => unpool(grad, x, positions, 3)?.0;
+    "_adaptive_avg_pool2d_backward" (_, x) => layout::suggested(b.shapes, &x, &x.sizes);
+    "avg_pool3d_backward" | "_adaptive_avg_pool3d_backward" (_, x) => TensorMeta::contiguous(x.dtype, &x.sizes);
+    #[Fallible] "max_unpool2d" | "max_unpool3d" (x, _, sizes: Vec<Size>) =>
+        first_spatial_dim(x, sizes.len()).map(|_| pooled_layout(x, &sizes));
 
     "im2col" (x, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
         let windows = slide(x, 2, [&kernel, &stride, &padding, &dilation], false)?;
@@ -55,6 +54,14 @@ operators! { b;
         let patches = patches.permute((0..=channels).chain([rank, rank + 1, rank - 2, rank - 1]));
         let columns = [&patches.sizes[channels..rank], &patches.sizes[rank..]].map(Size::product);
         patches.reshape(&[&x.sizes[..channels], &columns].concat())
+    };
+    "col2im" (columns, sizes: [Size; 2], kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
+        let (channels, area) = (columns.axis(-2)?, kernel.iter().product::<i64>().into());
+        let depth = columns.sizes[channels].floor_div(&area);
+        let image = fresh(b, &[&columns.sizes[..channels], std::slice::from_ref(&depth), &sizes].concat(), Some(columns.dtype))?;
+        let windows = slide(b.zeros(image.clone()), 2, [&kernel, &stride, &padding, &dilation], false)?;
+        let expected = [depth * area, &windows[0].count * &windows[1].count];
+        columns.has_sizes(&[&columns.sizes[..channels], &expected].concat()).map(|()| image)
     };
 }
 
@@ -119,6 +126,20 @@ fn even_windows(x: Tensor, counts: &[Size]) -> Result<Option<Vec<Window>>> {
         Some(Window { dim, kernel, stride: kernel, padding: 0, dilation: 1, count: count.clone() })
     };
     Ok((first..).zip(counts).map(window).collect())
+}
+
+fn adaptive_average<'b>(x: Tensor<'b>, counts: &[Size]) -> Result<Outputs<'b>> {
+    match even_windows(x, counts)? {
+        Some(windows) => average(x, &windows, divisors(x, &windows, true, None)?).into_outputs(),
+        None => pooled_layout(x, counts).into_outputs(),
+    }
+}
+
+fn adaptive_max<'b>(x: Tensor<'b>, counts: &[Size]) -> Result<Outputs<'b>> {
+    match even_windows(x, counts)? {
+        Some(windows) => max_pool(x, &windows),
+        None => with_positions(pooled_layout(x, counts)).into_outputs(),
+    }
 }
 
 fn pooled_layout(x: Tensor, counts: &[Size]) -> TensorMeta {

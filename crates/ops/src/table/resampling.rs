@@ -21,11 +21,11 @@ operators! { b;
         resample(x, &sizes, [h, w, None], Method::Cubic { aligned });
     "_upsample_bilinear2d_aa" | "_upsample_bicubic2d_aa" (x, sizes: Vec<Size>) => resized_layout(x, &sizes);
 
-    "upsample_nearest1d_backward" | "upsample_nearest2d_backward" | "upsample_nearest3d_backward"
-        | "_upsample_nearest_exact1d_backward" | "_upsample_nearest_exact2d_backward" | "_upsample_nearest_exact3d_backward"
-        | "upsample_linear1d_backward" | "upsample_bilinear2d_backward" | "upsample_trilinear3d_backward"
+    "upsample_nearest1d_backward" | "upsample_nearest2d_backward" | "_upsample_nearest_exact1d_backward"
+        | "_upsample_nearest_exact2d_backward" | "upsample_linear1d_backward" | "upsample_bilinear2d_backward"
+        | "upsample_trilinear3d_backward" | "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
         (grad, _, sizes: Vec<Size>) => layout::suggested(b.shapes, &grad, &sizes);
-    "upsample_bicubic2d_backward" | "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
+    "upsample_bicubic2d_backward" | "upsample_nearest3d_backward" | "_upsample_nearest_exact3d_backward"
         (grad, _, sizes: Vec<Size>) => fresh(b, &sizes, Some(grad.dtype));
 
     "grid_sampler_2d" | "grid_sampler_3d" (x, grid) => {
@@ -34,6 +34,8 @@ operators! { b;
         grid.has_sizes(&[&x.sizes[..1], points, &[(points.len() as i64).into()]].concat())?;
         TensorMeta::contiguous(x.dtype, &[&x.sizes[..2], points].concat())
     };
+    "grid_sampler_2d_backward" | "grid_sampler_3d_backward" (_, x, grid, _, _, _, wanted: [bool; 2]) =>
+        (wanted[0].then(|| TensorMeta::contiguous(x.dtype, &x.sizes)), TensorMeta::contiguous(grid.dtype, &grid.sizes));
 }
 
 #[derive(Clone, Copy)]

@@ -150,7 +150,8 @@ pub fn diagonal(x: Tensor, offset: i64, first: i64, second: i64) -> Result<Tenso
     let (along, across) = if offset >= 0 { (second, first) } else { (first, second) };
     let length = (&x.sizes[along] - offset.abs()).minimum(&x.sizes[across]).maximum(&Size::ZERO);
     let skipped = if x.shapes().eq(&length, &Size::ZERO) { 0 } else { offset.abs() };
-    Ok(x.squeeze(&[first, second]).restride(|meta| {
+    Ok(x.restride(|meta| {
+        *meta = x.without(&[first, second]);
         meta.offset = &meta.offset + &x.strides[along] * skipped;
         meta.sizes.push(length);
         meta.strides.push(&x.strides[first] + &x.strides[second]);
