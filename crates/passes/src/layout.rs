@@ -1,8 +1,206 @@
 //! The choice of nominal layouts across a graph.
+//!
+//! Convolutions run fastest with channels innermost, so their results are laid out that way, and whatever is computed
+//! from such a value follows it. Views are restated against the new layout. Where eager's layout can be seen (outputs,
+//! writes, most foreign calls, and views that cannot be restated) a copy restores it.
 
-use firesteel_ir::Graph;
+use std::cmp::Reverse;
 
-/// Gives values the layouts that convolutions run fastest on.
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::{Arg, DType, Graph, Node, Op, Shapes, Size, TensorMeta, Value};
+use rustc_hash::FxHashSet;
+
+/// How an operation treats layouts.
+#[derive(Clone, Copy, PartialEq)]
+enum Manner {
+    /// It must see eager's layouts.
+    Strict,
+    /// It reads any layout, and its results keep theirs.
+    Tolerant,
+    /// It reads any layout, and its results take that of an operand.
+    Following,
+    /// It reads any layout, and its result is best channels-last.
+    Leading,
+}
+
+fn manner(op: &Op) -> Manner {
+    let Op::Call(foreign) = op else {
+        return if matches!(op, Op::Overlay(_)) { Manner::Strict } else { Manner::Following };
+    };
+    match foreign.name.strip_prefix("aten::").unwrap_or_default() {
+        "convolution" => Manner::Leading,
+        "convolution_backward"
+        | "max_pool2d_with_indices"
+        | "max_pool2d_with_indices_backward"
+        | "avg_pool2d"
+        | "avg_pool2d_backward"
+        | "_adaptive_avg_pool2d"
+        | "_adaptive_avg_pool2d_backward"
+        | "upsample_nearest2d"
+        | "upsample_bilinear2d" => Manner::Following,
+        "mm" | "addmm" | "bmm" | "baddbmm" => Manner::Tolerant,
+        _ => Manner::Strict,
+    }
+}
+
+/// Gives values the layouts that convolutions run fastest on. It may note conditions on sizes.
 pub fn choose_layouts(graph: &Graph) -> Graph {
-    graph.clone()
+    if graph.nodes.values().all(|node| manner(&node.op) != Manner::Leading) {
+        return graph.clone();
+    }
+    let mut pass = Layouts {
+        old: graph,
+        new: Graph { shapes: graph.shapes.clone(), ..Graph::default() },
+        outputs: graph.outputs.iter().copied().collect(),
+        chosen: SecondaryMap::new(),
+        restored: SecondaryMap::new(),
+    };
+    graph.nodes.values().for_each(|node| pass.visit(node));
+    pass.new.inputs = graph.inputs.iter().map(|&input| pass.restored(input)).collect();
+    pass.new.outputs = graph.outputs.iter().map(|&output| pass.restored(output)).collect();
+    pass.new.writes = graph.writes.iter().map(|&(input, value)| (input, pass.restored(value))).collect();
+    pass.new
+}
+
+struct Layouts<'a> {
+    old: &'a Graph,
+    new: Graph,
+    outputs: FxHashSet<Value>,
+    /// Each old value's counterpart. A view has none until it is needed.
+    chosen: SecondaryMap<Value, Option<Value>>,
+    /// Its counterpart in eager's layout, if there is one yet.
+    restored: SecondaryMap<Value, Option<Value>>,
+}
+
+impl Layouts<'_> {
+    fn visit(&mut self, node: &Node) {
+        if node.op == Op::View {
+            return;
+        }
+        let manner = manner(&node.op);
+        let mut operand = |&value: &Value| if manner == Manner::Strict { self.restored(value) } else { self.chosen(value) };
+        let args: Vec<Arg<Value>> = node.args.iter().map(|arg| arg.map(&mut operand)).collect();
+        let metas = node.results.iter().enumerate().map(|(position, result)| {
+            let meta = self.old.meta((*result)?);
+            let relaid = self.order(node, position, meta).map(|order| TensorMeta::dense(meta.dtype, &meta.sizes, order.into_iter()));
+            Some(relaid.filter(|relaid| differs(relaid, meta)).unwrap_or_else(|| meta.clone()))
+        });
+        let metas: Vec<_> = metas.collect();
+        let id = self.new.push(node.op.clone(), args, metas, &node.origin);
+        for (&old, &new) in node.results.iter().flatten().zip(self.new.nodes[id].results.iter().flatten()) {
+            self.chosen[old] = Some(new);
+            self.restored[old] = (self.new.meta(new) == self.old.meta(old)).then_some(new);
+        }
+    }
+
+    /// The order of dimensions, from the outermost, that a result should have instead of eager's.
+    fn order(&self, node: &Node, position: usize, meta: &TensorMeta) -> Option<Vec<usize>> {
+        if node.results[position].is_some_and(|result| self.outputs.contains(&result)) {
+            return None;
+        }
+        match manner(&node.op) {
+            Manner::Strict | Manner::Tolerant => None,
+            Manner::Leading => {
+                let suits = meta.dtype == DType::F32 && matches!(meta.rank(), 3 | 4);
+                suits.then(|| [0].into_iter().chain(2..meta.rank()).chain([1]).collect())
+            }
+            // Only the first result and its companions are images: the gradient of filters stays like its parameter.
+            Manner::Following if position > 0 && self.old.meta(node.results[0]?).sizes != meta.sizes => None,
+            Manner::Following => node.operands().into_iter().find_map(|operand| {
+                let leader = self.new.meta(self.chosen[operand]?);
+                let repeats = (0..leader.rank()).any(|dim| leader.strides[dim].is(0) && !leader.sizes[dim].is(1));
+                let leads = leader.rank() == meta.rank() && !repeats && differs(leader, self.old.meta(operand));
+                leads.then(|| outermost_first(leader, &self.new.shapes))
+            }),
+        }
+    }
+
+    /// A value in whatever layout is at hand.
+    fn chosen(&mut self, value: Value) -> Value {
+        if let Some(chosen) = self.chosen[value] {
+            return chosen;
+        }
+        let old_base = self.old.base(value);
+        let base = self.chosen(old_base);
+        let (before, after) = (self.old.meta(old_base), self.new.meta(base));
+        let restated = (before != after).then(|| restate(self.old.meta(value), before, after, &self.new.shapes));
+        let chosen = match restated.flatten() {
+            Some(meta) => self.new.push_one(Op::View, &[base], meta, &self.old.producer(value).origin),
+            None => self.restored(value),
+        };
+        *self.chosen[value].insert(chosen)
+    }
+
+    /// A value in eager's layout.
+    fn restored(&mut self, value: Value) -> Value {
+        if let Some(restored) = self.restored[value] {
+            return restored;
+        }
+        let producer = self.old.producer(value);
+        let (op, source) = match producer.op {
+            Op::View => (Op::View, self.restored(self.old.base(value))),
+            _ => (Op::Cast, self.chosen(value)),
+        };
+        let restored = self.new.push_one(op, &[source], self.old.meta(value).clone(), &producer.origin);
+        *self.restored[value].insert(restored)
+    }
+}
+
+/// Whether layouts of the same sizes put some element in different places.
+fn differs(a: &TensorMeta, b: &TensorMeta) -> bool {
+    (0..a.rank()).any(|dim| !a.sizes[dim].is(1) && a.strides[dim] != b.strides[dim])
+}
+
+fn outermost_first(meta: &TensorMeta, shapes: &Shapes) -> Vec<usize> {
+    let mut order: Vec<_> = (0..meta.rank()).collect();
+    order.sort_by_key(|&dim| Reverse(shapes.hint(&meta.strides[dim])));
+    order
+}
+
+/// A run of a base's dimensions that is evenly spaced in both of its layouts.
+struct Run {
+    size: Size,
+    before: Size,
+    after: Size,
+    /// The furthest position along it that the view reaches.
+    reach: Size,
+}
+
+/// The view of a base laid out as `after` that picks the elements that `view` picks of it laid out as `before`.
+///
+/// Each step of the view is split into steps along the base's runs. That is right if no run overflows into the next.
+fn restate(view: &TensorMeta, before: &TensorMeta, after: &TensorMeta, shapes: &Shapes) -> Option<TensorMeta> {
+    let mut runs: Vec<Run> = Vec::new();
+    for dim in outermost_first(before, shapes).into_iter().filter(|&dim| !before.sizes[dim].is(1)) {
+        let (mut size, before, after) = (before.sizes[dim].clone(), before.strides[dim].clone(), after.strides[dim].clone());
+        if let Some(outer) = runs.pop_if(|outer| outer.before == &size * &before && outer.after == &size * &after) {
+            size = size * outer.size;
+        }
+        runs.push(Run { size, before, after, reach: Size::ZERO });
+    }
+
+    let mut bounded = Vec::new();
+    let mut convert = |distance: &Size, times: Size| {
+        let (mut rest, mut converted) = (distance.clone(), Size::ZERO);
+        for run in &mut runs {
+            let both_constant = rest.as_const().and(run.before.as_const()).is_some();
+            let steps = if both_constant { rest.floor_div(&run.before) } else { rest.split(&run.before).0 };
+            rest = rest - &steps * &run.before;
+            converted = converted + &steps * &run.after;
+            run.reach = &run.reach + &steps * &times;
+            bounded.push((Size::ZERO, steps));
+        }
+        rest.is(0).then_some(converted)
+    };
+    let offset = convert(&view.offset, Size::ONE)?;
+    let strides = view.sizes.iter().zip(&view.strides).map(|(size, stride)| {
+        if size.is(1) { Some(stride.clone()) } else { convert(stride, size - 1) }
+    });
+    let strides = strides.collect::<Option<_>>()?;
+
+    bounded.extend(runs.into_iter().map(|run| (run.reach, run.size - 1)));
+    // The examples are asked first, so that a refusal notes no condition.
+    let fits = bounded.iter().all(|(low, high)| shapes.hint(low) <= shapes.hint(high))
+        && bounded.iter().all(|(low, high)| shapes.le(low, high));
+    fits.then(|| TensorMeta { strides, offset, ..view.clone() })
 }
