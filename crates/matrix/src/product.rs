@@ -16,6 +16,9 @@ use crate::view::{Gathered, View, ViewMut};
 /// With no more rows than this, a product is bound by reading its right operand, and packing would only add to that.
 pub const FEW_ROWS: usize = 8;
 
+/// With more rows than this, packing repays itself whatever the right operand's layout.
+const MANY_ROWS: usize = 160;
+
 /// Fetching and packing the right operand costs about as much as multiplying it by this many rows.
 const PACKING_ROWS: usize = 16;
 
@@ -103,50 +106,48 @@ impl<'a> Product<'a> {
         if let Some(left) = left.as_strided().filter(|left| by_dots && left.runs_along(1)) {
             kernels.multiply_by_dots(left, right, finish, out);
         } else if depth > 0 && !right.runs_along(1) {
-            self.run_packed(kernels, MAX_DEPTH);
+            self.run_blocks(kernels, MAX_DEPTH, true);
         } else if small && depth <= MAX_DEPTH {
             kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
-        } else if small || right.strides()[0] <= kernels.panel_width() {
-            self.run_in_place(kernels, MAX_DEPTH / 2);
+        } else if right.strides()[0] <= kernels.panel_width() {
+            self.run_blocks(kernels, MAX_DEPTH / 2, false);
         } else if rows <= FEW_ROWS {
             // Sweeping along a few rows at once reads memory in long streams.
-            self.run_in_place(kernels, 8);
-        } else {
+            self.run_blocks(kernels, 16, false);
+        } else if rows <= MANY_ROWS {
             // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
-            self.run_packed(kernels, if rows > 256 { MAX_DEPTH / 2 } else { 128 });
+            let aligned =
+                (right.first() as usize / size_of::<f32>() | right.strides()[0]).is_multiple_of(kernels.lanes);
+            self.run_blocks(kernels, 128, !aligned);
+        } else {
+            self.run_blocks(kernels, MAX_DEPTH / 2, true);
         }
     }
 
-    fn run_in_place(&self, kernels: &Kernels, most_terms: usize) {
-        let (rows, [depth, cols]) = (self.out.sizes()[0], self.right.sizes());
-        for terms in pieces(0..depth, even_length(depth, most_terms, 1)) {
-            let Product { left, right, finish, out } = self.block(0..rows, terms, 0..cols);
-            kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
-        }
-    }
-
-    fn run_packed(&self, kernels: &Kernels, most_terms: usize) {
+    fn run_blocks(&self, kernels: &Kernels, most_terms: usize, pack: bool) {
         let (rows, [depth, cols], width) = (self.out.sizes()[0], self.right.sizes(), kernels.panel_width());
         let block_depth = even_length(depth, most_terms, LINE);
         // Nothing hides the wait for the first block, so blocks are large only where many rows repay it.
         let elements = (rows * 256).clamp(16 << 10, 96 << 10);
         let panels = (elements / (block_depth * width)).clamp(1, cols.div_ceil(width).max(1));
         let mut scratch = Scratch::default();
-        let packed = scratch.view([panels, block_depth, width]);
+        let packed = pack.then(|| scratch.view([panels, block_depth, width]));
 
         let mut blocks = pieces(0..cols, panels * width)
             .flat_map(|cols| pieces(0..depth, block_depth).map(move |terms| (terms, cols.clone())))
             .peekable();
         while let Some((terms, cols)) = blocks.next() {
             let Product { left, right, finish, out } = self.block(0..rows, terms.clone(), cols.clone());
-            let packed = packed.narrow(1, 0..terms.len());
-            for (panel, span) in pieces(0..cols.len(), width).enumerate() {
-                kernels.copy(right.narrow(1, span.clone()), packed.at([panel]).narrow(1, 0..span.len()));
-            }
+            let right = packed.map_or(Panels::InPlace(right), |packed| {
+                let packed = packed.narrow(1, 0..terms.len());
+                for (panel, span) in pieces(0..cols.len(), width).enumerate() {
+                    kernels.copy(right.narrow(1, span.clone()), packed.at([panel]).narrow(1, 0..span.len()));
+                }
+                Panels::Packed(packed.view())
+            });
             let tiles = rows.div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
             let next = blocks.peek().cloned().map(|(terms, cols)| self.right.block(terms, cols));
-            let ahead = next.map_or_else(Lookahead::default, |next| Lookahead::new(next, tiles, terms.len()));
-            kernels.multiply(left, Panels::Packed(packed.view()), finish, out, ahead);
+            kernels.multiply(left, right, finish, out, Lookahead::new(next, tiles, terms.len()));
         }
     }
 }

@@ -90,7 +90,15 @@ impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
     }
 }
 
-impl<Access: Copy> Strided<'_, 2, Access> {
+impl<'a, Access: Copy> Strided<'a, 2, Access> {
+    /// Undoes `flatten(3)`.
+    pub fn unflatten(self, sizes: [usize; 4]) -> Strided<'a, 4, Access> {
+        assert!(self.sizes == [sizes[0] * sizes[1] * sizes[2], sizes[3]]);
+        let [down, across] = self.strides;
+        let strides = [sizes[1] * sizes[2] * down, sizes[2] * down, down, across];
+        Strided { first: self.first, sizes, strides, access: PhantomData }
+    }
+
     pub fn transposed(self) -> Self {
         Strided { sizes: [self.sizes[1], self.sizes[0]], strides: [self.strides[1], self.strides[0]], ..self }
     }

@@ -78,11 +78,14 @@ impl Layouts<'_> {
             return;
         }
         let manner = manner(&node.op);
-        let mut operand = |&value: &Value| if manner == Manner::Strict { self.restored(value) } else { self.chosen(value) };
+        let mut operand =
+            |&value: &Value| if manner == Manner::Strict { self.restored(value) } else { self.chosen(value) };
         let args: Vec<Arg<Value>> = node.args.iter().map(|arg| arg.map(&mut operand)).collect();
         let metas = node.results.iter().enumerate().map(|(position, result)| {
             let meta = self.old.meta((*result)?);
-            let relaid = self.order(node, position, meta).map(|order| TensorMeta::dense(meta.dtype, &meta.sizes, order.into_iter()));
+            let relaid = self
+                .order(node, position, meta)
+                .map(|order| TensorMeta::dense(meta.dtype, &meta.sizes, order.into_iter()));
             Some(relaid.filter(|relaid| differs(relaid, meta)).unwrap_or_else(|| meta.clone()))
         });
         let metas: Vec<_> = metas.collect();
@@ -172,7 +175,8 @@ struct Run {
 fn restate(view: &TensorMeta, before: &TensorMeta, after: &TensorMeta, shapes: &Shapes) -> Option<TensorMeta> {
     let mut runs: Vec<Run> = Vec::new();
     for dim in outermost_first(before, shapes).into_iter().filter(|&dim| !before.sizes[dim].is(1)) {
-        let (mut size, before, after) = (before.sizes[dim].clone(), before.strides[dim].clone(), after.strides[dim].clone());
+        let (mut size, before, after) =
+            (before.sizes[dim].clone(), before.strides[dim].clone(), after.strides[dim].clone());
         if let Some(outer) = runs.pop_if(|outer| outer.before == &size * &before && outer.after == &size * &after) {
             size = size * outer.size;
         }
@@ -193,9 +197,11 @@ fn restate(view: &TensorMeta, before: &TensorMeta, after: &TensorMeta, shapes: &
         rest.is(0).then_some(converted)
     };
     let offset = convert(&view.offset, Size::ONE)?;
-    let strides = view.sizes.iter().zip(&view.strides).map(|(size, stride)| {
-        if size.is(1) { Some(stride.clone()) } else { convert(stride, size - 1) }
-    });
+    let strides = view
+        .sizes
+        .iter()
+        .zip(&view.strides)
+        .map(|(size, stride)| if size.is(1) { Some(stride.clone()) } else { convert(stride, size - 1) });
     let strides = strides.collect::<Option<_>>()?;
 
     bounded.extend(runs.into_iter().map(|run| (run.reach, run.size - 1)));

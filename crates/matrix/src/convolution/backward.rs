@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::images::Machine;
+use super::winograd::Winograd;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
@@ -68,6 +69,9 @@ impl Gradients<'_> {
 
     /// Multiplies the output's gradient by the filters, and adds what each tap gets to the pixel that it read.
     fn of_images(&self, out: ViewMut<2>) {
+        if self.of_images_by_winograd(out) {
+            return;
+        }
         let (kernels, mut scratch) = (self.machine.kernels, Scratch::default());
         let filters = self.machine.read_as_matrix(self.filters, 1, &mut scratch);
         let ([outputs, inputs, rows, cols], [batch, ..]) = (self.filters.sizes(), self.out_sizes);
@@ -95,6 +99,22 @@ impl Gradients<'_> {
             // SAFETY: each part writes its own images, or its own channels.
             unsafe { spread(self.machine.threads, parts, &task) }
         }
+    }
+
+    /// With a stride of 1 the gradient is itself a convolution.
+    fn of_images_by_winograd(&self, out: ViewMut<2>) -> bool {
+        let [Some(rows), Some(cols)] = self.geometry.padding.map(|padding| 2usize.checked_sub(padding)) else {
+            return false;
+        };
+        let winograd = Winograd {
+            images: self.out_gradient.unflatten(self.out_sizes),
+            filters: self.filters.permute([1, 0, 2, 3]),
+            flipped: true,
+            padding: [rows, cols],
+            bias: None,
+            out: out.unflatten(self.images.sizes()),
+        };
+        winograd.attempt(&self.geometry, self.machine)
     }
 
     /// The gradient of some images in the channels of `out`, whose columns of the filters are given.

@@ -1,6 +1,7 @@
 //! Convolution as a product of the images' windows, which are never gathered, with the filters as they lie.
 
 use super::images::Machine;
+use super::winograd::Winograd;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
@@ -51,6 +52,18 @@ struct Convolution<'a> {
 impl Convolution<'_> {
     fn by_products(&self, out: ViewMut<2>) {
         let Self { machine, geometry, filters, .. } = *self;
+        let (bias, padding) = (self.bias.map(|bias| bias.at([0])), geometry.padding);
+        let winograd = Winograd {
+            images: self.images,
+            filters,
+            flipped: false,
+            padding,
+            bias,
+            out: out.unflatten(self.out_sizes),
+        };
+        if winograd.attempt(&geometry, machine) {
+            return;
+        }
         let [for_images, for_filters]: &mut [Scratch; 2] = &mut Default::default();
         let images = machine.padded(self.images, geometry.padding, false, for_images);
         let [outputs, inputs, rows, cols] = filters.sizes();

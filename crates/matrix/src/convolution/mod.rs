@@ -6,6 +6,7 @@
 mod backward;
 mod forward;
 mod images;
+mod winograd;
 
 pub use backward::backward;
 pub use forward::forward;

@@ -13,6 +13,7 @@ mod softmax;
 mod transfer;
 mod vector;
 mod window;
+mod winograd;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -25,7 +26,7 @@ mod x86 {
     pub fn is_intel() -> bool {
         false
     }
-    pub fn prefetch(_: *const f32) {}
+    pub fn prefetch<const LEVEL: i32>(_: *const f32) {}
 }
 
 use multiply::{Dots, Tile};
@@ -33,8 +34,14 @@ pub use multiply::{Finish, Lookahead, MAX_DEPTH, Panels, TILE_ROWS};
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
 use window::{Depthwise, Scatter};
+pub use winograd::Square;
+use winograd::Transform;
 use x86::prefetch;
 pub use x86::{avx2, avx512, is_intel};
+
+/// The levels of the cache that `prefetch` can fill: the first and the second.
+const NEAR: i32 = 3;
+const FAR: i32 = 2;
 
 /// The kernels of one instruction set. One can be had only on a processor that runs it.
 pub struct Kernels {
@@ -48,4 +55,5 @@ pub struct Kernels {
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
     depthwise: unsafe fn(&mut Depthwise),
     scatter: unsafe fn(&mut Scatter),
+    transform: unsafe fn(&mut Transform),
 }

@@ -1,7 +1,7 @@
 //! The inner loops of matrix products.
 
 use super::vector::Vector;
-use super::{Kernels, prefetch};
+use super::{FAR, Kernels, NEAR, prefetch};
 use crate::parallel::pieces;
 use crate::scratch::LINE;
 use crate::view::{Gathered, Offsets, View, ViewMut};
@@ -36,7 +36,8 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// Covers `next` in the course of `tiles` tiles of `depth` terms.
-    pub fn new(next: View<2>, tiles: usize, depth: usize) -> Self {
+    pub fn new(next: Option<View<2>>, tiles: usize, depth: usize) -> Self {
+        let Some(next) = next else { return Self::default() };
         let next = if next.strides()[1] == 1 { next } else { next.transposed() };
         let ([rows, length], [step, 1]) = (next.sizes(), next.strides()) else { return Self::default() };
         let rounds = (tiles * depth.div_ceil(STRETCH)).max(1);
@@ -56,7 +57,7 @@ impl Lookahead {
             return;
         }
         for _ in 0..self.lines_per_round {
-            prefetch((self.row + self.column) as *const f32);
+            prefetch::<FAR>((self.row + self.column) as *const f32);
             self.column += LINE * size_of::<f32>();
             if self.column >= self.row_bytes {
                 (self.row, self.column) = (self.row + self.row_step, 0);
@@ -97,7 +98,7 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
     for row in 0..ROWS {
         for line in 0..(VECTORS * V::LANES).div_ceil(LINE) {
-            prefetch(out.wrapping_add(row * out_step + line * LINE));
+            prefetch::<NEAR>(out.wrapping_add(row * out_step + line * LINE));
         }
     }
     let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
@@ -157,7 +158,9 @@ pub struct Dots<'a> {
 pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
     let Dots { left, right, finish, out } = *job;
     let [depth, cols] = right.sizes();
-    let ahead = 4 * right.strides()[1];
+    // The next four columns are prefetched meanwhile: as one stream if they adjoin, which memory serves fastest.
+    let (next, step) = (right.address(0, 4), right.strides()[1]);
+    let (pace, spacing) = if step == depth { (4, V::LANES) } else { (1, step) };
     let mut columns = [right.first(); 4];
     for col in 0..4 {
         columns[col] = right.address(0, col.min(cols - 1));
@@ -170,7 +173,7 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
                 lefts[row] = V::$load(left.address(row, 0).add($at) $(, $count)?);
             }
             for col in 0..4 {
-                prefetch(columns[col].wrapping_add($at + ahead));
+                prefetch::<NEAR>(next.wrapping_add($at * pace + col * spacing));
                 let factor = V::$load(columns[col].add($at) $(, $count)?);
                 for row in 0..ROWS {
                     sums[row][col] = lefts[row].mul_add(factor, sums[row][col]);

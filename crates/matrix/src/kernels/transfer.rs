@@ -4,18 +4,18 @@ use super::Kernels;
 use super::vector::{MAX_LANES, Vector};
 use crate::view::{View, ViewMut};
 
-/// Matrices of equal sizes.
+/// Matrices of equal sizes, which are not empty.
 pub struct Transfer<'a> {
     from: View<'a, 2>,
     to: ViewMut<'a, 2>,
 }
 
-/// The columns of a square of up to `LANES` rows and columns, filled out with zeros.
+/// The columns of a square of up to `LANES` rows and columns, whose further lanes repeat the last row.
 #[inline(always)]
 pub unsafe fn load_columns<V: Vector>(from: *const f32, step: usize, rows: usize, cols: usize) -> [V; MAX_LANES] {
     let mut square = [V::splat(0.0); MAX_LANES];
     for row in 0..V::LANES {
-        square[row] = V::load_first(from.wrapping_add(row * step), if row < rows { cols } else { 0 });
+        square[row] = V::load_first(from.add(row.min(rows - 1) * step), cols);
     }
     V::transpose(square)
 }
@@ -24,17 +24,22 @@ pub unsafe fn load_columns<V: Vector>(from: *const f32, step: usize, rows: usize
 pub unsafe fn transfer<V: Vector>(job: &mut Transfer) {
     let Transfer { from, to } = *job;
     let [rows, cols] = to.sizes();
-    let (whole, rest) = (cols / V::LANES, cols % V::LANES);
+    let last = (cols - 1) / V::LANES * V::LANES;
     match (from.strides(), to.strides()) {
-        ([_, step @ (0 | 1)], [_, 1]) => {
+        ([_, 1], [_, 1]) => {
             for row in 0..rows {
                 let (from, to) = (from.address(row, 0), to.address(row, 0));
-                for vector in 0..whole + 1 {
-                    let (at, count) = (vector * V::LANES, if vector < whole { V::LANES } else { rest });
-                    if count > 0 {
-                        let values = if step == 0 { V::splat(*from) } else { V::load_first(from.add(at), count) };
-                        values.store_first(to.add(at), count);
-                    }
+                for at in (0..last).step_by(V::LANES) {
+                    V::load(from.add(at)).store(to.add(at));
+                }
+                V::load_first(from.add(last), cols - last).store_first(to.add(last), cols - last);
+            }
+        }
+        ([_, 0], [_, 1]) => {
+            for row in 0..rows {
+                let (value, to) = (V::splat(*from.address(row, 0)), to.address(row, 0));
+                for at in (0..cols).step_by(V::LANES) {
+                    value.store_first(to.add(at), (cols - at).min(V::LANES));
                 }
             }
         }
@@ -52,8 +57,10 @@ pub unsafe fn transfer<V: Vector>(job: &mut Transfer) {
                         }
                     } else {
                         let square = load_columns::<V>(from, from_step, width, height);
-                        for row in 0..height {
-                            square[row].store_first(to.add(row * to_step), width);
+                        for row in 0..V::LANES {
+                            if row < height {
+                                square[row].store_first(to.add(row * to_step), width);
+                            }
                         }
                     }
                 }
@@ -76,6 +83,22 @@ impl Kernels {
             let (from, to) = if to.strides()[1] == 1 { (from, to) } else { (from.transposed(), to.transposed()) };
             // SAFETY: the sizes are equal, and the kernel takes any strides.
             unsafe { (self.transfer)(&mut Transfer { from, to }) }
+        }
+    }
+
+    /// Copies in as few matrices as it can, each of which has the last dimension for its columns.
+    pub fn copy_all(&self, from: View<4>, to: ViewMut<4>) {
+        if let (Some(from), Some(to)) = (from.flatten(3), to.flatten(3)) {
+            return self.copy(from, to);
+        }
+        let order = if from.strides()[0] == 1 { [1, 2, 0, 3] } else { [0, 1, 2, 3] };
+        let (from, to) = (from.permute(order), to.permute(order));
+        for outer in 0..to.sizes()[0] {
+            let (from, to) = (from.at::<1, 3>([outer]), to.at::<1, 3>([outer]));
+            match (from.flatten(2), to.flatten(2)) {
+                (Some(from), Some(to)) => self.copy(from, to),
+                _ => (0..to.sizes()[0]).for_each(|inner| self.copy(from.at([inner]), to.at([inner]))),
+            }
         }
     }
 

@@ -103,6 +103,7 @@ macro_rules! kernels {
             softmax_gradient: compiled!(softmax::gradient::<$vector>, SoftmaxGradient),
             depthwise: compiled!(window::depthwise::<$vector>, Depthwise),
             scatter: compiled!(window::scatter::<$vector>, Scatter),
+            transform: compiled!(winograd::transform::<$vector>, Transform),
         }
     }};
 }
@@ -124,9 +125,9 @@ pub fn is_intel() -> bool {
     vendor.ebx.to_le_bytes() == *b"Genu"
 }
 
-/// Starts to load a cache line into the second level. Any address will do.
+/// Starts to load a cache line. Any address will do.
 #[inline(always)]
-pub fn prefetch(address: *const f32) {
+pub fn prefetch<const LEVEL: i32>(address: *const f32) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe { _mm_prefetch::<LEVEL>(address.cast()) }
 }

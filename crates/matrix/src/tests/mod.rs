@@ -109,9 +109,11 @@ struct Convolution {
 
 impl Convolution {
     fn new(random: &mut Random, depthwise: bool) -> Self {
+        let winograd = !depthwise && random.one_in(8);
         loop {
             let (groups, inputs, outputs) = match random.below(5) {
                 _ if depthwise => (8 + random.below(70), 1, 1),
+                _ if winograd => (1, random.pick(&[32, 35, 70]), random.pick(&[32, 37, 90])),
                 0 => (2, 8 + random.below(12), 8 + random.below(12)),
                 _ => (1, random.size(&[3, 40, 150]).max(1), random.size(&[20, 100]).max(1)),
             };
@@ -119,7 +121,8 @@ impl Convolution {
             let (mut images, mut filters) = (vec![batch, groups * inputs], vec![groups * outputs, inputs]);
             let (mut out_sizes, mut stride, mut padding, mut dilation) =
                 (vec![batch, groups * outputs], vec![], vec![], vec![]);
-            let usual = random.pick(&[Some([3, 1, 1, 1]), Some([3, 1, 1, 1]), Some([1, 1, 0, 1]), None, None, None]);
+            let usual =
+                if winograd { Some([3, 1, random.below(4), 1]) } else { random.one_in(5).then_some([1, 1, 0, 1]) };
             for _ in 0..random.pick(&[1, 2, 2, 2]) {
                 let choices = [&[1, 2, 3, 3, 7][..], &[1, 1, 2, 3], &[0, 1, 3], &[1, 1, 2]];
                 let [taps, step, margin, spacing] = usual.unwrap_or(choices.map(|choices| random.pick(choices)));
@@ -132,7 +135,9 @@ impl Convolution {
                 padding.push(margin);
                 dilation.push(spacing);
             }
-            if out_sizes.iter().chain(&filters[1..]).product::<usize>() < 2_000_000 {
+            let work: usize = out_sizes.iter().chain(&filters[1..]).product();
+            let wanted = if winograd { 2_000_000..8_000_000 } else { 0..1_000_000 };
+            if wanted.contains(&work) {
                 let (images, filters) = (random.input(&images), random.input(&filters));
                 return Convolution { images, filters, out_sizes, stride, padding, dilation, groups };
             }

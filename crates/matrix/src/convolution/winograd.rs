@@ -1,0 +1,182 @@
+//! Winograd's F(2x2, 3x3): each 2x2 tile of the output from 16 multiplications for each channel, in place of 36.
+//!
+//! Patches of the images and the filters are transformed to 4x4 points, each point is a matrix product over channels,
+//! and the products are transformed back. The transforms only add and halve, so the result is about as accurate as a
+//! direct sum. Larger tiles would not be.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Geometry;
+use super::images::Machine;
+use crate::kernels::{Finish, Kernels, Lookahead, Panels, Square, TILE_ROWS};
+use crate::parallel::{even_length, part, pieces, spread, threads_for};
+use crate::scratch::{LINE, Scratch, pitch};
+use crate::view::{View, ViewMut};
+
+/// The input and output channels in a block of transformed filters.
+const BLOCK: usize = 64;
+
+/// With fewer channels or tiles than these, the transforms cost more than they save. Flipped filters are
+/// about twice as slow to transform.
+const FEWEST_CHANNELS: usize = 32;
+const FEWEST_TILES: usize = 24;
+
+/// The tiles in a batch where the filters are transformed once, and where they must be for each batch again.
+const TILES_FOR_ONE_BLOCK: usize = 24;
+const TILES_FOR_MANY_BLOCKS: usize = 100;
+
+/// What transforming a filter costs, counted in tiles, and a patch, counted in output channels.
+const FILTER_COST: usize = 16;
+const PATCH_COST: usize = 8;
+
+pub struct Winograd<'a> {
+    pub images: View<'a, 4>,
+    pub filters: View<'a, 4>,
+    /// Whether the filters are turned by half a circle, as for the gradient of the images.
+    pub flipped: bool,
+    pub padding: [usize; 2],
+    pub bias: Option<View<'a, 1>>,
+    pub out: ViewMut<'a, 4>,
+}
+
+impl Winograd<'_> {
+    /// Returns false if the direct method must run instead: where it is faster, or where a result is not finite, since
+    /// the transforms turn infinities into NaNs.
+    pub fn attempt(self, geometry: &Geometry, machine: Machine) -> bool {
+        let ([outputs, inputs, rows, cols], [batch, out_rows, out_cols, _]) = (self.filters.sizes(), self.out.sizes());
+        let tiles = batch * out_rows.div_ceil(2) * out_cols.div_ceil(2);
+        let suits = [rows, cols] == [3, 3]
+            && (geometry.stride, geometry.dilation, geometry.groups) == ([1, 1], [1, 1], 1)
+            && inputs.min(outputs) >= FEWEST_CHANNELS
+            && tiles >= if self.flipped { 2 * FEWEST_TILES } else { FEWEST_TILES }
+            && out_rows.min(out_cols) > 1
+            && self.bias.is_none_or(|bias| bias.runs_along(0));
+        if !suits {
+            return false;
+        }
+        let mut scratch = Scratch::default();
+        let work = Winograd { images: machine.padded(self.images, [0, 0], true, &mut scratch), ..self };
+
+        // Threads that share out tiles each transform all the filters, and the others each transform all the patches.
+        let parts = threads_for(16 * tiles * inputs * outputs, machine.threads);
+        let down = (1..=parts).min_by_key(|down| {
+            let (tiles, outputs) = (tiles.div_ceil(*down), outputs.div_ceil(parts / down).max(BLOCK));
+            (tiles + FILTER_COST) * (outputs + PATCH_COST)
+        });
+        let down = down.unwrap_or(1);
+        let (across, finite) = (parts / down, AtomicBool::new(true));
+        let task = |index: usize| {
+            let (tiles, outputs) = (part(tiles, 1, down, index / across), part(outputs, LINE, across, index % across));
+            finite.fetch_and(work.run(machine.kernels, tiles, outputs), Ordering::Relaxed);
+        };
+        // SAFETY: each part writes its own channels of its own tiles.
+        unsafe { spread(machine.threads, down * across, &task) };
+        finite.into_inner()
+    }
+
+    /// The image, row and column at which each of these tiles starts in the output.
+    fn corners(&self, tiles: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
+        let [rows, cols] = [1, 2].map(|dim| self.out.sizes()[dim].div_ceil(2));
+        tiles.map(move |tile| [tile / cols / rows, tile / cols % rows * 2, tile % cols * 2])
+    }
+
+    fn run(&self, kernels: &Kernels, tiles: Range<usize>, outputs: Range<usize>) -> bool {
+        let inputs = self.filters.sizes()[1];
+        let one_block = inputs <= BLOCK && outputs.len() <= BLOCK;
+        let most_tiles = if one_block { TILES_FOR_ONE_BLOCK } else { TILES_FOR_MANY_BLOCKS };
+        let batch = even_length(tiles.len(), most_tiles, 1);
+        // An odd number of rows keeps the points in different sets of the cache.
+        let [for_patches, for_filters, for_products]: &mut [Scratch; 3] = &mut Default::default();
+        let patches = for_patches.view([4, 4, batch | 1, pitch(inputs)]).narrow(3, 0..inputs);
+        let filters = for_filters.view([4, 4, BLOCK | 1, BLOCK]);
+        let products = for_products.view([4, 4, batch | 1, BLOCK]);
+
+        let mut finite = true;
+        for own in pieces(tiles.clone(), batch) {
+            let [patches, products] = [patches, products].map(|points| points.narrow(2, 0..own.len()));
+            for (index, corner) in self.corners(own.clone()).enumerate() {
+                let (patch, start) = self.patch(corner);
+                kernels.transform(Square::Patch(start), patch, each(patches, index));
+            }
+            let mut blocks = pieces(outputs.clone(), BLOCK)
+                .flat_map(|outputs| pieces(0..inputs, BLOCK).map(move |inputs| (outputs.clone(), inputs)))
+                .peekable();
+            while let Some((outputs, terms)) = blocks.next() {
+                let filters = filters.narrow(2, 0..terms.len()).narrow(3, 0..outputs.len());
+                if !one_block || own.start == tiles.start {
+                    self.transform_filters(kernels, self.block(outputs.clone(), terms.clone()), filters);
+                }
+                let next = blocks.peek().cloned().map(|(outputs, inputs)| self.block(outputs, inputs));
+                let next = next.and_then(|next| next.flatten(1).or(next.permute([1, 0, 2, 3]).flatten(1)));
+                let products = products.narrow(3, 0..outputs.len());
+                for index in 0..16 {
+                    let point = [index / 4, index % 4];
+                    let left: View<2> = patches.view().at(point).narrow(1, terms.clone());
+                    let finish =
+                        Finish { addend: (terms.start > 0).then(|| products.view().at(point)), ..Finish::PLAIN };
+                    let tiles = own.len().div_ceil(TILE_ROWS) * outputs.len().div_ceil(kernels.panel_width());
+                    let share = next.map(|next| next.narrow(0, part(next.sizes()[0], 1, 16, index)));
+                    let ahead = Lookahead::new(share, tiles, terms.len());
+                    kernels.multiply(
+                        left.into(),
+                        Panels::InPlace(filters.view().at(point)),
+                        finish,
+                        products.at(point),
+                        ahead,
+                    );
+                }
+                if terms.end == inputs {
+                    let bias = Square::Result(self.bias.map(|bias| bias.narrow(0, outputs.clone())));
+                    for (index, corner) in self.corners(own.clone()).enumerate() {
+                        let tile = self.tile(corner).narrow(2, outputs.clone());
+                        finite &= kernels.transform(bias, each(products, index).view(), tile);
+                    }
+                }
+            }
+        }
+        finite
+    }
+
+    fn block(&self, outputs: Range<usize>, inputs: Range<usize>) -> View<'_, 4> {
+        self.filters.narrow(0, outputs).narrow(1, inputs)
+    }
+
+    /// The pixels of a tile's patch that are not padding, and where they start in it.
+    fn patch(&self, [image, row, col]: [usize; 3]) -> (View<'_, 3>, [usize; 2]) {
+        let mut patch = self.images.at([image]);
+        let mut start = [0; 2];
+        for (dim, first) in [row, col].into_iter().enumerate() {
+            let clip = |padded: usize| padded.saturating_sub(self.padding[dim]).min(patch.sizes()[dim]);
+            start[dim] = self.padding[dim].saturating_sub(first);
+            patch = patch.narrow(dim, clip(first)..clip(first + 4));
+        }
+        (patch, start)
+    }
+
+    fn tile(&self, [image, row, col]: [usize; 3]) -> ViewMut<'_, 3> {
+        let [_, rows, cols, _] = self.out.sizes();
+        self.out.at([image]).narrow(0, row..rows.min(row + 2)).narrow(1, col..cols.min(col + 2))
+    }
+
+    /// Fills `points`, which are indexed by row, column, input and output, a few input channels at a time.
+    fn transform_filters(&self, kernels: &Kernels, filters: View<4>, points: ViewMut<4>) {
+        let ([outputs, inputs, ..], mut scratch) = (filters.sizes(), Scratch::default());
+        for inputs in pieces(0..inputs, LINE) {
+            let staged = scratch.view([inputs.len(), 3, 3, outputs]);
+            kernels.copy_all(filters.narrow(1, inputs.clone()).permute([1, 2, 3, 0]), staged);
+            for (index, input) in inputs.enumerate() {
+                kernels.transform(
+                    Square::Filter { flipped: self.flipped },
+                    staged.view().at([index]),
+                    each(points, input),
+                );
+            }
+        }
+    }
+}
+
+/// The square of points that belongs to one tile or one input channel.
+fn each(points: ViewMut<4>, index: usize) -> ViewMut<3> {
+    points.permute([2, 0, 1, 3]).at([index])
+}
