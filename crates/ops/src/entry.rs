@@ -50,7 +50,9 @@ macro_rules! operators {
         }),*];
     };
     (@bind $builder:ident, $args:ident, _) => { $args.next() };
-    (@bind $builder:ident, $args:ident, $arg:tt) => { operators!(@bind $builder, $args, $arg: $crate::builder::Tensor) };
+    (@bind $builder:ident, $args:ident, $arg:tt) => {
+        operators!(@bind $builder, $args, $arg: $crate::builder::Tensor)
+    };
     (@bind $builder:ident, $args:ident, $arg:tt: $type:ty) => {
         let $arg: $type = $crate::entry::FromArg::read($builder, $args.next().unwrap_or(&firesteel_ir::Arg::None))?;
     };

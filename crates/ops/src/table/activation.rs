@@ -6,6 +6,7 @@ use std::sync::Arc;
 use firesteel_ir::{Size, TensorMeta};
 
 use crate::builder::Tensor;
+use crate::table::creation::like;
 use crate::{Result, require};
 
 /// The tanh form of GELU is `x * sigmoid(x * (LINEAR + CUBIC * x²))`.
@@ -25,7 +26,7 @@ operators! { b;
     );
     "hardtanh" (x, low, high) => {
         let (low, high) = (low.cast(x.dtype).widen(), high.cast(x.dtype).widen());
-        x.widen().clamp(low, high).laid_out(&super::creation::like(x, None, None)?)
+        x.widen().clamp(low, high).laid_out(&like(x, None, None)?)
     };
     "hardtanh_backward" (grad, x, low, high) => map!(FloatOnly: grad, x => (x.le(low) | x.ge(high)).select(0, grad));
     "hardsigmoid" (x) => map!(FloatOnly: x => (x + 3).clamp(0, 6) / 6);
@@ -65,7 +66,8 @@ operators! { b;
         let gate = x.exp().log1p().tanh();
         grad * (gate + x * x.sigmoid() * (1.0 - gate * gate))
     });
-    "softplus" (x, beta, limit) => map!(FloatOnly: x => (x * beta).gt(limit).select(x, (x * beta).exp().log1p() / beta));
+    "softplus" (x, beta, limit) =>
+        map!(FloatOnly: x => (x * beta).gt(limit).select(x, (x * beta).exp().log1p() / beta));
     "softplus_backward" (grad, x, beta, limit) =>
         map!(FloatOnly: grad, x => (x * beta).gt(limit).select(grad, grad * (x * beta).sigmoid()));
     "elu" (x, alpha, scale, rate) => map!(FloatOnly: x => x.lt(0).select((x * rate).expm1() * alpha, x) * scale);
@@ -78,7 +80,7 @@ operators! { b;
         x.le(0).select(grad * rate * slope, grad * scale)
     });
     "log_sigmoid_forward" (x) => (x.widen().log_sigmoid().cast(x.dtype), (-x.widen().abs()).exp().cast(x.dtype));
-    "log_sigmoid_backward" (grad, x) => (grad.widen() * (-x.widen()).sigmoid()).laid_out(&super::creation::like(grad, None, None)?);
+    "log_sigmoid_backward" (grad, x) => (grad.widen() * (-x.widen()).sigmoid()).laid_out(&like(grad, None, None)?);
     "glu" (x, dim: i64) => {
         let [value, gate] = halves(x, dim)?;
         map!(FloatOnly: value, gate => value * gate.sigmoid())

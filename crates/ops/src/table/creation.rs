@@ -15,7 +15,8 @@ operators! { b;
         let meta = fresh(b, &sizes, dtype)?;
         empty(b, layout::like(b.shapes, &meta, meta.dtype, format)?)
     };
-    "empty_strided" (sizes: Vec<Size>, strides: Vec<Size>, dtype: Option<DType>) => empty_strided(b, &sizes, strides, dtype);
+    "empty_strided" (sizes: Vec<Size>, strides: Vec<Size>, dtype: Option<DType>) =>
+        empty_strided(b, &sizes, strides, dtype);
     "empty_like" (x, dtype: Option<DType>, _, _, _, format: Format) => empty(b, like(x, dtype, format)?);
     "new_empty" (x, sizes: Vec<Size>, dtype: Option<DType>) => empty(b, fresh(b, &sizes, dtype.or(Some(x.dtype)))?);
     "new_empty_strided" (x, sizes: Vec<Size>, strides: Vec<Size>, dtype: Option<DType>) =>

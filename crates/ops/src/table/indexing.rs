@@ -50,11 +50,14 @@ operators! { b;
         Places::slices(x, dim, index, Tensor::index_into)?.write_exactly(x, source, Combine::Replace, source);
     #[Fallible] "index_fill.int_Scalar" | "index_fill.int_Tensor" (x, dim: i64, index, value) => {
         let places = Places::slices(x, dim, index, Tensor::signed_index_into)?;
-        places.write(x.at_least_1d(), value.storable(x.dtype)?, Combine::Replace).reshape(&x.sizes).laid_out(&like(x, None, None)?)
+        let filled = places.write(x.at_least_1d(), value.storable(x.dtype)?, Combine::Replace);
+        filled.reshape(&x.sizes).laid_out(&like(x, None, None)?)
     };
 
-    #[Fallible] "gather" (x, dim: i64, index) => Places::elements(x, dim, index)?.read(x.at_least_1d()).reshape(&index.sizes);
-    #[Fallible] "scatter.src" | "scatter.value" (x, dim: i64, index, source) => scatter(x, dim, index, source, Combine::Replace);
+    #[Fallible] "gather" (x, dim: i64, index) =>
+        Places::elements(x, dim, index)?.read(x.at_least_1d()).reshape(&index.sizes);
+    #[Fallible] "scatter.src" | "scatter.value" (x, dim: i64, index, source) =>
+        scatter(x, dim, index, source, Combine::Replace);
     #[Fallible] "scatter_add" (x, dim: i64, index, source) => scatter(x, dim, index, source, Combine::Add);
     #[Fallible] "take" (x, index) => {
         let flat = x.flatten_from(0);
@@ -63,7 +66,8 @@ operators! { b;
     #[Fallible] "put" (x, index, source, accumulate: bool) => {
         let flat = x.flatten_from(0);
         let places = Places::along(flat, 0, index.signed_index_into(&flat.sizes[0])?);
-        places.write(flat, source.reshape(&index.sizes), combine(accumulate)).reshape(&x.sizes).laid_out(&like(x, None, None)?)
+        let written = places.write(flat, source.reshape(&index.sizes), combine(accumulate));
+        written.reshape(&x.sizes).laid_out(&like(x, None, None)?)
     };
 
     #[Fallible] "scatter.reduce" | "scatter.value_reduce" | "scatter_reduce.two" | "index_reduce" (x) =>
@@ -170,7 +174,7 @@ impl<'b> Places<'b> {
         Ok(Self::replacing(x, &dims, &indices, &sizes))
     }
 
-    /// Eager indexes with an element-wise loop over the source, held still along the indexed dimensions, and the indices.
+    /// Eager runs an element-wise loop over the indices and the source, held still along the indexed dimensions.
     fn eager_layout(&self, x: Tensor) -> Result<TensorMeta> {
         let mut source = TensorMeta::contiguous(x.dtype, &self.sizes);
         source.strides.fill(Size::ZERO);

@@ -32,7 +32,8 @@ operators! { b;
     })?, how).inspect(|_| delta.gt(0.0).check());
     "huber_loss_backward" (grad, x, target, how: i64, delta) =>
         map!(FloatOnly: x, target, grad => (x - target).clamp(-delta, delta) * shared(grad, x, how))?.0;
-    "soft_margin_loss" (x, target, how: i64) => reduced(map!(FloatOnly: x, target => (-x * target).exp().log1p())?, how);
+    "soft_margin_loss" (x, target, how: i64) =>
+        reduced(map!(FloatOnly: x, target => (-x * target).exp().log1p())?, how);
     "soft_margin_loss_backward" (grad, x, target, how: i64) =>
         map!(FloatOnly: x, target, grad => -target * (-x * target).sigmoid() * shared(grad, x, how));
 
@@ -64,11 +65,13 @@ operators! { b;
         });
         let scores = x.gather(lookups, &[labels.classes], &labels.classes.sizes).widen();
         let (losses, dims) = (labels.counts.select(-scores * labels.weights, 0.0), scores.all_dims());
-        let total = if how == NONE && x.rank() > 1 { scores.scalar(0) } else { labels.weights.sum(&dims).squeeze(&dims) };
+        let weights = if how == NONE && x.rank() > 1 { scores.scalar(0) } else { labels.weights.sum(&dims) };
+        let total = weights.squeeze(&dims);
         let loss = if how == NONE { losses } else { losses.sum(&dims).squeeze(&dims) };
         (if how == MEAN { loss / total } else { loss }.cast(x.dtype), total.cast(x.dtype))
     };
-    #[Fallible] "nll_loss_backward" | "nll_loss2d_backward" (grad, x, target, weight: Maybe, how: i64, ignored: Size, total) => {
+    #[Fallible] "nll_loss_backward" | "nll_loss2d_backward"
+        (grad, x, target, weight: Maybe, how: i64, ignored: Size, total) => {
         let labels = Labels::of(x, target, weight, &ignored)?;
         let grad = if how == MEAN { grad.widen() / total.widen() } else { grad.widen() };
         let slopes = labels.counts.select(-grad * labels.weights, 0.0).cast(x.dtype).unsqueeze(labels.dim);

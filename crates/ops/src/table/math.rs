@@ -45,7 +45,8 @@ operators! { b;
         let moderate = (size + x * x / ((x * x + 1.0).sqrt() + 1.0)).log1p();
         size.lt(1e9).select(moderate, size.log() + LN_2).copysign(x)
     });
-    "acosh" (x) => map!(ToFloat: x => x.lt(1e9).select((x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).log1p(), x.log() + LN_2));
+    "acosh" (x) =>
+        map!(ToFloat: x => x.lt(1e9).select((x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).log1p(), x.log() + LN_2));
     "atanh" (x) => map!(ToFloat: x => ((x.abs() * 2.0 / (1.0 - x.abs())).log1p() * 0.5).copysign(x));
     "erf" (x) => map!(ToFloat: x => x.erf());
     "hypot" (x, y) => map!(FloatOnly: x, y => {
@@ -56,7 +57,8 @@ operators! { b;
     "ldexp.Tensor" (x, power) => ldexp(x, power);
     "logaddexp" (x, y) => map!(FloatOnly: x, y => log_add_exp(x, y, 1.0));
     "logaddexp2" (x, y) => map!(FloatOnly: x, y => log_add_exp(x, y, LN_2));
-    "xlogy.Tensor" | "xlogy.Scalar_Self" | "xlogy.Scalar_Other" (x, y) => map!(ToFloat: x, y => weighted(x, y, y.log()));
+    "xlogy.Tensor" | "xlogy.Scalar_Self" | "xlogy.Scalar_Other" (x, y) =>
+        map!(ToFloat: x, y => weighted(x, y, y.log()));
     "special_xlog1py" | "special_xlog1py.self_scalar" | "special_xlog1py.other_scalar" (x, y) =>
         map!(ToFloat: x, y => weighted(x, y, y.log1p()));
     "special_entr" (x) => map!(ToFloat: x => x.lt(0.0).select(f64::NEG_INFINITY, x.eq(0.0).select(0.0, -x * x.log())));
@@ -75,7 +77,7 @@ operators! { b;
         | "special_bessel_y1" | "special_modified_bessel_i0" | "special_modified_bessel_i1"
         | "special_modified_bessel_k0" | "special_modified_bessel_k1" | "special_scaled_modified_bessel_k0"
         | "special_scaled_modified_bessel_k1" | "special_spherical_bessel_j0" | "special_airy_ai" (x) => to_float(&[x]);
-    #[Fallible] "mvlgamma" (x) => to_float(&[x]);
+    #[Fallible] "mvlgamma" (x) => TensorMeta::contiguous(to_float(&[x])?.dtype, &x.sizes);
     "polygamma" (_, x) => to_float(&[x]);
     "special_zeta" | "igamma" | "igammac" | "nextafter" | "special_chebyshev_polynomial_t"
         | "special_chebyshev_polynomial_u" | "special_chebyshev_polynomial_v" | "special_chebyshev_polynomial_w"

@@ -15,7 +15,8 @@ operators! { b;
     "addbmm" (bias, x, y) => biased(bias, TensorMeta::contiguous(x.dtype, &product_layout(x, y, 3)?.sizes[1..]));
     "dot" | "vdot" (x, y) => require(x.rank() == 1, "not a vector").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
     "mv" (x, y) => require(x.rank() == 2, "not a matrix").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
-    "addmv" (bias, x, y, beta, alpha) => require(x.rank() == 2, "not a matrix").and(blend(bias, beta, inner(x, y)?, alpha));
+    "addmv" (bias, x, y, beta, alpha) =>
+        require(x.rank() == 2, "not a matrix").and(blend(bias, beta, inner(x, y)?, alpha));
     "addr" (bias, x, y, beta, alpha) => {
         require(x.rank() == 1 && y.rank() == 1, "not vectors")?;
         let (x, dtype) = (x.unsqueeze(1), common_dtype(&[bias, x, y]));
@@ -24,7 +25,8 @@ operators! { b;
     };
     "linalg_cross" (x, y, dim: i64) => {
         let (dim, three) = (x.axis(dim)?, Size::from(3));
-        require(x.rank() == y.rank() && [x, y].iter().all(|v| b.shapes.eq(&v.sizes[dim], &three)), "not vectors of three")?;
+        require(x.rank() == y.rank(), "ranks that differ")?;
+        require([x, y].iter().all(|side| b.shapes.eq(&side.sizes[dim], &three)), "not vectors of three")?;
         let [x0, x1, x2] = [0, 1, 2].map(|at| x.widen().narrow(dim, &at.into(), &Size::ONE));
         let [y0, y1, y2] = [0, 1, 2].map(|at| y.widen().narrow(dim, &at.into(), &Size::ONE));
         b.cat(&[x1 * y2 - x2 * y1, x2 * y0 - x0 * y2, x0 * y1 - x1 * y0], dim).cast(x.dtype)
@@ -52,10 +54,10 @@ operators! { b;
             require(b.shapes.lt(&Size::ZERO, &size) && b.shapes.lt(&Size::ZERO, &x.sizes[dim]), "an input too small")?;
             sizes.push(size);
         }
-        layout::formatted(x.dtype, &sizes, convolution_format(x, weight, transposed))
+        layout::formatted(x.dtype, &sizes, convolution_format(x, weight))
     };
     "convolution_backward" (_, x, weight, _, _, _, _, transposed: bool, _, groups: Size, wanted: [bool; 3]) => {
-        let format = convolution_format(x, weight, transposed);
+        let format = convolution_format(x, weight);
         let outputs = if transposed { weight.size(1) * groups } else { weight.size(0) };
         (
             wanted[0].then(|| layout::formatted(x.dtype, &x.sizes, format)),
@@ -108,9 +110,8 @@ fn blend<'b>(bias: Tensor<'b>, beta: Tensor<'b>, product: Tensor<'b>, alpha: Ten
     Ok((product.scaled(Some(alpha)) + term).cast(bias.dtype))
 }
 
-fn convolution_format(x: Tensor, weight: Tensor, transposed: bool) -> MemoryFormat {
+fn convolution_format(x: Tensor, weight: Tensor) -> MemoryFormat {
     match layout::suggested_format(x.shapes(), &x) {
-        _ if transposed && x.rank() == 5 => MemoryFormat::Contiguous,
         MemoryFormat::Contiguous => layout::suggested_format(x.shapes(), &weight),
         format => format,
     }

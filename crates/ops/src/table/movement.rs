@@ -37,7 +37,7 @@ operators! { b;
         require(counts.len() >= x.rank(), "too few counts")?;
         require_sizes(x, &counts)?;
         let x = x.placed(counts.len() - x.rank(), counts.len());
-        let tiles: Sizes = counts.iter().zip(&x.sizes).flat_map(|(count, size)| [count.clone(), size.clone()]).collect();
+        let tiles: Sizes = counts.iter().zip(&x.sizes).flat_map(|(count, size)| [count, size]).cloned().collect();
         let sizes: Sizes = tiles.chunks(2).map(Size::product).collect();
         (0..x.rank()).rev().fold(x, Tensor::unsqueeze).expand(&tiles).reshape(&sizes)
     };
@@ -96,7 +96,7 @@ operators! { b;
     "constant_pad_nd" (x, pads: Vec<Size>, value) => {
         let (value, mut y) = (value.storable(x.dtype)?, x);
         for (dim, before, after) in padded_dims(x, &pads)? {
-            require(b.shapes.le(&Size::ZERO, &(y.size(dim) + before.minimum(&0.into()) + after.minimum(&0.into()))), "a crop too large")?;
+            require_sizes(x, &[y.size(dim) + before.minimum(&Size::ZERO) + after.minimum(&Size::ZERO)])?;
             y = y.pad(dim, before, after, value);
         }
         let grows = pads.iter().any(|pad| b.shapes.lt(&Size::ZERO, pad));
@@ -104,14 +104,16 @@ operators! { b;
     };
     "reflection_pad1d" | "reflection_pad2d" | "reflection_pad3d" (x, pads: Vec<Size>) => {
         for (dim, before, after) in padded_dims(x, &pads)? {
-            require(b.shapes.lt(before, &x.sizes[dim]) && b.shapes.lt(after, &x.sizes[dim]), "padding too large to reflect")?;
+            require(b.shapes.lt(&before.maximum(after), &x.sizes[dim]), "padding too large to reflect")?;
         }
         extend(x, &pads, reflect)
     };
     "replication_pad1d" | "replication_pad2d" | "replication_pad3d" (x, pads: Vec<Size>) => extend(x, &pads, replicate);
-    "reflection_pad1d_backward" | "reflection_pad2d_backward" | "reflection_pad3d_backward" (grad, x, pads: Vec<Size>) =>
+    "reflection_pad1d_backward" | "reflection_pad2d_backward" | "reflection_pad3d_backward"
+        (grad, x, pads: Vec<Size>) =>
         extend_backward(grad, x, &pads, reflect);
-    "replication_pad1d_backward" | "replication_pad2d_backward" | "replication_pad3d_backward" (grad, x, pads: Vec<Size>) =>
+    "replication_pad1d_backward" | "replication_pad2d_backward" | "replication_pad3d_backward"
+        (grad, x, pads: Vec<Size>) =>
         extend_backward(grad, x, &pads, replicate);
 }
 

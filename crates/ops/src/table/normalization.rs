@@ -11,9 +11,10 @@ type Maybe<'b> = Option<Tensor<'b>>;
 operators! { b;
     "_softmax" (x, dim: i64) => softmax(x, dim, |shifted, total, _| shifted.exp() * (1.0 / total));
     "_log_softmax" (x, dim: i64) => softmax(x, dim, |shifted, total, _| shifted - total.log());
-    "_safe_softmax" (x, dim: i64, dtype: Option<DType>) => softmax(x.cast(dtype.unwrap_or(x.dtype)), dim, |shifted, total, peak| {
-        peak.eq(f64::NEG_INFINITY).select(0.0, shifted.exp() * (1.0 / total))
-    });
+    "_safe_softmax" (x, dim: i64, dtype: Option<DType>) =>
+        softmax(x.cast(dtype.unwrap_or(x.dtype)), dim, |shifted, total, peak| {
+            peak.eq(f64::NEG_INFINITY).select(0.0, shifted.exp() * (1.0 / total))
+        });
     "_softmax_backward_data" (grad, y, dim: i64) => {
         let (dims, dtype, grad, y) = (y.dims(&[dim])?, grad.dtype, grad.widen(), y.widen());
         ((grad - (grad * y).sum(&dims)) * y).cast(dtype)
@@ -28,7 +29,8 @@ operators! { b;
         let scale = (variance + epsilon).rsqrt();
         (((x.widen() - mean) * scale).scaled(weight).shifted(bias).cast(x.dtype), mean.cast(dtype), scale.cast(dtype))
     };
-    "native_layer_norm_backward" (grad, x, shape: Vec<Size>, mean, scale, weight: Maybe, bias: Maybe, wanted: [bool; 3]) => {
+    "native_layer_norm_backward"
+        (grad, x, shape: Vec<Size>, mean, scale, weight: Maybe, bias: Maybe, wanted: [bool; 3]) => {
         let (dims, dtype) = (trailing_dims(x, &shape, [weight, bias])?, parameter_dtype(x, &[weight, bias])?);
         let rows: Dims = (0..x.rank() - dims.len()).collect();
         let (grad, normal) = (grad.widen(), (x.widen() - mean.widen()) * scale.widen());
@@ -43,8 +45,9 @@ operators! { b;
         let (dtype, grouped) = (parameter_dtype(x, &[weight, bias])?, Groups::of(x, &groups)?);
         let (mean, variance) = moments(grouped.split(x), &grouped.dims);
         let scale = (variance + epsilon).rsqrt();
-        let y = ((grouped.split(x) - mean) * scale.scaled(grouped.parameter(weight)?)).shifted(grouped.parameter(bias)?);
-        (in_image_format(y.reshape(&x.sizes), x), mean.cast(dtype).squeeze(&grouped.dims), scale.cast(dtype).squeeze(&grouped.dims))
+        let y = (grouped.split(x) - mean) * scale.scaled(grouped.parameter(weight)?);
+        let [mean, scale] = [mean, scale].map(|statistic| statistic.cast(dtype).squeeze(&grouped.dims));
+        (in_image_format(y.shifted(grouped.parameter(bias)?).reshape(&x.sizes), x), mean, scale)
     };
     "native_group_norm_backward" (grad, x, mean, scale, weight: Maybe, _, _, _, groups: Size, wanted: [bool; 3]) => {
         let (dtype, grouped) = (parameter_dtype(x, &[weight])?, Groups::of(x, &groups)?);

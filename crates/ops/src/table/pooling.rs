@@ -22,16 +22,20 @@ operators! { b;
     "max_pool2d_with_indices_backward" (grad, x, _, _, _, _, _, positions) => unpool(grad, x, positions, 2);
     "max_pool3d_with_indices_backward" (grad, x, _, _, _, _, _, positions) => unpool(grad, x, positions, 3);
 
-    "avg_pool2d" (x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
+    "avg_pool2d"
+        (x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
         let windows = windows(x, 2, [&kernel, &stride, &padding, &[1]], ceil)?;
         average(x, &windows, divisors(x, &windows, count_padding, divisor)?)
     };
-    "avg_pool3d" (x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
+    "avg_pool3d"
+        (x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
         let windows = windows(x, 3, [&kernel, &stride, &padding, &[1]], ceil)?;
-        require(windows.iter().all(|window| b.shapes.le(&window.kernel.into(), &x.sizes[window.dim])), "an input too small")?;
+        let fits = |window: &Window| b.shapes.le(&window.kernel.into(), &x.sizes[window.dim]);
+        require(windows.iter().all(fits), "an input too small")?;
         average(x, &windows, divisors(x, &windows, count_padding, divisor)?).0
     };
-    "avg_pool2d_backward" (grad, x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>) => {
+    "avg_pool2d_backward" (grad, x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>)
+    => {
         let windows = windows(x, 2, [&kernel, &stride, &padding, &[1]], ceil)?;
         average_backward(grad.widen() / divisors(x, &windows, count_padding, divisor)?, x, &windows)
     };
@@ -44,8 +48,9 @@ operators! { b;
     "adaptive_max_pool3d_backward" (grad, x, positions) => unpool(grad, x, positions, 3)?.0;
     "_adaptive_avg_pool2d_backward" (_, x) => layout::suggested(b.shapes, &x, &x.sizes);
     "avg_pool3d_backward" | "_adaptive_avg_pool3d_backward" (_, x) => TensorMeta::contiguous(x.dtype, &x.sizes);
-    #[Fallible] "max_unpool2d" | "max_unpool3d" (x, _, sizes: Vec<Size>) =>
-        first_spatial_dim(x, sizes.len()).map(|_| pooled_layout(x, &sizes));
+    #[Fallible] "max_unpool2d" (x, _, sizes: [Size; 2]) => first_spatial_dim(x, 2).map(|_| pooled_layout(x, &sizes));
+    #[Fallible] "max_unpool3d" (x, _, sizes: [Size; 3]) =>
+        first_spatial_dim(x, 3).map(|_| pooled_layout(x.contiguous(), &sizes));
 
     "im2col" (x, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
         let windows = slide(x, 2, [&kernel, &stride, &padding, &dilation], false)?;
@@ -58,7 +63,8 @@ operators! { b;
     "col2im" (columns, sizes: [Size; 2], kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
         let (channels, area) = (columns.axis(-2)?, kernel.iter().product::<i64>().into());
         let depth = columns.sizes[channels].floor_div(&area);
-        let image = fresh(b, &[&columns.sizes[..channels], std::slice::from_ref(&depth), &sizes].concat(), Some(columns.dtype))?;
+        let sizes = [&columns.sizes[..channels], std::slice::from_ref(&depth), &sizes].concat();
+        let image = fresh(b, &sizes, Some(columns.dtype))?;
         let windows = slide(b.zeros(image.clone()), 2, [&kernel, &stride, &padding, &dilation], false)?;
         let expected = [depth * area, &windows[0].count * &windows[1].count];
         columns.has_sizes(&[&columns.sizes[..channels], &expected].concat()).map(|()| image)

@@ -16,7 +16,8 @@ operators! { b;
         total(x.widen().is_nan().select(0, x), Reduce::Sum, &dims, keep, dtype);
     "prod" (x, dtype: Wanted) => total(x, Reduce::Prod, &[], false, dtype);
     "prod.dim_int" (x, dims: Vec<i64>, keep: bool, dtype: Wanted) => total(x, Reduce::Prod, &dims, keep, dtype);
-    "count_nonzero" | "count_nonzero.dim_IntList" (x, dims: Vec<i64>) => total(x.truth(), Reduce::Sum, &dims, false, None);
+    "count_nonzero" | "count_nonzero.dim_IntList" (x, dims: Vec<i64>) =>
+        total(x.truth(), Reduce::Sum, &dims, false, None);
     "trace" (x) => {
         require(x.rank() == 2, "not a matrix")?;
         total(super::views::diagonal(x, 0, 0, 1)?, Reduce::Sum, &[], false, None)
@@ -37,18 +38,23 @@ operators! { b;
     "amin" (x, dims: Vec<i64>, keep: bool) => extreme(x, Reduce::Min, &dims, keep);
     "argmax" (x, dims: Vec<i64>, keep: bool) => extreme(x, Reduce::ArgMax, &dims, keep);
     "argmin" (x, dims: Vec<i64>, keep: bool) => extreme(x, Reduce::ArgMin, &dims, keep);
-    "aminmax" (x, dims: Vec<i64>, keep: bool) => (extreme(x, Reduce::Min, &dims, keep), extreme(x, Reduce::Max, &dims, keep));
-    "max.dim" (x, dims: Vec<i64>, keep: bool) => (extreme(x, Reduce::Max, &dims, keep), extreme(x, Reduce::ArgMax, &dims, keep));
-    "min.dim" (x, dims: Vec<i64>, keep: bool) => (extreme(x, Reduce::Min, &dims, keep), extreme(x, Reduce::ArgMin, &dims, keep));
+    "aminmax" (x, dims: Vec<i64>, keep: bool) =>
+        (extreme(x, Reduce::Min, &dims, keep), extreme(x, Reduce::Max, &dims, keep));
+    "max.dim" (x, dims: Vec<i64>, keep: bool) =>
+        (extreme(x, Reduce::Max, &dims, keep), extreme(x, Reduce::ArgMax, &dims, keep));
+    "min.dim" (x, dims: Vec<i64>, keep: bool) =>
+        (extreme(x, Reduce::Min, &dims, keep), extreme(x, Reduce::ArgMin, &dims, keep));
     "any" | "any.dim" | "any.dims" | "_is_any_true" (x, dims: Option<Vec<i64>>, keep: Option<bool>) =>
         quantify(x, Reduce::Max, dims, keep == Some(true));
     "all" | "all.dim" | "all.dims" | "_is_all_true" (x, dims: Option<Vec<i64>>, keep: Option<bool>) =>
         quantify(x, Reduce::Min, dims, keep == Some(true));
 
-    "var.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) => spread(x, &dims, correction, keep, |v| v)?.0;
+    "var.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) =>
+        spread(x, &dims, correction, keep, |v| v)?.0;
     "std.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) =>
         spread(x, &dims, correction, keep, Tensor::sqrt)?.0;
-    "var_mean.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) => spread(x, &dims, correction, keep, |v| v);
+    "var_mean.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) =>
+        spread(x, &dims, correction, keep, |v| v);
     "std_mean.correction" (x, dims: Vec<i64>, correction: Option<Tensor>, keep: bool) =>
         spread(x, &dims, correction, keep, Tensor::sqrt);
 
@@ -81,14 +87,16 @@ operators! { b;
         quantify(matches, Reduce::Max, Some(vec![-1]), false)? ^ i64::from(invert)
     };
 
-    "cumsum" | "cumprod" (x, dim: i64, dtype: Wanted) => x.dim(dim).map(|_| TensorMeta::contiguous(total_dtype(x, dtype), &x.sizes));
+    "cumsum" | "cumprod" (x, dim: i64, dtype: Wanted) =>
+        x.dim(dim).map(|_| TensorMeta::contiguous(total_dtype(x, dtype), &x.sizes));
     "logcumsumexp" (x, dim: i64) => x.dim(dim).map(|_| TensorMeta::contiguous(x.dtype, &x.sizes));
     "cummax" | "cummin" (x, dim: i64) => x.dim(dim).map(|_| with_positions(TensorMeta::contiguous(x.dtype, &x.sizes)));
     "sort" | "sort.stable" (x) => with_positions(layout::preserved(b.shapes, &x));
     "topk" (x, count: Size, dim: i64) => {
         let dim = x.dim(dim)?;
         require(b.shapes.le(&Size::ZERO, &count) && b.shapes.le(&count, &x.size(dim)), "a count out of range")?;
-        with_positions(TensorMeta::contiguous(x.dtype, &if x.rank() == 0 { x.sizes.clone() } else { x.sizes_with(dim, count) }))
+        let sizes = if x.rank() == 0 { x.sizes.clone() } else { x.sizes_with(dim, count) };
+        with_positions(TensorMeta::contiguous(x.dtype, &sizes))
     };
     "median" | "nanmedian" (x) => TensorMeta::contiguous(x.dtype, &[]);
     "median.dim" | "nanmedian.dim" | "mode" (x, dim: i64, keep: bool) => order_statistic(x, &Size::ONE, dim, keep);
@@ -138,7 +146,7 @@ fn quantify(x: Tensor, op: Reduce, dims: Option<Vec<i64>>, keep: bool) -> Result
     Ok(answer.cast(if x.dtype == DType::U8 { DType::U8 } else { DType::Bool }).keeping(&dims, keep))
 }
 
-/// `finish` of the variance, and the mean. Squares are formed in `F64`, where those of `F32`s cannot overflow or vanish.
+/// `finish` of the variance, and the mean. In `F64`, the squares of `F32`s cannot overflow or vanish.
 fn spread<'b>(
     x: Tensor<'b>,
     dims: &[i64],

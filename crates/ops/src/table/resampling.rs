@@ -10,10 +10,12 @@ use crate::{Result, layout, require};
 type Factor = Option<f64>;
 
 operators! { b;
-    "upsample_nearest1d" | "upsample_nearest2d" | "upsample_nearest3d" (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) =>
+    "upsample_nearest1d" | "upsample_nearest2d" | "upsample_nearest3d"
+        (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) =>
         resample(x, &sizes, [d, h, w], Method::Nearest { centred: false });
     "_upsample_nearest_exact1d" | "_upsample_nearest_exact2d" | "_upsample_nearest_exact3d"
-        (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) => resample(x, &sizes, [d, h, w], Method::Nearest { centred: true });
+        (x, sizes: Vec<Size>, d: Factor, h: Factor, w: Factor) =>
+        resample(x, &sizes, [d, h, w], Method::Nearest { centred: true });
     "upsample_linear1d" | "upsample_bilinear2d" | "upsample_trilinear3d"
         (x, sizes: Vec<Size>, aligned: bool, d: Factor, h: Factor, w: Factor) =>
         resample(x, &sizes, [d, h, w], Method::Linear { aligned });
