@@ -8,7 +8,7 @@ from firesteel import _core
 _logger = logging.getLogger("firesteel")
 
 
-def emit(name: str, message: str) -> None:
+def emit(name: str, message: str, compile_id: int = 0) -> None:
     _logger.getChild(name).debug("\n".join(f"[{name}] {line}" for line in message.splitlines()))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel import _core
@@ -20,10 +20,10 @@ def _require(kind: str, value: object, valid: Collection[str]) -> None:
 @dataclass(frozen=True)
 class Settings:
     backend: str
-    fullgraph: bool
-    dynamic: bool | None
-    mode: str
-    options: Mapping[str, Any]
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    mode: str = "default"
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _require("backend", self.backend, BACKENDS)

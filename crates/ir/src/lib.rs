@@ -5,6 +5,7 @@
 
 mod dtype;
 mod error;
+pub mod events;
 mod graph;
 pub mod kernel;
 mod listing;

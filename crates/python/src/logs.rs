@@ -2,6 +2,7 @@
 
 use std::sync::{PoisonError, RwLock};
 
+use firesteel_ir::events::CompileId;
 use log::{LevelFilter, Log, Metadata, Record};
 use pyo3::prelude::*;
 
@@ -17,7 +18,7 @@ impl Log for Forwarder {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            let entry = (record.target(), record.args().to_string());
+            let entry = (record.target(), record.args().to_string(), CompileId::current().0);
             Python::attach(|py| {
                 if let Err(error) = py.import("firesteel._logs").and_then(|logs| logs.call_method1("emit", entry)) {
                     error.write_unraisable(py, None);

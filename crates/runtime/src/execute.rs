@@ -1,14 +1,13 @@
 //! The executor: one pass over a Program's steps.
 
 use std::ptr::null_mut;
-use std::time::Instant;
 
 use cranelift_entity::EntityRef;
 use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
 use crate::program::{Action, Home, Program, Step};
-use crate::{Binding, Host, Layout, Operand};
+use crate::{Binding, Host, Layout, Operand, Watcher};
 
 /// An input of a run.
 pub enum Source<T> {
@@ -54,6 +53,7 @@ impl Program {
         host: &H,
         binding: &Binding,
         inputs: impl IntoIterator<Item = Source<H::Tensor>>,
+        mut watcher: Option<&mut dyn Watcher>,
     ) -> Result<SmallVec<[H::Tensor; 4]>, Halt<H::Error>> {
         let arena = (binding.arena_bytes > 0).then(|| host.arena(binding.arena_bytes)).transpose()?;
         let mut run = Run {
@@ -75,16 +75,12 @@ impl Program {
                 }
             }
         }
-        let is_timed = log::log_enabled!(target: "benchmarking", log::Level::Debug);
-        let mut times = Vec::new();
-        for step in &self.steps {
-            let start = is_timed.then(Instant::now);
+        for (index, step) in self.steps.iter().enumerate() {
+            watcher.iter_mut().for_each(|watcher| watcher.begin(index));
             // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
-            unsafe { run.step(step) }?;
-            times.extend(start.map(|start| start.elapsed()));
-        }
-        for (index, (step, time)) in self.steps.iter().zip(times).enumerate() {
-            log::debug!(target: "benchmarking", "{:10.1} us  step {index}  {}", time.as_secs_f64() * 1e6, run.label(step));
+            let outcome = unsafe { run.step(step) };
+            watcher.iter_mut().for_each(|watcher| watcher.end());
+            outcome?;
         }
         self.outputs.iter().map(|buffer| run.output(*buffer)).collect()
     }
@@ -125,7 +121,7 @@ impl<H: Host> Run<'_, H> {
         }
         let (symbols, threads) = (&self.binding.symbols[..], self.host.threads());
         match &step.action {
-            Action::Kernel { code, arguments } => {
+            Action::Kernel { code, arguments, .. } => {
                 let starts = arguments.iter().map(|(buffer, start)| (self.data[buffer.index()], start.eval(symbols)));
                 let arguments: PerBuffer<_> =
                     starts.map(|(data, start)| data.wrapping_offset(start as isize)).collect();
@@ -156,17 +152,5 @@ impl<H: Host> Run<'_, H> {
         }
         step.dying.iter().for_each(|buffer| self.owners[buffer.index()] = None);
         Ok(())
-    }
-
-    fn label(&self, step: &Step) -> String {
-        let name = match &step.action {
-            Action::Kernel { .. } => "kernel".into(),
-            Action::Routine { name, .. } => format!("routine {name}"),
-            Action::Call { op, .. } => op.name.to_string(),
-        };
-        let describe =
-            |buffer: Buffer| format!("{}{:?}", self.program.buffers[buffer].dtype, self.layout(buffer).sizes);
-        let buffers: Vec<_> = step.action.buffers().into_iter().map(describe).collect();
-        format!("{name} {}  {}:{}", buffers.join(" "), step.origin.file, step.origin.line)
     }
 }

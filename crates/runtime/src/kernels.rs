@@ -7,19 +7,22 @@ use firesteel_ir::Fault;
 use firesteel_ir::kernel::Kernel;
 use rustc_hash::FxHashMap;
 
-type Cache = FxHashMap<Kernel, Arc<Code>>;
+use crate::describe::kernel_name;
+
+type Named = (Arc<Code>, Arc<str>);
+type Cache = FxHashMap<Kernel, Named>;
 
 fn cache() -> MutexGuard<'static, Cache> {
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
     CACHE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The kernel's code, and whether it had to be generated.
-pub fn code_for(kernel: &Kernel, hints: &[i64]) -> Result<(Arc<Code>, bool), Fault> {
+/// The kernel's code and name, and whether the code had to be generated.
+pub fn code_for(kernel: &Kernel, hints: &[i64]) -> Result<(Named, bool), Fault> {
     if let Some(code) = cache().get(kernel) {
         return Ok((code.clone(), false));
     }
-    let code = Arc::new(firesteel_cpu::compile(kernel, hints, Target::detect())?);
+    let code: Named = (Arc::new(firesteel_cpu::compile(kernel, hints, Target::detect())?), kernel_name(kernel).into());
     cache().insert(kernel.clone(), code.clone());
     Ok((code, true))
 }

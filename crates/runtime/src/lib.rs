@@ -3,12 +3,14 @@
 //! A [`Program`] is a Schedule with its kernels compiled. Bound to symbol values, it gains a memory plan, and then runs
 //! on any [`Host`].
 
+mod describe;
 mod execute;
 mod host;
 mod kernels;
 mod memory;
 mod program;
 
+pub use describe::Watcher;
 pub use execute::{Halt, Source};
 pub use host::{Host, Layout, Operand, span};
 pub use kernels::forget_kernels;

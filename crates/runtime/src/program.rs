@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use firesteel_cpu::Code;
+use firesteel_ir::events::Phase;
 use firesteel_ir::schedule::{Buffer, Schedule, Window, Work};
 use firesteel_ir::{Arg, Condition, Fault, Foreign, Origin, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
@@ -47,6 +48,7 @@ pub(crate) enum Action {
     /// Each argument starts this many bytes into its buffer.
     Kernel {
         code: Arc<Code>,
+        name: Arc<str>,
         arguments: Vec<(Buffer, Size)>,
     },
     Routine {
@@ -83,6 +85,7 @@ fn windows(args: &[Arg<Window>]) -> Vec<Window> {
 impl Program {
     /// With `use_routines`, matrix work goes to our own routines where they claim it. Other calls go to the host.
     pub fn new(schedule: Schedule, use_routines: bool) -> Result<Self, Fault> {
+        let _phase = Phase::begin("emit", "emit", schedule.steps.len());
         let Schedule { shapes, buffers, inputs, outputs, steps } = schedule;
         let (homes, conditions, last_binding) = Default::default();
         let mut program =
@@ -91,11 +94,11 @@ impl Program {
         for step in steps {
             let action = match step.work {
                 Work::Kernel { kernel, arguments } => {
-                    let (code, is_new) = code_for(&kernel, shapes.hints())?;
+                    let ((code, name), is_new) = code_for(&kernel, shapes.hints())?;
                     program.new_kernels += usize::from(is_new);
                     let in_bytes =
                         |(buffer, start)| (buffer, Size::from(program.buffers[buffer].dtype.bytes() as i64) * &start);
-                    Action::Kernel { code, arguments: arguments.into_iter().map(in_bytes).collect() }
+                    Action::Kernel { code, name, arguments: arguments.into_iter().map(in_bytes).collect() }
                 }
                 Work::Call { op, args, results } => {
                     let routine = use_routines.then(|| program.routine(&op, &args, &results, &shapes)).flatten();

@@ -81,7 +81,7 @@ fn a_chain_shares_one_kernel_and_two_buffers_at_any_length() {
     for length in [16, 1024, 32] {
         let input = Source::Tensor((0..length).map(|i| Cell::new(i as f32)).collect());
         // SAFETY: the input is as long as the symbol says.
-        let outputs = unsafe { program.run(&host, &program.bind(&[length]), [input]) }.unwrap();
+        let outputs = unsafe { program.run(&host, &program.bind(&[length]), [input], None) }.unwrap();
         assert!(outputs[0].iter().map(Cell::get).eq((0..length).map(|i| i as f32 * 1024.0)));
         assert_eq!(host.arena_bytes.get(), 2 * 4 * length as usize);
     }

@@ -2,12 +2,15 @@
 
 mod arguments;
 mod recycle;
+mod watch;
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use arguments::{dtype_from_object, dtype_object, memory_format_object, operator};
 use firesteel_capture::counters;
 use firesteel_capture::trace::Objects;
+use firesteel_ir::events::CompileId;
 use firesteel_ir::machine::Threads;
 use firesteel_ir::schedule::{Buffer, Schedule};
 use firesteel_ir::{Arg, Condition, DType, Fault};
@@ -20,6 +23,7 @@ use smallvec::SmallVec;
 
 use self::arguments::Operator;
 use self::recycle::Recycler;
+use self::watch::Watch;
 use crate::private::shim::{self, Pool, Tensor, TensorRef};
 
 /// A Program, with the operators that it calls.
@@ -27,6 +31,8 @@ pub struct Compiled {
     program: Program,
     operators: Vec<Operator>,
     results: Mutex<Recycler>,
+    id: CompileId,
+    logged_runs: AtomicU64,
 }
 
 impl Compiled {
@@ -36,7 +42,7 @@ impl Compiled {
         let operators: Vec<_> = operators.collect::<PyResult<_>>().map_err(|error| Fault(error.to_string()))?;
         counters::KERNELS.add(program.new_kernels());
         counters::ATEN_STEPS.add(operators.len());
-        Ok(Compiled { program, operators, results: Mutex::default() })
+        Ok(Compiled { program, operators, results: Mutex::default(), id: CompileId::current(), logged_runs: 0.into() })
     }
 
     /// What the symbols of a run must satisfy.
@@ -59,9 +65,14 @@ impl Compiled {
     ) -> PyResult<Objects<'py>> {
         let inputs: SmallVec<[_; 8]> = inputs.into_iter().map(|input| held(&input)).collect::<PyResult<_>>()?;
         let binding = self.program.bind(symbols);
+        let mut watch = Watch::new(&self.program, || self.logged_runs.fetch_add(1, Relaxed));
         // SAFETY: the caller vouches for the layouts, and `held` for the memory behind them.
-        let run = || unsafe { self.program.run(self, &binding, inputs) };
+        let run = || unsafe { self.program.run(self, &binding, inputs, watch.as_mut().map(|watch| watch as _)) };
         let outputs = if binding.is_long() { py.detach(run) } else { run() };
+        if let Some(watch) = watch {
+            let _scope = self.id.enter();
+            watch.log(&binding);
+        }
         let outputs = outputs.map_err(|halt| match halt {
             Halt::Check => PyRuntimeError::new_err("an index is out of range, or an integer divisor is zero"),
             Halt::Host(error) => error,

@@ -17,3 +17,8 @@ pub fn keywords(overload: &Bound<'_, PyAny>) -> PyResult<Vec<Option<Py<PyAny>>>>
     };
     overload.getattr("_schema")?.getattr("arguments")?.try_iter()?.map(keyword).collect()
 }
+
+/// A context manager that the profiler shows as an operator of this name.
+pub fn profiler_range<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("torch._C._profiler")?.call_method1("_RecordFunctionFast", (name,))
+}

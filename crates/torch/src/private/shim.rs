@@ -58,6 +58,7 @@ entry_points! {
     default_dtype = "_ZN3c1031get_default_dtype_as_scalartypeEv": fn() -> i8;
     dispatch_modes = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv": fn() -> i64;
     function_modes = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv": fn() -> i64;
+    profiler_enabled = "_ZN5torch8profiler4impl15profilerEnabledEv": fn() -> bool;
     autocast_dtype = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE": fn(i8) -> i8;
 }
 
@@ -403,6 +404,11 @@ pub fn modes() -> Modes {
             autocast: if autocast { dtype_of((call.autocast_dtype)(CPU as i8).into()) } else { None },
         }
     }
+}
+
+pub fn is_profiling() -> bool {
+    // SAFETY: it only reads the profiler's state.
+    unsafe { (torch().call.profiler_enabled)() }
 }
 
 pub fn set_grad_mode(enabled: bool) {

@@ -1,0 +1,65 @@
+//! Shows a run's steps to `torch.profiler` and to the `benchmarking` log.
+
+use std::time::{Duration, Instant};
+
+use firesteel_runtime::{Binding, Program, Watcher};
+use pyo3::prelude::*;
+
+use crate::private::operators::profiler_range;
+use crate::private::shim;
+
+/// After these, only runs whose number is a power of two are timed, so that the log stays short.
+const RUNS_ALWAYS_TIMED: u64 = 32;
+
+pub struct Watch<'a> {
+    program: &'a Program,
+    is_profiled: bool,
+    range: Option<Py<PyAny>>,
+    start: Instant,
+    times: Option<Vec<Duration>>,
+}
+
+impl<'a> Watch<'a> {
+    /// `None` where nobody is looking. `count_run` gives the number of this run.
+    pub fn new(program: &'a Program, count_run: impl FnOnce() -> u64) -> Option<Self> {
+        let is_logged = log::log_enabled!(target: "benchmarking", log::Level::Debug);
+        let times = is_logged.then(count_run).filter(|run| *run < RUNS_ALWAYS_TIMED || run.is_power_of_two());
+        let (times, is_profiled) = (times.map(|_| Vec::new()), shim::is_profiling());
+        (is_profiled || times.is_some()).then(|| Watch {
+            program,
+            is_profiled,
+            range: None,
+            start: Instant::now(),
+            times,
+        })
+    }
+
+    pub fn log(self, binding: &Binding) {
+        let Some(times) = self.times else { return };
+        let line = |(time, step): (&Duration, String)| format!("{:10.1} us  {step}\n", time.as_secs_f64() * 1e6);
+        let lines: String = times.iter().zip(self.program.step_lines(binding)).map(line).collect();
+        log::debug!(target: "benchmarking", "{lines}");
+    }
+}
+
+impl Watcher for Watch<'_> {
+    fn begin(&mut self, step: usize) {
+        // ATen's operators show themselves.
+        let name =
+            self.is_profiled.then(|| self.program.step_name(step)).filter(|name| name.starts_with("firesteel::"));
+        self.range = name.and_then(|name| {
+            Python::attach(|py| {
+                let range = profiler_range(py, &name).ok()?;
+                range.call_method0("__enter__").ok().map(|_| range.unbind())
+            })
+        });
+        self.start = Instant::now();
+    }
+
+    fn end(&mut self) {
+        self.times.iter_mut().for_each(|times| times.push(self.start.elapsed()));
+        if let Some(range) = self.range.take() {
+            Python::attach(|py| drop(range.into_bound(py).call_method1("__exit__", (py.None(), py.None(), py.None()))));
+        }
+    }
+}
