@@ -55,7 +55,9 @@ def main():
     for index in sorted({*range(0, steps, 10), steps - 1}):
         print(f"{index + 1:4}{eager[index]:8.4f}{ours[index]:10.4f}")
     worst = max(abs(a - b) / a for a, b in zip(eager, ours))
-    print(f"largest difference {worst:.4%}; eager took {eager_seconds:.1f} s, compiled {our_seconds:.1f} s with its wait")
+    print(
+        f"largest difference {worst:.4%}; eager took {eager_seconds:.1f} s, compiled {our_seconds:.1f} s with its wait"
+    )
     print(firesteel.counters())
     return 0 if worst < 0.01 and not firesteel.counters()["fallbacks"] else 1
 
