@@ -219,7 +219,7 @@ impl Evaluator<'_> {
                     set(result, Accumulator::sum)
                 }
                 Fold::Reduce { result, .. } => set(result, |lane| lane.value),
-                Fold::Position { result, .. } => set(result, |lane| Element(lane.position.unwrap_or(0))),
+                Fold::Position { result, .. } => set(result, |lane| Element(lane.position)),
                 Fold::MaxAndSumExp { max, sum, .. } => {
                     set(max, |lane| lane.value);
                     set(sum, Accumulator::sum_of_exponentials);
@@ -234,7 +234,7 @@ impl Evaluator<'_> {
 struct Accumulator {
     dtype: DType,
     value: Element,
-    position: Option<i64>,
+    position: i64,
     sum: f64,
     /// What rounding has taken from `sum`.
     lost: f64,
@@ -247,7 +247,7 @@ impl Accumulator {
             Fold::Reduce { op, value, .. } | Fold::Position { op, value, .. } => (op, kernel.vars[value]),
             Fold::MaxAndSumExp { value, .. } => (Reduce::Max, kernel.vars[value]),
         };
-        Self { dtype, value: Element::identity(op, dtype), position: None, sum: 0.0, lost: 0.0, is_empty: true }
+        Self { dtype, value: Element::identity(op, dtype), position: i64::MAX, sum: 0.0, lost: 0.0, is_empty: true }
     }
 
     fn add(&mut self, fold: &Fold, get: impl Fn(Var) -> Element) {
@@ -263,9 +263,8 @@ impl Accumulator {
                     let further = if op == Reduce::ArgMax { holds(Binary::Lt, b, a) } else { holds(Binary::Lt, a, b) };
                     further || (holds(Binary::Ne, a, a) && holds(Binary::Eq, b, b))
                 };
-                let is_earlier = self.position.is_none_or(|best| position < best);
-                if beats(value, self.value) || (is_earlier && !beats(self.value, value)) {
-                    (self.value, self.position) = (value, Some(position));
+                if beats(value, self.value) || (position < self.position && !beats(self.value, value)) {
+                    (self.value, self.position) = (value, position);
                 }
             }
             Fold::MaxAndSumExp { value, .. } => {

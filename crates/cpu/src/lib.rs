@@ -1,33 +1,85 @@
-//! Runs [`Kernel`]s on the CPU.
+//! Runs [`Kernel`]s on the CPU, as machine code that is emitted directly or with a portable evaluator.
+//!
+//! [`nest`] splits long loops, [`plan`] chooses vector axes, [`lower`] writes the [`vector`] IR with the help of
+//! [`math`], [`x86`] encodes it, and [`launch`] runs the result on threads. [`evaluate`] defines the right answers.
+#![allow(rustdoc::private_intra_doc_links)]
 
 mod element;
 mod evaluate;
+mod launch;
+mod lower;
+mod math;
+mod nest;
+mod plan;
+mod target;
+mod vector;
 mod walk;
+mod x86;
 
-use firesteel_ir::Fault;
-use firesteel_ir::kernel::Kernel;
+use std::sync::OnceLock;
+
+use firesteel_ir::kernel::{Kernel, Loop};
 use firesteel_ir::machine::Threads;
-
-/// An instruction set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
-    /// The evaluator, which runs anywhere.
-    Portable,
-}
-
-impl Target {
-    /// The best that this processor runs.
-    pub fn detect() -> Self {
-        Self::Portable
-    }
-}
+use firesteel_ir::{Fault, Size};
+use launch::Pipeline;
+use nest::Stages;
+use plan::{Plan, typical};
+pub use target::Target;
+use walk::points;
 
 /// A compiled kernel.
-pub struct Code(Kernel);
+pub struct Code {
+    pipeline: Pipeline,
+    for_threads: Option<Box<ForThreads>>,
+}
+
+/// A form in which threads share the loops as well as the grid. Few launches need it, so the first of them compiles it.
+struct ForThreads {
+    kernel: Kernel,
+    target: Target,
+    pipeline: OnceLock<Option<Pipeline>>,
+}
 
 /// `hints` are typical values of the symbols. They guide choices of speed, and the code is right for all values.
-pub fn compile(kernel: &Kernel, _hints: &[i64], _target: Target) -> Result<Code, Fault> {
-    Ok(Code(kernel.clone()))
+pub fn compile(kernel: &Kernel, hints: &[i64], target: Target) -> Result<Code, Fault> {
+    if !target.is_supported() {
+        return Err(Fault(format!("this processor does not run {}", target.name())));
+    }
+    let whole = Stages::whole(kernel);
+    let can_split = target != Target::Portable && walk::loops(&kernel.body).next().is_some();
+    let in_bands =
+        can_split.then(|| split_into_bands(kernel, &Plan::new(&whole.nests[0], hints, target), hints)).flatten();
+    let for_threads = (can_split && in_bands.is_none())
+        .then(|| Box::new(ForThreads { kernel: kernel.clone(), target, pipeline: OnceLock::new() }));
+    Ok(Code { pipeline: Pipeline::new(in_bands.unwrap_or(whole), hints, target)?, for_threads })
+}
+
+/// A loop that runs down wide columns would take a few cache lines from each row, so it takes a band of rows at a time.
+fn split_into_bands(kernel: &Kernel, plan: &Plan, hints: &[i64]) -> Option<Stages> {
+    const BAND: i64 = 32;
+    const CACHED_ELEMENTS: i64 = 1 << 17;
+    let width = typical(&kernel.axes[plan.vector_axis(&kernel.grid)?], hints);
+    Stages::split(kernel, |inner: &Loop| {
+        let axis = *inner.axes.last()?;
+        let is_large = typical(&points(kernel, &inner.axes), hints).saturating_mul(width) > CACHED_ELEMENTS;
+        (width > 64 && is_large && typical(&kernel.axes[axis], hints) > 2 * BAND).then(|| (axis, BAND.into()))
+    })
+}
+
+fn split_for_threads(kernel: &Kernel, hints: &[i64]) -> Option<Stages> {
+    const PARTS: i64 = 64;
+    Stages::split(kernel, |inner: &Loop| {
+        let extent = |axis| typical(&kernel.axes[axis], hints);
+        let axis = inner
+            .axes
+            .iter()
+            .copied()
+            .reduce(|outer, next| if extent(outer) >= extent(next).min(PARTS) { outer } else { next })?;
+        // Parts of an axis that may be the vector axis hold whole steps.
+        let unit = if Some(&axis) == inner.axes.last() { 64 } else { 1 };
+        let length = (kernel.axes[axis].floor_div(&(PARTS * unit).into()) * unit).maximum(&Size::Const(unit));
+        (typical(&points(kernel, &inner.axes), hints) >= 512).then_some((axis, length))
+    })
 }
 
 impl Code {
@@ -35,9 +87,13 @@ impl Code {
     ///
     /// # Safety
     /// `arguments` point to the kernel's argument arrays, in order, and every address that the kernel uses is in range.
-    pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], _threads: &dyn Threads) -> bool {
-        let ranges: Vec<_> = self.0.grid.iter().map(|&axis| 0..self.0.axes[axis].eval(symbols)).collect();
+    pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], threads: &dyn Threads) -> bool {
+        let for_threads = self.for_threads.as_ref().filter(|_| self.pipeline.wastes_threads(symbols, threads));
+        let pipeline = for_threads.and_then(|form| {
+            let compile = || Pipeline::new(split_for_threads(&form.kernel, symbols)?, symbols, form.target).ok();
+            form.pipeline.get_or_init(compile).as_ref()
+        });
         // SAFETY: the caller's promise.
-        unsafe { evaluate::evaluate(&self.0, arguments, symbols, &ranges) }
+        unsafe { pipeline.unwrap_or(&self.pipeline).run(arguments, symbols, threads) }
     }
 }

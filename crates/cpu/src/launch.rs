@@ -1,0 +1,237 @@
+//! Runs compiled nests: evaluates their sizes, lends them memory, and shares their grids among threads.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::LocalKey;
+
+use firesteel_ir::kernel::{Axis, Kernel};
+use firesteel_ir::machine::Threads;
+use firesteel_ir::{Fault, Size};
+use memmap2::{Mmap, MmapMut};
+use smallvec::SmallVec;
+
+use crate::evaluate::evaluate;
+use crate::lower::lower;
+use crate::nest::{Nest, Stages};
+use crate::plan::{Plan, typical};
+use crate::walk::{points, work};
+use crate::{Target, x86};
+
+/// The least work, in the units of [`work`], that is worth waking a thread for: a few microseconds.
+const TASK_WORK: i64 = 300_000;
+/// Threads share a vector axis in multiples of this, so that steps stay whole and no cache line has two writers.
+const VECTOR_GRAIN: i64 = 64;
+/// The most memory that a thread keeps from one launch to the next, for each of its two uses.
+const KEPT_BYTES: usize = 32 << 20;
+
+/// Stages that run one after another.
+pub struct Pipeline {
+    stages: Vec<Stage>,
+    temporaries: Vec<Size>,
+}
+
+struct Stage {
+    grid: Vec<Dimension>,
+    work: Size,
+    body: Body,
+}
+
+struct Dimension {
+    extent: Size,
+    /// The multiple in which threads may share it.
+    grain: Option<i64>,
+}
+
+enum Body {
+    Evaluated(Box<Kernel>),
+    /// See [`crate::lower::Lowered`].
+    Emitted {
+        pages: Mmap,
+        sizes: Vec<Size>,
+        scratch_bytes: Size,
+    },
+}
+
+type Ranges = SmallVec<[Range<i64>; 6]>;
+
+impl Pipeline {
+    pub fn new(stages: Stages, hints: &[i64], target: Target) -> Result<Self, Fault> {
+        let compiled = stages.nests.into_iter().map(|nest| Stage::new(nest, hints, target));
+        Ok(Self { stages: compiled.collect::<Result<_, _>>()?, temporaries: stages.temporaries })
+    }
+
+    /// Whether there is work for more threads than the grid can keep busy.
+    #[inline]
+    pub fn wastes_threads(&self, symbols: &[i64], threads: &dyn Threads) -> bool {
+        let [stage] = &self.stages[..] else { return false };
+        let tasks = stage.tasks(symbols, threads) as i64;
+        tasks > 1 && {
+            let shares = |side: &Dimension| side.grain.map_or(1, |grain| (side.extent.eval(symbols) / grain).max(1));
+            let shares = stage.grid.iter().map(shares).fold(1, i64::saturating_mul);
+            shares < 4 * tasks && shares % tasks != 0
+        }
+    }
+
+    /// # Safety
+    /// As for [`crate::Code::run`].
+    #[inline]
+    pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], threads: &dyn Threads) -> bool {
+        let run = |arguments: &[*mut u8]| {
+            // SAFETY: the caller's promise, and the temporaries have the sizes that the stages were made for.
+            self.stages.iter().fold(true, |passed, stage| passed & unsafe { stage.run(arguments, symbols, threads) })
+        };
+        if self.temporaries.is_empty() {
+            return run(arguments);
+        }
+        let sizes = self.temporaries.iter().map(|bytes| (bytes.eval(symbols).max(0) as usize).next_multiple_of(64));
+        lend(&TEMPORARIES, sizes.clone().sum(), |memory| {
+            let pointers = sizes.scan(memory, |next, bytes| Some(std::mem::replace(next, next.wrapping_add(bytes))));
+            run(&arguments.iter().copied().chain(pointers).collect::<SmallVec<[_; 32]>>())
+        })
+    }
+}
+
+impl Stage {
+    fn new(nest: Nest, hints: &[i64], target: Target) -> Result<Self, Fault> {
+        let kernel = &nest.kernel;
+        let plan = if target == Target::Portable { Plan::default() } else { Plan::new(&nest, hints, target) };
+        let slowness = if target == Target::Portable { 16 } else { 1 };
+        let work = points(kernel, &kernel.grid) * work(kernel, &kernel.body) * slowness;
+        // An axis that threads never share keeps its constant extent, which makes better code.
+        let grain = |axis: Axis| {
+            let extent = &kernel.axes[axis];
+            let others = typical(&points(kernel, &kernel.grid), hints) / typical(extent, hints).max(1);
+            match extent.as_const() {
+                _ if work.as_const().is_some_and(|work| work < 2 * TASK_WORK) => None,
+                _ if plan.transposition.as_ref().is_some_and(|tiles| tiles.along == axis) => Some(16),
+                _ if !plan.vector_axes.contains(&axis) => Some(1),
+                Some(extent) if extent < 2 * VECTOR_GRAIN || others >= 64 => None,
+                _ => Some(VECTOR_GRAIN),
+            }
+        };
+        let grid = kernel
+            .grid
+            .iter()
+            .map(|&axis| Dimension { extent: kernel.axes[axis].clone(), grain: grain(axis) })
+            .collect();
+        if target == Target::Portable {
+            return Ok(Self { grid, work, body: Body::Evaluated(Box::new(nest.kernel)) });
+        }
+        let divisible: Vec<_> = kernel.grid.iter().copied().filter(|&axis| grain(axis).is_some()).collect();
+        let lowered = lower(&nest, &plan, &divisible, target);
+        let bytes = x86::emit(&lowered.function, target)?;
+        let pages = executable(&bytes).map_err(|error| Fault(format!("no memory for machine code: {error}")))?;
+        Ok(Self {
+            grid,
+            work,
+            body: Body::Emitted { pages, sizes: lowered.sizes, scratch_bytes: lowered.scratch_bytes },
+        })
+    }
+
+    #[inline]
+    fn tasks(&self, symbols: &[i64], threads: &dyn Threads) -> usize {
+        let worth = self.work.eval(symbols) / TASK_WORK;
+        if worth < 2 { 1 } else { threads.count().clamp(1, worth as usize) }
+    }
+
+    #[inline]
+    unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], threads: &dyn Threads) -> bool {
+        let mut whole = Ranges::new();
+        for side in &self.grid {
+            whole.push(0..side.extent.eval(symbols));
+        }
+        let tasks = self.tasks(symbols, threads);
+        if tasks == 1 || self.grid.iter().all(|side| side.grain.is_none()) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_part(arguments, symbols, &whole) };
+        }
+        let (arguments, passed) = (Shared(arguments), AtomicBool::new(true));
+        threads.run(tasks, &|task| {
+            // SAFETY: the caller's promise, and the tasks' parts of the grid are disjoint.
+            if !unsafe { self.run_part(arguments.get(), symbols, &self.share(whole.clone(), tasks, task)) } {
+                passed.store(false, Ordering::Relaxed);
+            }
+        });
+        passed.into_inner()
+    }
+
+    /// One task's part of the grid. Tasks and grid are halved together, along the outermost axis that halves evenly.
+    fn share(&self, mut ranges: Ranges, mut tasks: usize, mut task: usize) -> Ranges {
+        while tasks > 1 {
+            let first = tasks / 2;
+            let cuts = self.grid.iter().zip(&ranges).enumerate().filter_map(|(axis, (side, range))| {
+                let (extent, grain) = (range.end - range.start, side.grain?);
+                let ideal = extent as f64 * first as f64 / tasks as f64;
+                let cut = ((ideal / grain as f64).round() as i64 * grain).min(extent);
+                Some((((cut as f64 - ideal).abs() / ideal).max(0.04), axis, range.start + cut))
+            });
+            let Some((_, axis, cut)) = cuts.min_by(|a, b| a.0.total_cmp(&b.0)) else { break };
+            if task < first {
+                (ranges[axis].end, tasks) = (cut, first);
+            } else {
+                (ranges[axis].start, tasks, task) = (cut, tasks - first, task - first);
+            }
+        }
+        ranges
+    }
+
+    #[inline]
+    unsafe fn run_part(&self, arguments: &[*mut u8], symbols: &[i64], ranges: &[Range<i64>]) -> bool {
+        if ranges.iter().any(Range::is_empty) {
+            return true;
+        }
+        let (pages, sizes, scratch_bytes) = match &self.body {
+            // SAFETY: the caller's promise.
+            Body::Evaluated(kernel) => return unsafe { evaluate(kernel, arguments, symbols, ranges) },
+            Body::Emitted { pages, sizes, scratch_bytes } => (pages, sizes, scratch_bytes.eval(symbols)),
+        };
+        let call = |scratch: *mut u8| {
+            let mut words = SmallVec::<[i64; 32]>::from_slice(&[arguments.as_ptr() as i64, scratch as i64]);
+            ranges.iter().for_each(|range| words.extend_from_slice(&[range.start, range.end]));
+            sizes.iter().for_each(|size| words.push(size.eval(symbols)));
+            // SAFETY: the pages hold a function of this signature for this processor, and `words` are what it takes.
+            unsafe {
+                std::mem::transmute::<*const u8, extern "C" fn(*const i64) -> i64>(pages.as_ptr())(words.as_ptr()) != 0
+            }
+        };
+        if scratch_bytes == 0 { call(std::ptr::null_mut()) } else { lend(&SCRATCH, scratch_bytes as usize, call) }
+    }
+}
+
+/// The pages are writable first, and executable only afterwards.
+fn executable(bytes: &[u8]) -> std::io::Result<Mmap> {
+    let mut pages = MmapMut::map_anon(bytes.len())?;
+    pages.copy_from_slice(bytes);
+    pages.make_exec()
+}
+
+struct Shared<'a>(&'a [*mut u8]);
+
+// SAFETY: no point of a grid touches an element that another stores.
+unsafe impl Sync for Shared<'_> {}
+
+impl Shared<'_> {
+    fn get(&self) -> &[*mut u8] {
+        self.0
+    }
+}
+
+#[repr(align(64))]
+struct CacheLine(#[expect(dead_code, reason = "it gives the type its size")] [u8; 64]);
+
+thread_local! {
+    static SCRATCH: Cell<Vec<CacheLine>> = const { Cell::new(Vec::new()) };
+    static TEMPORARIES: Cell<Vec<CacheLine>> = const { Cell::new(Vec::new()) };
+}
+
+/// Lends `user` memory that is not initialised.
+fn lend(store: &'static LocalKey<Cell<Vec<CacheLine>>>, bytes: usize, user: impl FnOnce(*mut u8) -> bool) -> bool {
+    let mut memory = store.take();
+    memory.reserve(bytes.div_ceil(64));
+    let result = user(memory.as_mut_ptr().cast());
+    if bytes <= KEPT_BYTES {
+        store.set(memory);
+    }
+    result
+}

@@ -1,0 +1,236 @@
+//! Elementary functions over the vector IR, written once for `f32` and `f64`. `docs/numerics.md` has their errors.
+
+mod coefficients;
+
+use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, PI};
+
+use coefficients::{ERF_FAR, ERF_NEAR, EXP, LOG, SIN};
+
+use crate::vector::{Lane, Op, Rounding, Value};
+
+/// A [`crate::vector::Routine`] that applies an expression to each lane. The result has the operands' size.
+macro_rules! routine {
+    (|$a:ident, $b:tt: $type:ty| $body:expr) => {{
+        extern "C" fn routine(operands: &mut $crate::vector::Operands) {
+            let (first, second) =
+                (operands.first.as_mut_ptr().cast::<$type>(), operands.second.as_ptr().cast::<$type>());
+            for lane in 0..operands.count {
+                // SAFETY: each array holds `count` lanes.
+                let ($a, $b) = unsafe { (*first.add(lane), *second.add(lane)) };
+                let result: $type = $body;
+                // SAFETY: as above.
+                unsafe { *first.add(lane) = result };
+            }
+        }
+        routine as $crate::vector::Routine
+    }};
+}
+pub(crate) use routine;
+
+/// The first for `f32`, the second for `f64`.
+fn pick<T: Copy>(x: Value, choices: [T; 2]) -> T {
+    choices[usize::from(x.lane.is_wide())]
+}
+
+fn fraction_bits(x: Value) -> i64 {
+    pick(x, [23, 52])
+}
+
+fn exponent_bias(x: Value) -> f64 {
+    pick(x, [127.0, 1023.0])
+}
+
+/// Adding this to a small number rounds it to a whole one, which then stands in the low bits of the sum.
+pub fn rounder(x: Value) -> f64 {
+    1.5 * (1u64 << fraction_bits(x)) as f64
+}
+
+/// `ln(2)` as the sum of two floats.
+fn ln2(x: Value) -> [f64; 2] {
+    pick(x, [[LN_2, -1.904_654_299_957_768e-9], [LN_2, 2.319_046_813_846_299_6e-17]])
+}
+
+fn polynomial<'b>(x: Value<'b>, coefficients: [&[f64]; 2]) -> Value<'b> {
+    let terms = pick(x, coefficients).iter().rev().map(|&coefficient| x.with(coefficient));
+    terms.reduce(|sum, term| sum.mul_add(x, term)).unwrap_or(x)
+}
+
+/// Keeps NaN.
+fn clamp(x: Value, low: f64, high: f64) -> Value {
+    x.with(high).min(x.with(low).max(x))
+}
+
+/// `2^n`, from `n + rounder + exponent_bias`.
+fn power_of_two(biased: Value) -> Value {
+    (biased.bits() << fraction_bits(biased)).reinterpret(biased.lane)
+}
+
+/// Splits `x` into `n * ln(2) + r`. Gives `r`, `n`, and `n + rounder + offset`.
+fn reduce_by_ln2(x: Value, offset: f64) -> [Value; 3] {
+    let shifted = x.mul_add(LOG2_E, rounder(x) + offset);
+    let n = shifted - (rounder(x) + offset);
+    [ln2(x).into_iter().fold(x, |r, part| n.mul_add(-part, r)), n, shifted]
+}
+
+fn exp_of_small(r: Value) -> Value {
+    polynomial(r, EXP).mul_add(r, 1.0).mul_add(r, 1.0)
+}
+
+fn expm1_of_small(r: Value) -> Value {
+    polynomial(r, EXP).mul_add(r * r, r)
+}
+
+pub fn exp(x: Value) -> Value {
+    // Well beyond the range, so that results go straight to zero and do not pass through slow subnormals.
+    let limit = pick(x, [150.0, 1000.0]);
+    let [r, n, _] = reduce_by_ln2(clamp(x, -limit, limit), 0.0);
+    if x.builder.target.has_scale() {
+        return exp_of_small(r).binary(Op::Scale, n);
+    }
+    // `2^n` may be out of range, so it is applied in two halves.
+    let bias = rounder(x) + exponent_bias(x);
+    let half = n.mul_add(0.5, bias);
+    exp_of_small(r) * power_of_two(half) * power_of_two(n - half + 2.0 * bias)
+}
+
+pub fn expm1(x: Value) -> Value {
+    // Half of the result is computed, because `2^n` overflows just before the result does.
+    let [r, _, shifted] = reduce_by_ln2(clamp(x, -40.0, pick(x, [89.0, 710.0])), exponent_bias(x) - 1.0);
+    let scale = power_of_two(shifted);
+    let half = expm1_of_small(r).mul_add(scale, scale - 0.5);
+    x.abs().lt(1e-20).select(x, half + half)
+}
+
+pub fn tanh(x: Value) -> Value {
+    let magnitude = x.with(20.0).min(x.abs());
+    let [r, _, shifted] = reduce_by_ln2(magnitude + magnitude, exponent_bias(x));
+    let scale = power_of_two(shifted);
+    let grown = expm1_of_small(r).mul_add(scale, scale - 1.0);
+    (grown / (grown + 2.0)) | x.sign()
+}
+
+/// Splits a positive finite `x` into `2^n * (1 + f)`, with `1 + f` between `1/√2` and `√2`. Gives `n` and `f`.
+fn split_exponent(x: Value) -> [Value; 2] {
+    let bits = |number: f64| x.with(number).bits();
+    let is_subnormal = x.lt(pick(x, [f32::MIN_POSITIVE.into(), f64::MIN_POSITIVE]));
+    let moved = is_subnormal.select(x * 2f64.powi(54), x).bits() + (bits(1.0) - bits(FRAC_1_SQRT_2));
+    let significand = (moved & ((1 << fraction_bits(x)) - 1)) + bits(FRAC_1_SQRT_2);
+    let biased = (moved.shr_unsigned(fraction_bits(x)) | bits(rounder(x))).reinterpret(x.lane);
+    let bias = rounder(x) + exponent_bias(x);
+    [biased - is_subnormal.select(x.with(bias + 54.0), bias), significand.reinterpret(x.lane) - 1.0]
+}
+
+/// `usual` where `x` is positive and finite, and the logarithm of `x` elsewhere.
+fn log_or_special<'b>(x: Value<'b>, usual: Value<'b>) -> Value<'b> {
+    let not_positive = x.eq(0.0).select(x.with(f64::NEG_INFINITY), f64::NAN);
+    x.gt(0.0).select(x.lt(f64::INFINITY).select(usual, x), not_positive)
+}
+
+/// `log(x) + small`
+fn log_plus<'b>(x: Value<'b>, small: Option<Value<'b>>) -> Value<'b> {
+    let [n, f] = split_exponent(x);
+    let s = f / (f + 2.0);
+    let square = s * s;
+    let [high, low] = ln2(x);
+    let rest =
+        s.mul_add(polynomial(square, LOG).mul_add(square, -f), small.map_or(n * low, |small| n.mul_add(low, small)));
+    log_or_special(x, n.mul_add(high, f + rest))
+}
+
+pub fn log(x: Value) -> Value {
+    log_plus(x, None)
+}
+
+pub fn log1p(x: Value) -> Value {
+    let sum = x + 1.0;
+    sum.eq(1.0).select(x, log_plus(sum, Some((x - (sum - 1.0)) / sum)))
+}
+
+/// `sin(x + quarter_turns * π/2)`, for `x >= 0` and 0 or 1 quarter turns, while `x` is not huge.
+fn sine(x: Value, quarter_turns: u8) -> Value {
+    let pi = pick(
+        x,
+        [
+            [PI, -8.742_277_657_347_586e-8, -3.430_248_998_885_766e-15],
+            [PI, 1.224_646_799_147_353_2e-16, -2.994_769_809_718_339_7e-33],
+        ],
+    );
+    let shifted =
+        if quarter_turns == 0 { x.mul_add(FRAC_1_PI, rounder(x)) } else { x.mul_add(FRAC_1_PI, 0.5) + rounder(x) };
+    let whole = shifted - rounder(x);
+    let half_turns = if quarter_turns == 0 { whole } else { whole - 0.5 };
+    let r = pi.into_iter().fold(x, |r, part| half_turns.mul_add(-part, r));
+    let square = r * r;
+    let odd_sign = shifted.bits() << (8 * x.lane.bytes() as i64 - 1);
+    (polynomial(square, SIN) * square).mul_add(r, r) ^ odd_sign.reinterpret(x.lane)
+}
+
+/// Where three floats no longer hold enough of π.
+fn is_huge_angle(x: Value) -> Value {
+    x.abs().gt(pick(x, [1e5, 1e12]))
+}
+
+pub fn sin(x: Value) -> Value {
+    let slow = pick(x, [routine!(|a, _: f32| a.sin()), routine!(|a, _: f64| a.sin())]);
+    (sine(x.abs(), 0) ^ x.sign()).except(is_huge_angle(x), || x.call(x, slow))
+}
+
+pub fn cos(x: Value) -> Value {
+    let slow = pick(x, [routine!(|a, _: f32| a.cos()), routine!(|a, _: f64| a.cos())]);
+    sine(x.abs(), 1).except(is_huge_angle(x), || x.call(x, slow))
+}
+
+pub fn erf(x: Value) -> Value {
+    let magnitude = x.with(pick(x, [4.0, 6.0])).min(x.abs());
+    let near = polynomial(x * x, ERF_NEAR).mul_add(magnitude, magnitude);
+    let [r, _, shifted] = reduce_by_ln2(polynomial(magnitude - 1.0, ERF_FAR), exponent_bias(x));
+    let far = x.with(1.0) - exp_of_small(r) * power_of_two(shifted);
+    magnitude.gt(1.0).select(far, near) | x.sign()
+}
+
+/// `x^y` for `x >= 0`, but NaN for `0 * ∞` in the exponent. The logarithm needs more precision than the result has.
+fn power_of_magnitude<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
+    if x.lane == Lane::F32 {
+        return exp(log(x.convert(Lane::F64)) * y.convert(Lane::F64)).convert(Lane::F32);
+    }
+    // From here a pair is a sum of two floats. `log(1 + f) = 2s + 2s³/3 + 2s⁵/5 + ...`, where `s = f / (2 + f)`.
+    let product = |a: Value<'b>, b: Value<'b>| [a * b, a.mul_add(b, -(a * b))];
+    let ordered_sum = |a: Value<'b>, b: Value<'b>| [a + b, b - (a + b - a)];
+    let [n, f] = split_exponent(x);
+    let [divisor, divisor_low] = ordered_sum(x.with(2.0), f);
+    let s = f / divisor;
+    let s_low = (-s).mul_add(divisor_low, (-s).mul_add(divisor, f)) / divisor;
+    let [square, square_low] = product(s, s);
+    let [cube, cube_low] = product(square, s);
+    let cube_low = (square * 3.0).mul_add(s_low, square_low.mul_add(s, cube_low));
+    let series: [f64; 11] = std::array::from_fn(|term| 2.0 / (2 * term + 5) as f64);
+    let [factor, factor_low] = ordered_sum(x.with(2.0 / 3.0), polynomial(square, [&series; 2]) * square);
+    let [tail, tail_low] = product(cube, factor);
+    let tail_low = cube.mul_add(factor_low + 3.700_743_415_417_188e-17, cube_low.mul_add(factor, tail_low));
+    let [fraction, fraction_low] = ordered_sum(s + s, tail);
+    let [whole, whole_low] = product(n, x.with(LN_2));
+    let [logarithm, low] = ordered_sum(whole, fraction);
+    let low = low + fraction_low + s_low.mul_add(2.0, tail_low) + n.mul_add(ln2(x)[1], whole_low);
+    let [exponent, exponent_low] = product(log_or_special(x, logarithm), y);
+    let rough = exp(exponent);
+    (rough.gt(0.0) & rough.is_finite()).select(rough.mul_add(y.mul_add(low, exponent_low), rough), rough)
+}
+
+pub fn pow<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
+    let is_whole = |y: Value<'b>| y.round(Rounding::TowardZero).eq(y);
+    let magnitude = power_of_magnitude(x.abs(), y);
+    let magnitude = (y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.eq(y))).select(x.with(1.0), magnitude);
+    let signed = (is_whole(y) & !is_whole(y * 0.5)).select(magnitude ^ x.sign(), magnitude);
+    (x.lt(0.0) & x.is_finite() & !is_whole(y)).select(x.with(f64::NAN), signed)
+}
+
+/// C's `fmod`.
+pub fn remainder<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
+    let (a, b) = (x.abs(), y.abs());
+    // While the quotient is a float's whole number it is right or one too large, and both steps are exact.
+    let quotient = (a / b).round(Rounding::TowardZero);
+    let rest = (-quotient).mul_add(b, a);
+    let rest = a.lt(b).select(a, rest.lt(0.0).select(rest + b, rest));
+    let slow = pick(x, [routine!(|a, b: f32| a % b), routine!(|a, b: f64| a % b)]);
+    (rest | x.sign()).except(quotient.gt(rounder(x)), || x.call(y, slow))
+}

@@ -1,0 +1,79 @@
+//! Instruction sets, and what the stages before the emitter may ask of them.
+
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// The evaluator, which runs anywhere.
+    Portable,
+    Avx2,
+    Avx512,
+}
+
+impl Target {
+    /// From the slowest to the fastest.
+    pub const ALL: [Target; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
+
+    /// The one that `FIRESTEEL_ISA` names, or else the fastest that this processor runs.
+    pub fn detect() -> Self {
+        static CHOICE: LazyLock<Target> = LazyLock::new(|| {
+            let supported = || Target::ALL.into_iter().filter(|target| target.is_supported());
+            let best = supported().next_back().unwrap_or(Target::Portable);
+            let Ok(name) = std::env::var("FIRESTEEL_ISA") else { return best };
+            supported().find(|target| target.name().eq_ignore_ascii_case(&name)).unwrap_or_else(|| {
+                log::warn!("FIRESTEEL_ISA={name} is not one that this processor runs, so {} is used", best.name());
+                best
+            })
+        });
+        *CHOICE
+    }
+
+    pub const fn name(self) -> &'static str {
+        ["portable", "avx2", "avx512"][self as usize]
+    }
+
+    /// Whether this processor runs it.
+    pub fn is_supported(self) -> bool {
+        #[cfg(all(target_arch = "x86_64", unix))]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            match self {
+                Self::Avx2 => return has!("avx2") && has!("fma") && has!("f16c"),
+                Self::Avx512 => return has!("avx512f") && has!("avx512dq") && has!("avx512bw") && has!("avx512vl"),
+                _ => {}
+            }
+        }
+        self == Self::Portable
+    }
+
+    /// How many 32-bit lanes a register holds.
+    pub(crate) const fn lanes(self) -> usize {
+        if matches!(self, Self::Avx512) { 16 } else { 8 }
+    }
+
+    pub(crate) const fn register_bytes(self) -> usize {
+        4 * self.lanes()
+    }
+
+    /// Whether 64-bit integer lanes can be multiplied, ordered by `Min` and `Max`, shifted with their sign, and converted.
+    pub(crate) const fn has_wide_integers(self) -> bool {
+        matches!(self, Self::Avx512)
+    }
+
+    pub(crate) const fn has_scale(self) -> bool {
+        matches!(self, Self::Avx512)
+    }
+
+    pub(crate) const fn has_mask_registers(self) -> bool {
+        matches!(self, Self::Avx512)
+    }
+
+    /// Whether loads and stores of elements of this size take a mask.
+    pub(crate) const fn can_mask(self, bytes: usize) -> bool {
+        matches!(self, Self::Avx512) || bytes >= 4
+    }
+
+    pub(crate) const fn can_gather(self, bytes: usize) -> bool {
+        bytes >= 4
+    }
+}

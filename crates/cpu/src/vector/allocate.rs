@@ -1,0 +1,131 @@
+//! Linear-scan register allocation. A value keeps one place for its whole life, and the least used are left in memory.
+
+use cranelift_entity::SecondaryMap;
+
+use super::{Function, Lane, Op, Reg};
+use crate::Target;
+
+/// The machine registers that may be handed out, for scalars, vectors and masks, in order of preference.
+pub type Registers = [&'static [u8]; 3];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Home {
+    /// A constant that is read from where it lies.
+    #[default]
+    Nowhere,
+    Register(u8),
+    /// At this offset in the stack frame.
+    Frame(i32),
+}
+
+pub struct Allocation {
+    pub homes: SecondaryMap<Reg, Home>,
+    /// A multiple of 64.
+    pub frame_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Life {
+    start: Option<usize>,
+    end: usize,
+    /// What it would cost to keep the value in memory.
+    cost: f32,
+}
+
+const TRIPS: f32 = 8.0;
+
+/// Writing a value to memory lengthens a chain of dependent instructions, where a read folds into its user.
+const WRITE_COST: f32 = 6.0;
+
+fn lives(function: &Function) -> SecondaryMap<Reg, Life> {
+    let mut lives = SecondaryMap::<Reg, Life>::with_capacity(function.regs.len());
+    // For each open loop, its start and the values from before it that it uses.
+    let mut loops: Vec<(usize, Vec<Reg>)> = Vec::new();
+    let (mut frequency, mut outer_frequencies) = (1.0, Vec::new());
+    for (position, instruction) in function.instructions.iter().enumerate() {
+        let reads = instruction.reads().map(|reg| (reg, 1.0));
+        for (reg, cost) in reads.chain(instruction.result.map(|reg| (reg, WRITE_COST))) {
+            let life = &mut lives[reg];
+            let start = *life.start.get_or_insert(position);
+            let is_constant = matches!(function.regs[reg].op, Op::Constant(_));
+            life.cost += frequency * if is_constant { 0.5 } else { cost };
+            life.end = position;
+            if let Some((_, used)) = loops.iter_mut().find(|(header, _)| start < *header) {
+                used.push(reg);
+            }
+        }
+        match instruction.op {
+            Op::Loop | Op::IfLess | Op::IfAny => {
+                outer_frequencies.push(frequency);
+                if instruction.op == Op::Loop {
+                    loops.push((position, Vec::new()));
+                    frequency *= TRIPS;
+                } else if instruction.op == Op::IfAny {
+                    frequency /= TRIPS;
+                }
+            }
+            Op::End | Op::RepeatIfLess => frequency = outer_frequencies.pop().unwrap_or(1.0),
+            _ => {}
+        }
+        if instruction.op == Op::RepeatIfLess {
+            loops.pop().into_iter().flat_map(|(_, used)| used).for_each(|reg| lives[reg].end = position);
+        }
+    }
+    lives
+}
+
+pub fn allocate(function: &Function, target: Target, registers: Registers) -> Allocation {
+    let lives = lives(function);
+    let class = |reg: Reg| match function.regs[reg].lane {
+        Lane::Scalar => 0,
+        lane if lane.is_mask() && target.has_mask_registers() => 2,
+        _ => 1,
+    };
+    let mut homes = SecondaryMap::with_capacity(function.regs.len());
+    let mut holders = [[None::<Reg>; 32]; 3];
+    let mut spilled = Vec::new();
+    for (position, instruction) in function.instructions.iter().enumerate() {
+        let Some(reg) = instruction.result.filter(|&reg| lives[reg].start == Some(position)) else { continue };
+        if matches!(instruction.op, Op::Integer(_)) {
+            continue;
+        }
+        let holders = &mut holders[class(reg)];
+        // Taking over the register of an operand that ends here saves a move on two-address instructions.
+        let inherited = instruction
+            .args
+            .iter()
+            .filter(|&&arg| class(arg) == class(reg))
+            .filter_map(|&arg| if let Home::Register(register) = homes[arg] { Some(register) } else { None });
+        let all = registers[class(reg)].iter().copied();
+        let holder = |register: u8| holders[usize::from(register)].filter(|&holder| lives[holder].end > position);
+        let cost = |register: u8| holder(register).map_or(0.0, |holder| lives[holder].cost);
+        let free = inherited.chain(all.clone()).find(|&register| holder(register).is_none());
+        let chosen = free.or_else(|| all.min_by(|&a, &b| cost(a).total_cmp(&cost(b))));
+        match chosen.filter(|&register| cost(register) < lives[reg].cost) {
+            Some(register) => {
+                spilled.extend(holder(register));
+                holders[usize::from(register)] = Some(reg);
+                homes[reg] = Home::Register(register);
+            }
+            None => spilled.push(reg),
+        }
+    }
+
+    spilled.sort_by_key(|&reg| lives[reg].start);
+    // Where each slot's last occupant ends.
+    let mut slots: Vec<usize> = Vec::new();
+    for reg in spilled {
+        if matches!(function.regs[reg].op, Op::Constant(_)) {
+            homes[reg] = Home::Nowhere;
+            continue;
+        }
+        let slot = slots.iter().position(|&end| Some(end) < lives[reg].start).unwrap_or_else(|| {
+            slots.push(0);
+            slots.len() - 1
+        });
+        slots[slot] = lives[reg].end;
+        homes[reg] = Home::Frame((function.frame_bytes + slot * target.register_bytes()) as i32);
+    }
+    let frame_bytes = (function.frame_bytes + slots.len() * target.register_bytes()).next_multiple_of(64);
+    Allocation { homes, frame_bytes }
+}
