@@ -10,6 +10,10 @@ use crate::product::{FEW_ROWS, Product};
 /// Below this many multiply-adds, calling ATen costs more than any BLAS could gain.
 const SMALL_PRODUCT: usize = 1 << 20;
 
+/// ATen's scalar loop is faster on a large batch of products too small to fill a vector's lanes.
+const TINY_PRODUCT: usize = 100;
+const MANY_MATRICES: usize = 64;
+
 pub fn multiply(call: &Call) -> Option<Box<dyn Routine>> {
     claim(call, 0, 1.0, 0.0, None)
 }
@@ -26,8 +30,11 @@ pub fn multiply_and_add(call: &Call) -> Option<Box<dyn Routine>> {
 /// The factors are the arguments at `first` and after it.
 fn claim(call: &Call, first: usize, alpha: f32, beta: f32, addend: Option<Input>) -> Option<Box<dyn Routine>> {
     let (left, right, out) = (call.input(first)?, call.input(first + 1)?, call.row_major_output(0)?);
-    let ([_, rows, depth], [_, _, cols]) = (call.hints(first)?, call.hints(first + 1)?);
+    let ([batch, rows, depth], [_, _, cols]) = (call.hints(first)?, call.hints(first + 1)?);
     if call.processor.favours_mkl && rows.min(cols) > FEW_ROWS && rows * depth * cols > SMALL_PRODUCT {
+        return None;
+    }
+    if batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT {
         return None;
     }
     call.routine(3, move |tensors, kernels, threads| {

@@ -116,8 +116,9 @@ impl<'a> Product<'a> {
             self.run_blocks(kernels, 16, false);
         } else if rows <= MANY_ROWS {
             // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
-            let aligned =
-                (right.first() as usize / size_of::<f32>() | right.strides()[0]).is_multiple_of(kernels.lanes);
+            let aligned = [right.first() as usize / size_of::<f32>(), right.strides()[0]]
+                .iter()
+                .all(|at| at % kernels.lanes == 0);
             self.run_blocks(kernels, 128, !aligned);
         } else {
             self.run_blocks(kernels, MAX_DEPTH / 2, true);

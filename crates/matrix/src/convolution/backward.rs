@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::forward::Convolution;
 use super::images::Machine;
-use super::winograd::Winograd;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
@@ -17,12 +17,15 @@ const STAGED_TAPS: usize = 576;
 const STAGED_PIXELS: usize = 132;
 const STAGED_OUTPUTS: usize = 64;
 
+/// With fewer output channels than this, scattering the products takes longer than computing them.
+const FEWEST_SCATTERED: usize = 64;
+
 pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let (out_gradient, images, filters) = (call.input(0)?, call.input(1)?, call.input(2)?);
     let (for_images, for_filters, for_bias) = (call.output(0), call.output(1), call.row_major_output(2));
     let geometry = Geometry::parse(call, 2, 4)?;
     let inputs = call.shapes.hint(&call.meta(2)?.sizes[1]) as usize;
-    let suits = geometry.has_wide_groups(call, 2) && (geometry.groups == 1 || inputs >= FEWEST_CHANNELS);
+    let suits = geometry.suits_products(call, call.meta(0)?, 2) && (geometry.groups == 1 || inputs >= FEWEST_CHANNELS);
     if !suits || call.output(2).is_some() != for_bias.is_some() {
         return None;
     }
@@ -67,11 +70,33 @@ impl Gradients<'_> {
         threads_for(work, self.machine.threads)
     }
 
-    /// Multiplies the output's gradient by the filters, and adds what each tap gets to the pixel that it read.
     fn of_images(&self, out: ViewMut<2>) {
-        if self.of_images_by_winograd(out) {
-            return;
+        let [outputs, _, rows, cols] = self.filters.sizes();
+        match self.reversed() {
+            Some(reversed) if reversed.by_winograd(out) => {}
+            Some(reversed) if outputs < FEWEST_SCATTERED && rows * cols > 1 => reversed.by_windows(out),
+            _ => self.of_images_by_scattering(out),
         }
+    }
+
+    /// With a stride of 1, the gradient of the images is itself a convolution.
+    fn reversed(&self) -> Option<Convolution<'_>> {
+        let Geometry { stride, padding, dilation, groups, .. } = self.geometry;
+        let margin = |dim: usize| (dilation[dim] * (self.filters.sizes()[2 + dim] - 1)).checked_sub(padding[dim]);
+        let padding = [margin(0)?, margin(1)?];
+        (stride == [1, 1] && groups == 1).then(|| Convolution {
+            machine: self.machine,
+            geometry: Geometry { padding, ..self.geometry },
+            images: self.out_gradient.unflatten(self.out_sizes),
+            filters: self.filters.permute([1, 0, 2, 3]),
+            flipped: true,
+            bias: None,
+            out_sizes: self.images.sizes(),
+        })
+    }
+
+    /// Multiplies the output's gradient by the filters, and adds what each tap gets to the pixel that it read.
+    fn of_images_by_scattering(&self, out: ViewMut<2>) {
         let (kernels, mut scratch) = (self.machine.kernels, Scratch::default());
         let filters = self.machine.read_as_matrix(self.filters, 1, &mut scratch);
         let ([outputs, inputs, rows, cols], [batch, ..]) = (self.filters.sizes(), self.out_sizes);
@@ -99,22 +124,6 @@ impl Gradients<'_> {
             // SAFETY: each part writes its own images, or its own channels.
             unsafe { spread(self.machine.threads, parts, &task) }
         }
-    }
-
-    /// With a stride of 1 the gradient is itself a convolution.
-    fn of_images_by_winograd(&self, out: ViewMut<2>) -> bool {
-        let [Some(rows), Some(cols)] = self.geometry.padding.map(|padding| 2usize.checked_sub(padding)) else {
-            return false;
-        };
-        let winograd = Winograd {
-            images: self.out_gradient.unflatten(self.out_sizes),
-            filters: self.filters.permute([1, 0, 2, 3]),
-            flipped: true,
-            padding: [rows, cols],
-            bias: None,
-            out: out.unflatten(self.images.sizes()),
-        };
-        winograd.attempt(&self.geometry, self.machine)
     }
 
     /// The gradient of some images in the channels of `out`, whose columns of the filters are given.

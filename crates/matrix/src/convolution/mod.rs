@@ -11,15 +11,20 @@ mod winograd;
 pub use backward::backward;
 pub use forward::forward;
 
+use firesteel_ir::{Size, TensorMeta};
+
 use crate::call::Call;
 use crate::view::Strided;
 
 /// With fewer channels in a group than this, most lanes would idle.
 const FEWEST_CHANNELS: usize = 8;
 
+/// Below this many multiply-adds, idle lanes cost less than calling ATen.
+const SMALL_CONVOLUTION: usize = 1 << 20;
+
 /// Pairs are for rows and for columns.
 #[derive(Clone, Copy)]
-struct Geometry {
+pub struct Geometry {
     stride: [usize; 2],
     padding: [usize; 2],
     dilation: [usize; 2],
@@ -44,10 +49,12 @@ impl Geometry {
         (!transposed && has_weights).then_some(Geometry { stride, padding, dilation, groups, one_dimensional })
     }
 
-    /// Whether matrix products suit the filters at this position.
-    fn has_wide_groups(&self, call: &Call, filters: usize) -> bool {
-        let outputs = call.meta(filters).map_or(0, |meta| call.shapes.hint(&meta.sizes[0]));
-        self.groups == 1 || outputs as usize >= self.groups * FEWEST_CHANNELS
+    /// Whether matrix products beat ATen, for the convolution with this output and the filters at this position.
+    fn suits_products(&self, call: &Call, out: &TensorMeta, filters: usize) -> bool {
+        let hint = |size: &Size| call.shapes.hint(size) as usize;
+        let terms = call.meta(filters).map_or(0, |meta| hint(&Size::product(&meta.sizes[1..])));
+        hint(&out.sizes[1]) >= self.groups * FEWEST_CHANNELS
+            || self.groups == 1 && hint(&out.numel()) * terms <= SMALL_CONVOLUTION
     }
 
     fn images<'a, Access: Copy>(&self, tensor: Strided<'a, 4, Access>) -> Strided<'a, 4, Access> {

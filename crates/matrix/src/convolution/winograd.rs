@@ -7,8 +7,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::Geometry;
-use super::images::Machine;
+use super::forward::Convolution;
 use crate::kernels::{Finish, Kernels, Lookahead, Panels, Square, TILE_ROWS};
 use crate::parallel::{even_length, part, pieces, spread, threads_for};
 use crate::scratch::{LINE, Scratch, pitch};
@@ -30,33 +29,36 @@ const TILES_FOR_MANY_BLOCKS: usize = 100;
 const FILTER_COST: usize = 16;
 const PATCH_COST: usize = 8;
 
-pub struct Winograd<'a> {
-    pub images: View<'a, 4>,
-    pub filters: View<'a, 4>,
-    /// Whether the filters are turned by half a circle, as for the gradient of the images.
-    pub flipped: bool,
-    pub padding: [usize; 2],
-    pub bias: Option<View<'a, 1>>,
-    pub out: ViewMut<'a, 4>,
+struct Winograd<'a> {
+    /// With contiguous channels.
+    images: View<'a, 4>,
+    filters: View<'a, 4>,
+    flipped: bool,
+    padding: [usize; 2],
+    bias: Option<View<'a, 1>>,
+    out: ViewMut<'a, 4>,
 }
 
-impl Winograd<'_> {
-    /// Returns false if the direct method must run instead: where it is faster, or where a result is not finite, since
+impl Convolution<'_> {
+    /// Returns false if another method must run instead: where it is faster, or where a result is not finite, since
     /// the transforms turn infinities into NaNs.
-    pub fn attempt(self, geometry: &Geometry, machine: Machine) -> bool {
-        let ([outputs, inputs, rows, cols], [batch, out_rows, out_cols, _]) = (self.filters.sizes(), self.out.sizes());
+    pub fn by_winograd(&self, out: ViewMut<2>) -> bool {
+        let Self { machine, geometry, filters, flipped, .. } = *self;
+        let ([outputs, inputs, rows, cols], [batch, out_rows, out_cols, _]) = (filters.sizes(), self.out_sizes);
         let tiles = batch * out_rows.div_ceil(2) * out_cols.div_ceil(2);
         let suits = [rows, cols] == [3, 3]
             && (geometry.stride, geometry.dilation, geometry.groups) == ([1, 1], [1, 1], 1)
             && inputs.min(outputs) >= FEWEST_CHANNELS
-            && tiles >= if self.flipped { 2 * FEWEST_TILES } else { FEWEST_TILES }
+            && tiles >= if flipped { 2 * FEWEST_TILES } else { FEWEST_TILES }
             && out_rows.min(out_cols) > 1
-            && self.bias.is_none_or(|bias| bias.runs_along(0));
+            && self.bias.is_none_or(|bias| bias.runs_along(1));
         if !suits {
             return false;
         }
         let mut scratch = Scratch::default();
-        let work = Winograd { images: machine.padded(self.images, [0, 0], true, &mut scratch), ..self };
+        let images = machine.padded(self.images, [0, 0], true, &mut scratch);
+        let (bias, out) = (self.bias.map(|bias| bias.at([0])), out.unflatten(self.out_sizes));
+        let work = Winograd { images, filters, flipped, padding: geometry.padding, bias, out };
 
         // Threads that share out tiles each transform all the filters, and the others each transform all the patches.
         let parts = threads_for(16 * tiles * inputs * outputs, machine.threads);
@@ -74,7 +76,9 @@ impl Winograd<'_> {
         unsafe { spread(machine.threads, down * across, &task) };
         finite.into_inner()
     }
+}
 
+impl Winograd<'_> {
     /// The image, row and column at which each of these tiles starts in the output.
     fn corners(&self, tiles: Range<usize>) -> impl Iterator<Item = [usize; 3]> {
         let [rows, cols] = [1, 2].map(|dim| self.out.sizes()[dim].div_ceil(2));
