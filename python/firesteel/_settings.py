@@ -9,7 +9,7 @@ from firesteel import _core
 
 BACKENDS = {"native": "native", "inductor": "native", "aot_eager": "aot_eager", "eager": "eager"}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS: dict[str, Any] = {}
+OPTIONS: dict[str, Any] = {"activation_memory_budget": 1.0}
 
 
 def _require(kind: str, value: object, valid: Collection[str]) -> None:

@@ -9,3 +9,5 @@ pub use simplify::simplify;
 mod layout;
 
 pub use layout::choose_layouts;
+pub mod functional;
+pub mod partition;

@@ -1,6 +1,7 @@
 //! What Firesteel knows of PyTorch.
 
 pub mod host;
+pub mod lower;
 pub mod modes;
 pub mod private;
 pub mod replay;

@@ -95,6 +95,10 @@ impl<'a, 'py> Replay<'a, 'py> {
         self.slots[slot.index()].as_ref().ok_or_else(|| PyRuntimeError::new_err(format!("{slot} is not bound")))
     }
 
+    pub fn peek(&self, slot: Slot) -> Option<&Bound<'py, PyAny>> {
+        self.slots[slot.index()].as_ref()
+    }
+
     pub fn set(&mut self, slot: Slot, object: Bound<'py, PyAny>) {
         self.slots[slot.index()] = Some(object);
     }

@@ -1,4 +1,5 @@
 //! Every use of a private PyTorch name.
 
+pub mod lower;
 pub mod operators;
 pub mod shim;

@@ -1,0 +1,274 @@
+//! Splits a joint graph into a forward, and backwards that are cut out on demand.
+
+mod flow;
+mod saving;
+#[cfg(test)]
+mod tests;
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use firesteel_ir::{Graph, NodeId, Op, TensorMeta, Value};
+
+/// A forward and its backward in one Graph. Effects and writes belong to the forward.
+pub struct Joint {
+    pub graph: Graph,
+    /// How many of the inputs are the forward's. The rest are tangents, in which the gradients are linear.
+    pub primals: usize,
+    /// How many of the outputs are the forward's. The rest are gradients.
+    pub results: usize,
+}
+
+/// An input or output of the forward, by position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Port {
+    Input(usize),
+    Output(usize),
+}
+
+/// Where the backward finds one of its inputs.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Saved(Port),
+    Tangent(usize),
+    /// What follows from undefined tangents alone, where it meets a defined one.
+    Zeros(TensorMeta),
+}
+
+pub struct Backward {
+    pub graph: Graph,
+    pub sources: Vec<Source>,
+    /// For each gradient that was asked for, its place among the outputs or else among the sources.
+    /// `None` where no defined tangent reaches it.
+    pub gradients: Vec<Option<Port>>,
+}
+
+pub struct Split {
+    joint: Joint,
+    saved: SecondaryMap<Value, Option<Port>>,
+}
+
+/// How a value depends on the tangents.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    #[default]
+    Independent,
+    Undefined,
+    Defined,
+}
+
+impl Joint {
+    /// The inputs and results that the backward reads as it stands.
+    pub fn ports_read(&self) -> Vec<Port> {
+        let graph = &self.graph;
+        let mut read = EntitySet::new();
+        let (forward, mut todo) = (self.forward_nodes(&self.reach(&|_| true), &[]), self.gradients().to_vec());
+        while let Some(value) = todo.pop() {
+            let node = graph.producer(value);
+            if read.insert(value) && (node.op == Op::View || !forward.contains(graph.values[value].node)) {
+                todo.extend(node.operands());
+            }
+        }
+        self.ports().filter(|(_, value)| read.contains(*value)).map(|(port, _)| port).collect()
+    }
+
+    /// Gives the forward, whose further outputs are saved values. The caller must copy a saved input or result that is
+    /// not in `shared`, so those are avoided. A `budget` below 1 trades time for that share of the usual memory.
+    pub fn split(self, shared: &[Port], budget: f64) -> (Graph, Split) {
+        let graph = &self.graph;
+        let reach = self.reach(&|_| true);
+        let mut wanted = self.gradients().to_vec();
+        for id in ancestors(graph, wanted.clone()).iter() {
+            let operands = graph.nodes[id].operands();
+            if operands.iter().any(|&operand| reach[operand] == Reach::Defined) {
+                wanted.extend(operands);
+            }
+        }
+        wanted.retain(|&value| reach[value] == Reach::Independent);
+        let mut shared_values = EntitySet::new();
+        shared_values.extend(shared.iter().map(|&port| self.value(port)));
+        let chosen =
+            saving::Choice::new(graph, &self.forward_nodes(&reach, &[]), &shared_values, &wanted).choose(budget);
+
+        let mut forward = Excerpt::new(graph);
+        for &input in &graph.inputs[..self.primals] {
+            forward.input(input);
+        }
+        self.forward_nodes(&reach, &chosen).iter().for_each(|id| forward.node(id));
+        let mut outputs = graph.outputs[..self.results].to_vec();
+        let (mut ports, mut saved) = (SecondaryMap::new(), SecondaryMap::new());
+        self.ports().for_each(|(port, value)| ports[value] = Some(port));
+        for value in chosen {
+            saved[value] = ports[value].or_else(|| {
+                outputs.push(value);
+                Some(Port::Output(outputs.len() - 1))
+            });
+        }
+        forward.to.outputs = outputs.iter().map(|&value| forward.get(value)).collect();
+        forward.to.writes = graph.writes.iter().map(|&(position, value)| (position, forward.get(value))).collect();
+        (forward.to, Split { joint: self, saved })
+    }
+
+    fn gradients(&self) -> &[Value] {
+        &self.graph.outputs[self.results..]
+    }
+
+    fn value(&self, port: Port) -> Value {
+        match port {
+            Port::Input(position) => self.graph.inputs[position],
+            Port::Output(position) => self.graph.outputs[position],
+        }
+    }
+
+    fn ports(&self) -> impl Iterator<Item = (Port, Value)> {
+        let ports = (0..self.primals).map(Port::Input).chain((0..self.results).map(Port::Output));
+        ports.map(|port| (port, self.value(port)))
+    }
+
+    fn reach(&self, is_defined: &dyn Fn(usize) -> bool) -> SecondaryMap<Value, Reach> {
+        let mut reach = SecondaryMap::new();
+        for (position, &tangent) in self.graph.inputs[self.primals..].iter().enumerate() {
+            reach[tangent] = if is_defined(position) { Reach::Defined } else { Reach::Undefined };
+        }
+        for node in self.graph.nodes.values() {
+            if let Some(strongest) = node.operands().into_iter().map(|operand| reach[operand]).max() {
+                node.results.iter().flatten().for_each(|&result| reach[result] = strongest);
+            }
+        }
+        reach
+    }
+
+    /// The nodes that the forward must run, to give its results and `further` values and to fail where eager fails.
+    fn forward_nodes(&self, reach: &SecondaryMap<Value, Reach>, further: &[Value]) -> EntitySet<NodeId> {
+        let graph = &self.graph;
+        let mut values = [&graph.outputs[..self.results], further].concat();
+        values.extend(graph.writes.iter().map(|write| write.1));
+        let mut pinned = Vec::new();
+        for (id, node) in &graph.nodes {
+            let is_observable = match &node.op {
+                Op::Call(foreign) => foreign.may_fail || foreign.effect.is_some(),
+                op => *op == Op::Check,
+            };
+            if is_observable && node.operands().iter().all(|&operand| reach[operand] == Reach::Independent) {
+                pinned.push(id);
+                values.extend(node.operands());
+            }
+        }
+        let mut nodes = ancestors(graph, values);
+        nodes.extend(pinned);
+        nodes
+    }
+}
+
+impl Split {
+    /// The graph for these gradients, by position, where only some tangents may be defined.
+    pub fn backward(&self, gradients: &[usize], is_defined: &dyn Fn(usize) -> bool) -> Backward {
+        let Joint { graph, primals, .. } = &self.joint;
+        let reach = self.joint.reach(is_defined);
+        let source = |value: Value| match self.saved[value] {
+            Some(port) => Some(Source::Saved(port)),
+            None if reach[value] == Reach::Undefined && graph.producer(value).op != Op::View => {
+                Some(Source::Zeros(graph.meta(value).clone()))
+            }
+            None if graph.producer(value).op == Op::Input => {
+                graph.inputs[*primals..].iter().position(|&input| input == value).map(Source::Tangent)
+            }
+            None => None,
+        };
+        let values: Vec<_> = gradients.iter().map(|&position| self.joint.gradients()[position]).collect();
+
+        let (mut excerpt, mut sources) = (Excerpt::new(graph), Vec::new());
+        let (mut needed, mut seen) = (EntitySet::new(), EntitySet::new());
+        let mut todo: Vec<_> = values.iter().copied().filter(|&value| reach[value] != Reach::Undefined).collect();
+        let mut roots = todo.clone();
+        while let Some(value) = todo.pop() {
+            if !seen.insert(value) {
+                continue;
+            } else if let Some(source) = source(value) {
+                sources.push(source);
+                excerpt.input(value);
+            } else if needed.insert(graph.values[value].node) {
+                todo.extend(graph.producer(value).operands());
+            }
+        }
+        // Forward values are computed again as late as possible, so that few of them are alive at once.
+        let in_order = seen.iter().filter(|&value| reach[value] == Reach::Defined);
+        roots.splice(0..0, in_order);
+        roots.into_iter().for_each(|value| excerpt.with_ancestors(value));
+
+        let mut deliver = |value: Value| {
+            let copy = excerpt.get(value);
+            if let Some(position) = excerpt.to.inputs.iter().position(|&input| input == copy) {
+                return Port::Input(position);
+            }
+            let outputs = &mut excerpt.to.outputs;
+            Port::Output(outputs.iter().position(|&output| output == copy).unwrap_or_else(|| {
+                outputs.push(copy);
+                outputs.len() - 1
+            }))
+        };
+        let gradients =
+            values.iter().map(|&value| (reach[value] != Reach::Undefined).then(|| deliver(value))).collect();
+        Backward { graph: excerpt.to, sources, gradients }
+    }
+}
+
+fn ancestors(graph: &Graph, mut values: Vec<Value>) -> EntitySet<NodeId> {
+    let mut nodes = EntitySet::new();
+    while let Some(value) = values.pop() {
+        if nodes.insert(graph.values[value].node) {
+            values.extend(graph.producer(value).operands());
+        }
+    }
+    nodes
+}
+
+/// Copies parts of one graph into another.
+struct Excerpt<'a> {
+    from: &'a Graph,
+    to: Graph,
+    copies: SecondaryMap<Value, Option<Value>>,
+}
+
+impl<'a> Excerpt<'a> {
+    fn new(from: &'a Graph) -> Self {
+        Excerpt { from, to: Graph { shapes: from.shapes.clone(), ..Graph::default() }, copies: SecondaryMap::new() }
+    }
+
+    fn get(&self, value: Value) -> Value {
+        self.copies[value].expect("operands are copied before their users")
+    }
+
+    fn input(&mut self, value: Value) {
+        self.copies[value] = Some(self.to.input(self.from.meta(value).clone()));
+    }
+
+    fn node(&mut self, id: NodeId) {
+        let node = &self.from.nodes[id];
+        if node.op == Op::Input {
+            return;
+        }
+        let args = node.args.iter().map(|arg| arg.map(&mut |&value| self.get(value))).collect();
+        let metas = node.results.iter().map(|result| result.map(|value| self.from.meta(value).clone()));
+        let copy = self.to.push(node.op.clone(), args, metas, &node.origin);
+        for (&value, &copy) in node.results.iter().zip(&self.to.nodes[copy].results) {
+            if let Some(value) = value {
+                self.copies[value] = self.copies[value].or(copy);
+            }
+        }
+    }
+
+    fn with_ancestors(&mut self, value: Value) {
+        let mut todo = vec![value];
+        while let Some(&value) = todo.last() {
+            if self.copies[value].is_some() {
+                todo.pop();
+                continue;
+            }
+            let waiting = todo.len();
+            let operands = self.from.producer(value).operands();
+            todo.extend(operands.into_iter().rev().filter(|&operand| self.copies[operand].is_none()));
+            if todo.len() == waiting {
+                self.node(self.from.values[value].node);
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Chooses what the forward saves for the backward. All else that the backward needs, it computes again.
+
+use cranelift_entity::{EntityRef, EntitySet};
+use firesteel_ir::{Graph, Node, NodeId, Op, Value};
+
+use super::flow::{Network, UNCUTTABLE};
+
+/// What keeping any tensor costs besides its elements, in bytes.
+const OVERHEAD: u64 = 256;
+/// A reduction that shrinks its operand more than this is far cheaper to keep than to repeat.
+const REDUCTION_RATIO: u64 = 4;
+
+pub struct Choice<'a> {
+    graph: &'a Graph,
+    /// The nodes that the forward runs whatever is saved.
+    forward: &'a EntitySet<NodeId>,
+    /// Inputs and results that can be saved without a copy.
+    shared: &'a EntitySet<Value>,
+    /// The forward values that the backward reads.
+    wanted: &'a [Value],
+    /// Values that reach memory in the forward anyway, so that saving them costs no further store.
+    stored: EntitySet<Value>,
+    /// Values of a checkpointed call that the forward uses outside it.
+    leaving: EntitySet<Value>,
+}
+
+impl<'a> Choice<'a> {
+    pub fn new(
+        graph: &'a Graph,
+        forward: &'a EntitySet<NodeId>,
+        shared: &'a EntitySet<Value>,
+        wanted: &'a [Value],
+    ) -> Self {
+        let (mut stored, mut leaving) = (EntitySet::new(), EntitySet::new());
+        for node in forward.iter().map(|id| &graph.nodes[id]).filter(|node| node.op != Op::View) {
+            let is_call = matches!(node.op, Op::Call(_));
+            if is_call {
+                stored.extend(node.results.iter().flatten().copied());
+            }
+            for base in node.operands().into_iter().map(|operand| graph.base(operand)) {
+                stored.extend(is_call.then_some(base));
+                leaving.extend((graph.producer(base).origin.checkpoint != node.origin.checkpoint).then_some(base));
+            }
+        }
+        Choice { graph, forward, shared, wanted, stored, leaving }
+    }
+
+    /// The values to save. Below 1, `budget` is the share of the usual choice's memory that they may take.
+    pub fn choose(&self, budget: f64) -> Vec<Value> {
+        let mut best = self.cut(None);
+        let limit = self.memory(&best) as f64 * budget;
+        // Repeating a costly operator is given a price, which is lowered until enough of them are repeated.
+        let mut price = 1.0;
+        while self.memory(&best) as f64 > limit && price > 1e-6 {
+            best = self.cut(Some(price));
+            price /= 1.5;
+        }
+        best
+    }
+
+    /// Flow runs from the backward's needs towards the inputs, so that ties go to the cut that repeats least.
+    fn cut(&self, price_per_operation: Option<f64>) -> Vec<Value> {
+        let count = self.graph.values.len();
+        let (used, made) = (|value: Value| 2 * value.index(), |value: Value| 2 * value.index() + 1);
+        let (backward, given) = (2 * count, 2 * count + 1);
+        let mut network = Network::new(2 * count + 2);
+        let (mut todo, mut seen) = (self.wanted.to_vec(), EntitySet::new());
+        todo.iter().for_each(|&value| network.connect(backward, used(value), UNCUTTABLE));
+        while let Some(value) = todo.pop() {
+            if !seen.insert(value) {
+                continue;
+            }
+            network.connect(used(value), made(value), self.cost_to_save(value));
+            let cost = self.cost_to_repeat(value, price_per_operation);
+            if cost > 0 {
+                network.connect(made(value), given, cost);
+            }
+            if cost < UNCUTTABLE {
+                for operand in self.graph.producer(value).operands() {
+                    network.connect(made(value), used(operand), UNCUTTABLE);
+                    todo.push(operand);
+                }
+            }
+        }
+        let reached = network.cut(backward, given);
+        seen.iter().filter(|&value| reached[used(value)] && !reached[made(value)]).collect()
+    }
+
+    fn cost_to_save(&self, value: Value) -> u64 {
+        let node = self.graph.producer(value);
+        if node.op == Op::View || self.is_checkpointed(value) {
+            UNCUTTABLE
+        } else if self.shared.contains(value) {
+            OVERHEAD + self.bytes(value) / 16
+        } else if self.stored.contains(value) && node.op != Op::Input {
+            OVERHEAD + self.bytes(value)
+        } else {
+            OVERHEAD + 2 * self.bytes(value)
+        }
+    }
+
+    fn cost_to_repeat(&self, value: Value, price_per_operation: Option<f64>) -> u64 {
+        let node = self.graph.producer(value);
+        if node.op == Op::Input || node.effect().is_some() {
+            return UNCUTTABLE;
+        }
+        if node.op == Op::View || !self.forward.contains(self.graph.values[value].node) || self.is_checkpointed(value) {
+            return 0;
+        }
+        let is_costly = match node.op {
+            Op::Call(_) | Op::Scatter(..) | Op::Overlay(_) => true,
+            Op::Reduce(..) => self.elements(node.operands()[0]) > REDUCTION_RATIO * self.elements(value),
+            _ => node.origin.checkpoint != 0,
+        };
+        match price_per_operation {
+            _ if !is_costly => 0,
+            Some(price) => (price * self.operations(node)) as u64,
+            None => UNCUTTABLE,
+        }
+    }
+
+    /// Exact for a product of matrices, whose three tensors have `m*k`, `k*n` and `m*n` elements.
+    fn operations(&self, node: &Node) -> f64 {
+        let values = node.operands().into_iter().chain(node.results.iter().flatten().copied());
+        let mut counts: Vec<f64> = values.map(|value| self.elements(value) as f64).collect();
+        counts.sort_by(|a, b| b.total_cmp(a));
+        counts.iter().take(3).product::<f64>().sqrt().max(counts[0])
+    }
+
+    fn is_checkpointed(&self, value: Value) -> bool {
+        let node = self.graph.producer(value);
+        node.origin.checkpoint != 0 && node.op != Op::Input && node.effect().is_none() && !self.leaving.contains(value)
+    }
+
+    fn memory(&self, saved: &[Value]) -> u64 {
+        saved.iter().filter(|&&value| self.graph.producer(value).op != Op::Input).map(|&value| self.bytes(value)).sum()
+    }
+
+    fn elements(&self, value: Value) -> u64 {
+        self.graph.shapes.hint(&self.graph.meta(value).numel()) as u64
+    }
+
+    fn bytes(&self, value: Value) -> u64 {
+        self.elements(value) * self.graph.meta(value).dtype.bytes() as u64
+    }
+}

@@ -1,0 +1,97 @@
+//! Takes a Graph through the later stages, and deals with their failures.
+
+use std::ffi::CString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use firesteel_capture::counters;
+use firesteel_capture::trace::Stop;
+use firesteel_ir::{Fault, Graph};
+use pyo3::exceptions::{PyException, PyRuntimeWarning};
+use pyo3::prelude::*;
+
+use crate::host::Compiled;
+use crate::replay::Replay;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether to generate kernels. Without them, each operator of the Graph is a call to ATen.
+    pub native: bool,
+    /// The share of the usual saved activations that a forward may keep for its backward.
+    pub memory_budget: f64,
+}
+
+impl Options {
+    /// Keeps inputs, outputs and writes by position.
+    pub(super) fn optimise(&self, graph: Graph) -> Result<Graph, Fault> {
+        counters::IR_NODES.add(graph.nodes.len());
+        if !self.native {
+            return Ok(graph);
+        }
+        let graph = firesteel_passes::simplify(&firesteel_passes::decompose(&graph)?);
+        counters::IR_NODES.add(graph.nodes.len());
+        Ok(firesteel_passes::choose_layouts(&graph))
+    }
+
+    pub(super) fn build(&self, py: Python<'_>, graph: &Graph) -> Result<Compiled, Fault> {
+        log::debug!(target: "post_grad_graphs", "{graph}");
+        let schedule = if self.native { firesteel_fuse::schedule(graph)? } else { firesteel_fuse::unfused(graph)? };
+        Compiled::new(py, schedule, self.native)
+    }
+}
+
+/// Why some steps have no compiled code.
+pub enum Failure {
+    /// They were being run for real, and did not finish.
+    Stop(Stop),
+    /// They do something that Graphs cannot express.
+    Refused(PyErr),
+    Fault(Fault),
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Failure::Refused(error)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Failure::Fault(fault)
+    }
+}
+
+impl Failure {
+    /// Tells whoever should know, and gives an error only if the run must not go on eagerly.
+    pub fn report<'py>(self, py: Python<'py>, replay: &mut Replay<'_, 'py>) -> Result<(), Stop> {
+        match self {
+            Failure::Stop(stop) => return Err(stop),
+            Failure::Refused(error) if !error.is_instance_of::<PyException>(py) => return Err(replay.fail(error)),
+            Failure::Refused(error) => log::debug!(target: "dispatch", "a region is left to eager: {error}"),
+            Failure::Fault(fault) => fall_back(py, &fault.0),
+        }
+        Ok(())
+    }
+}
+
+pub fn catching_panics<R, E: From<Fault>>(f: impl FnOnce() -> Result<R, E>) -> Result<R, E> {
+    catch_unwind(AssertUnwindSafe(f)).unwrap_or_else(|payload| {
+        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Err(Fault(message.unwrap_or("a panic").into()).into())
+    })
+}
+
+/// Notes a fault of our own, for which eager stands in.
+pub fn fall_back(py: Python<'_>, cause: &str) {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    counters::FALLBACKS.add(1);
+    log::debug!(target: "dispatch", "falling back to eager: {cause}");
+    if !WARNED.swap(true, Relaxed) {
+        let message = format!("Firesteel met an internal error, so some code runs uncompiled: {cause}");
+        let message = CString::new(message).unwrap_or_default();
+        // A filter that turns warnings into errors must not cost the call its answer.
+        if let Err(error) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1) {
+            error.write_unraisable(py, None);
+        }
+    }
+}

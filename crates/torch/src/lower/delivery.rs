@@ -1,0 +1,162 @@
+//! Turns a Graph's outputs into the objects that eager would have made, with its aliasing and its views.
+
+use std::sync::Arc;
+
+use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use firesteel_ir::{TensorMeta, Value};
+use firesteel_passes::functional::{Functional, Place, Storage};
+use firesteel_passes::partition::Port;
+use pyo3::intern;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::fake::{Fake, Tracer, Viewing};
+use super::refuse;
+use super::tensors::{self, Object};
+use crate::private::lower as private;
+use crate::private::shim::Tensor;
+
+/// An object that can be delivered.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Parcel(u32);
+entity_impl!(Parcel);
+
+pub enum Recipe {
+    Itself(Port),
+    /// Shares a port's memory without being a view of it, as the result of `detach` does.
+    Alias(Port, TensorMeta),
+    /// The call is made again, so that autograd treats its result just as in eager.
+    View(Parcel, Arc<Viewing>),
+    /// One of the views in a list.
+    Item(Parcel, usize),
+    Float(Port),
+    /// A tensor that exists only to receive a gradient of this form.
+    Placeholder(TensorMeta),
+}
+
+pub type Recipes = PrimaryMap<Parcel, Recipe>;
+
+/// Chooses the Graph's outputs, and a recipe for each object.
+#[derive(Default)]
+pub struct Packer {
+    pub recipes: Recipes,
+    parcels: SecondaryMap<Fake, Option<Parcel>>,
+    /// For each storage, its port and whether a parcel is the very tensor there.
+    ports: FxHashMap<Storage, (Port, bool)>,
+    lists: FxHashMap<*const Viewing, Parcel>,
+}
+
+impl Packer {
+    pub fn tensor(&mut self, tracer: &mut Tracer, object: &Object<'_>) -> PyResult<Parcel> {
+        let (py, fake) = (object.py(), tracer.find(object)?);
+        if let Some(parcel) = self.parcels[fake] {
+            return Ok(parcel);
+        }
+        let (place, viewing) = (tracer.fakes[fake].place.clone(), tracer.fakes[fake].viewing.clone());
+        let recipe = match (private::base(object)?, viewing) {
+            (Some(_), Some((viewing, position))) => {
+                if viewing.schema.name.starts_with("aten::as_strided")
+                    && tracer.builder.input_of(place.storage).is_some()
+                {
+                    return Err(refuse("a result depends on where an input lies in its storage"));
+                }
+                let parent = tracer.fakes[viewing.parent].object.bind(py).clone();
+                let parent = self.tensor(tracer, &parent)?;
+                if viewing.schema.returns_list {
+                    let (key, list) = (Arc::as_ptr(&viewing), Recipe::View(parent, viewing));
+                    Recipe::Item(*self.lists.entry(key).or_insert_with(|| self.recipes.push(list)), position)
+                } else {
+                    Recipe::View(parent, viewing)
+                }
+            }
+            (Some(_), None) => return Err(refuse("a view has no known origin")),
+            (None, viewing) => {
+                let builder = &mut tracer.builder;
+                let (port, is_taken) = self.port(builder, place.storage);
+                let is_itself = match *port {
+                    Port::Input(_) => viewing.is_none(),
+                    Port::Output(position) => {
+                        !*is_taken && *builder.graph.meta(builder.graph.outputs[position]) == place.meta
+                    }
+                };
+                *is_taken |= is_itself;
+                if is_itself { Recipe::Itself(*port) } else { Recipe::Alias(*port, place.meta) }
+            }
+        };
+        Ok(*self.parcels[fake].insert(self.recipes.push(recipe)))
+    }
+
+    pub fn float(&mut self, builder: &mut Functional, place: &Place) -> Parcel {
+        let port = self.port(builder, place.storage).0;
+        self.recipes.push(Recipe::Float(port))
+    }
+
+    fn port(&mut self, builder: &mut Functional, storage: Storage) -> &mut (Port, bool) {
+        self.ports.entry(storage).or_insert_with(|| match builder.input_of(storage) {
+            Some(position) => (Port::Input(position), false),
+            None => (Port::Output(add_output(builder, storage)), false),
+        })
+    }
+}
+
+/// Makes a storage's contents an output of their own, and gives its position.
+pub fn add_output(builder: &mut Functional, storage: Storage) -> usize {
+    let mut value: Value = builder.memory(storage);
+    if builder.input_of(storage).is_some() || builder.graph.outputs.contains(&value) {
+        value = builder.detach(storage);
+    }
+    builder.graph.outputs.push(value);
+    builder.graph.outputs.len() - 1
+}
+
+/// Makes the objects of one run, each when it is first asked for.
+pub struct Unpacker<'a, 'py> {
+    pub py: Python<'py>,
+    pub symbols: &'a [i64],
+    recipes: &'a Recipes,
+    inputs: &'a [Object<'py>],
+    outputs: &'a [Object<'py>],
+    made: SmallVec<[Option<Object<'py>>; 8]>,
+}
+
+impl<'a, 'py> Unpacker<'a, 'py> {
+    pub fn new(py: Python<'py>, recipes: &'a Recipes, ports: [&'a [Object<'py>]; 2], symbols: &'a [i64]) -> Self {
+        Unpacker { py, symbols, recipes, inputs: ports[0], outputs: ports[1], made: smallvec![None; recipes.len()] }
+    }
+
+    pub fn port(&self, port: Port) -> &'a Object<'py> {
+        match port {
+            Port::Input(position) => &self.inputs[position],
+            Port::Output(position) => &self.outputs[position],
+        }
+    }
+
+    pub fn replace(&mut self, parcel: Parcel, object: Object<'py>) {
+        self.made[parcel.0 as usize] = Some(object);
+    }
+
+    pub fn get(&mut self, parcel: Parcel) -> PyResult<Object<'py>> {
+        if let Some(object) = &self.made[parcel.0 as usize] {
+            return Ok(object.clone());
+        }
+        let (py, symbols) = (self.py, self.symbols);
+        let object = match &self.recipes[parcel] {
+            Recipe::Itself(port) => self.port(*port).clone(),
+            Recipe::Alias(port, meta) => tensors::with_grad(false, || tensors::alias(self.port(*port), meta, symbols))?,
+            Recipe::View(parent, viewing) => {
+                let parent = self.get(*parent)?;
+                let view = || viewing.schema.call(py, &viewing.args, symbols, &mut |_| Ok(parent.clone()));
+                tensors::with_grad(viewing.grad, view)?
+            }
+            Recipe::Item(list, position) => self.get(*list)?.get_item(position)?,
+            Recipe::Float(port) => self.port(*port).call_method0(intern!(py, "item"))?,
+            Recipe::Placeholder(meta) => {
+                let sizes = tensors::evaluate(&meta.sizes, symbols);
+                Tensor::empty(meta.dtype, &sizes, &vec![0; sizes.len()])?.get().to_python(py)?
+            }
+        };
+        self.replace(parcel, object.clone());
+        Ok(object)
+    }
+}

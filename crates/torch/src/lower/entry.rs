@@ -1,0 +1,126 @@
+//! The checks at the entry of a variant, which also bind its symbols and compute the numbers that need no tensor data.
+
+use firesteel_capture::trace::{Slot, Stop};
+use firesteel_ir::{Condition, Size, TensorMeta};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt};
+use smallvec::SmallVec;
+
+use super::symbolic::Number;
+use super::tensors::{Object, has_form, has_strides};
+use super::witness::is_leaf;
+use crate::private::shim::TensorRef;
+use crate::replay::Replay;
+
+/// Python's integers never overflow, so only small ones become symbols.
+pub const SYMBOL_LIMIT: i64 = 1 << 31;
+
+pub type SymbolValues = SmallVec<[i64; 8]>;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    Size(usize),
+    Stride(usize),
+    Value,
+}
+
+/// Each may rely on those before it.
+pub enum Check {
+    /// Binds the next symbol, to a value of at least 2, or else to a negative one.
+    Symbol {
+        slot: Slot,
+        source: Source,
+        is_negative: bool,
+    },
+    Tensor {
+        slot: Slot,
+        meta: TensorMeta,
+        requires_grad: bool,
+    },
+    /// The tensor has no autograd history.
+    Leaf(Slot),
+    Int(Slot, Size),
+    Bool(Slot, bool),
+    /// A float, with these bits if they are given.
+    Float(Slot, Option<u64>),
+    Holds(Condition),
+    /// As [`Check::Holds`], but the whole Trace depends on it.
+    Assume(Condition),
+    /// Binds a slot.
+    Compute(Slot, Number),
+    /// Runs a step that concerns numbers alone.
+    Step(usize),
+}
+
+pub enum Fit {
+    Yes,
+    No,
+    OtherFloat,
+}
+
+pub fn check<'py>(
+    py: Python<'py>,
+    checks: &[Check],
+    replay: &mut Replay<'_, 'py>,
+    symbols: &mut SymbolValues,
+) -> Result<Fit, Stop> {
+    for check in checks {
+        let float = |slot: &Slot| Some(replay.peek(*slot)?.cast_exact::<PyFloat>().ok()?.value());
+        let fits = match check {
+            Check::Symbol { slot, source, is_negative } => {
+                let range = if *is_negative { -SYMBOL_LIMIT..0 } else { 2..i64::MAX };
+                let value = replay.peek(*slot).and_then(|object| read(object, *source));
+                symbols.extend(value);
+                value.is_some_and(|value| range.contains(&value))
+            }
+            Check::Tensor { slot, meta, requires_grad } => {
+                replay.peek(*slot).and_then(TensorRef::plain).is_some_and(|it| {
+                    has_form(it, meta, symbols)
+                        && has_strides(it, meta, symbols)
+                        && it.requires_grad() == *requires_grad
+                })
+            }
+            Check::Leaf(slot) => replay.peek(*slot).is_some_and(is_leaf),
+            Check::Int(slot, size) => replay.peek(*slot).and_then(integer) == Some(size.eval(symbols)),
+            Check::Bool(slot, value) => replay.peek(*slot).is_some_and(|object| object.is(PyBool::new(py, *value))),
+            Check::Float(slot, Some(bits)) if float(slot).map(f64::to_bits) != Some(*bits) => {
+                return Ok(Fit::OtherFloat);
+            }
+            Check::Float(slot, _) => float(slot).is_some(),
+            Check::Assume(condition) if !condition.holds(symbols) => return Err(replay.miss()),
+            Check::Holds(condition) => condition.holds(symbols),
+            Check::Assume(_) => true,
+            Check::Compute(slot, number) => {
+                compute(py, number, symbols).map(|object| replay.set(*slot, object)).is_some()
+            }
+            Check::Step(index) => replay.step(*index).map(|()| true)?,
+        };
+        if !fits {
+            return Ok(Fit::No);
+        }
+    }
+    Ok(Fit::Yes)
+}
+
+fn integer(object: &Object<'_>) -> Option<i64> {
+    object.cast_exact::<PyInt>().ok()?.extract().ok()
+}
+
+fn read(object: &Object<'_>, source: Source) -> Option<i64> {
+    match source {
+        Source::Size(dim) => TensorRef::plain(object)?.sizes().get(dim).copied(),
+        Source::Stride(dim) => TensorRef::plain(object)?.strides().get(dim).copied(),
+        Source::Value => integer(object).filter(|&value| value < SYMBOL_LIMIT),
+    }
+}
+
+fn compute<'py>(py: Python<'py>, number: &Number, symbols: &[i64]) -> Option<Object<'py>> {
+    match number {
+        Number::Int(size) => size.eval(symbols).into_bound_py_any(py).ok(),
+        Number::Bool(value) => value.into_bound_py_any(py).ok(),
+        Number::Holds(condition) => condition.holds(symbols).into_bound_py_any(py).ok(),
+        Number::Float(value) => value.into_bound_py_any(py).ok(),
+        Number::Varying(..) => None,
+    }
+}

@@ -1,0 +1,60 @@
+//! Learns the results of an operator that has no shape rule, by running it once on tensors of zeros.
+
+use firesteel_ir::{Arg, Size, TensorMeta};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+
+use super::schema::{Returned, Schema};
+use super::{refuse, tensors};
+use crate::private::lower as private;
+use crate::private::shim::{self, TensorRef};
+
+/// The layouts of its fresh results or views. The sizes in `args` must be constants.
+pub fn learn(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyResult<Vec<Option<TensorMeta>>> {
+    let generator = private::default_generator(py)?;
+    let state = schema.is_random.then(|| generator.call_method0("get_state")).transpose()?;
+    let mut examples = Vec::new();
+    let mut example = |arg: &Arg<TensorMeta>| {
+        let Arg::Tensor(meta) = arg else { return 0.5.into_bound_py_any(py) };
+        let tensor = tensors::zeros(py, meta, &[])?;
+        examples.push(tensor.clone());
+        Ok(tensor)
+    };
+    let result = shim::below_autograd(|| schema.call(py, args, &[], &mut example));
+    if let Some(state) = state {
+        generator.call_method1("set_state", (state,))?;
+    }
+    let result = result?;
+    let is_sequence = result.is_instance_of::<PyTuple>() || result.is_instance_of::<PyList>();
+    let results: Vec<_> = if is_sequence { result.extract()? } else { vec![result] };
+
+    let storages: Vec<_> = examples.iter().filter_map(TensorRef::of).map(TensorRef::storage).collect();
+    let mut layouts = Vec::new();
+    for (position, result) in results.iter().enumerate() {
+        let kind = schema.returns.get(if schema.returns_list { 0 } else { position });
+        if matches!(kind, None | Some(Returned::Written)) {
+            continue;
+        } else if result.is_none() {
+            layouts.push(None);
+            continue;
+        }
+        let tensor = TensorRef::plain(result).ok_or_else(|| refuse("it gives a tensor that is not plain"))?;
+        let dtype = tensor.dtype().ok_or_else(|| refuse("it gives a dtype that kernels lack"))?;
+        let offset = match (kind, args.first()) {
+            (Some(Returned::View), Some(Arg::Tensor(base))) if storages[0] == tensor.storage() => {
+                &base.offset + tensor.offset()
+            }
+            (Some(Returned::Fresh), _) if !storages.contains(&tensor.storage()) => Size::ZERO,
+            _ => return Err(refuse("its schema does not say which memory its result has")),
+        };
+        let sizes = |values: &[i64]| values.iter().map(|&value| value.into()).collect();
+        layouts.push(Some(TensorMeta {
+            dtype,
+            sizes: sizes(tensor.sizes()),
+            strides: sizes(tensor.strides()),
+            offset,
+        }));
+    }
+    Ok(layouts)
+}

@@ -1,0 +1,473 @@
+//! Replays the steps of one region on fakes.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use firesteel_capture::trace::{Call, Modes, Observed, Pattern, Slot, Step, TensorFacts, Term, Trace};
+use firesteel_ir::{Condition, DType, Size, Sizes, TensorMeta};
+use firesteel_passes::functional::Place;
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyFunction, PyList, PyTuple};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::compile::Failure;
+use super::entry::{Check, SYMBOL_LIMIT, Source};
+use super::fake::Tracer;
+use super::region::Region;
+use super::symbolic::{Number, Symbols};
+use super::tensors::{Object, borrow};
+use super::witness::Witness;
+use super::{Plan, Variant, refuse};
+use crate::private::lower::{self as private, Intercept, Seclusion};
+use crate::replay::invoke;
+
+/// The questions about a tensor that a fake answers as the real one would, though they reach no ATen operator.
+const QUERIES: [&str; 11] = [
+    "size",
+    "shape",
+    "stride",
+    "numel",
+    "nelement",
+    "dim",
+    "ndim",
+    "ndimension",
+    "is_contiguous",
+    "element_size",
+    "sym_size",
+];
+
+#[derive(Clone)]
+pub enum Item<'py> {
+    Tensor(Object<'py>),
+    Number(Number),
+}
+
+/// A tensor or float from outside the region.
+pub struct Feed<'py> {
+    pub slot: Slot,
+    /// Among the Graph's inputs.
+    pub position: usize,
+    pub fake: Option<Object<'py>>,
+    pub requires_grad: bool,
+}
+
+pub struct Lowering<'l, 'r, 'a, 'py> {
+    pub py: Python<'py>,
+    pub plan: &'l Plan,
+    pub trace: &'l Trace,
+    pub witness: &'l mut Witness<'r, 'a, 'py>,
+    pub tracer: Bound<'py, Tracer>,
+    pub symbols: Symbols,
+    pub items: SecondaryMap<Slot, Option<Item<'py>>>,
+    /// The slots in `items` that are bound before the Graph runs.
+    pub imported: EntitySet<Slot>,
+    pub feeds: Vec<Feed<'py>>,
+    pub checks: Vec<Check>,
+    /// Floats in the Graph where Python would have raised, had they not been finite.
+    pub must_be_finite: Vec<Place>,
+    /// The roots of backward passes that freed their graphs.
+    pub spent: Vec<Object<'py>>,
+    /// Whether its torch calls run in inference mode.
+    pub inference: Option<bool>,
+    checked: BTreeSet<Condition>,
+    by_example: FxHashMap<i64, Size>,
+    /// For each input of the Trace, the sizes that its guards leave free.
+    varying: SecondaryMap<Slot, Option<u64>>,
+    /// A call on fakes has run, and was then found wanting.
+    is_spoilt: bool,
+}
+
+impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
+    pub fn new(
+        py: Python<'py>,
+        plan: &'l Plan,
+        witness: &'l mut Witness<'r, 'a, 'py>,
+        may_fix_floats: bool,
+    ) -> PyResult<Self> {
+        if private::has_dispatch_mode(py)? {
+            return Err(refuse("a dispatch mode is active"));
+        }
+        let (symbols, trace, mut varying) = (Symbols::default(), &*plan.script.trace, SecondaryMap::new());
+        symbols.lock().may_fix_floats = may_fix_floats;
+        trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
+        let tracer = Tracer::new(py, symbols.clone())?;
+        let (items, imported, feeds, checks, must_be_finite, spent, checked, by_example) = Default::default();
+        let (inference, is_spoilt) = (None, false);
+        Ok(Lowering {
+            py,
+            plan,
+            trace,
+            witness,
+            tracer,
+            symbols,
+            items,
+            imported,
+            feeds,
+            checks,
+            must_be_finite,
+            spent,
+            inference,
+            checked,
+            by_example,
+            varying,
+            is_spoilt,
+        })
+    }
+
+    /// Lowers steps until one must run eagerly. Gives that step, and whether the attempt at it left no trace.
+    pub fn steps(&mut self, limit: usize) -> Result<(usize, bool), Failure> {
+        for index in self.witness.start..limit {
+            let step = &self.trace.steps[index];
+            let before = self.progress();
+            let mut outcome = match step {
+                Step::Call(call) => self.admit(call),
+                Step::Assume(..) => Ok(()),
+            };
+            if outcome.is_ok() {
+                self.witness.cover(index).map_err(Failure::Stop)?;
+                outcome = match step {
+                    Step::Call(call) => self.call(index, call),
+                    Step::Assume(slot, value) => self.assume(index, *slot, value.bind(self.py)),
+                };
+            }
+            let Err(error) = outcome else { continue };
+            if !error.is_instance_of::<PyException>(self.py) {
+                return Err(error.into());
+            }
+            if let (Step::Call(call), true) = (step, index == self.witness.start) {
+                let (name, origin) = (callee_name(call.callee.bind(self.py)), &call.origin);
+                log::debug!(target: "dispatch", "{name} at {}:{} is left to eager: {error}", origin.file, origin.line);
+            }
+            return Ok((index, !self.is_spoilt && before == self.progress()));
+        }
+        Ok((limit, true))
+    }
+
+    pub fn finish(mut self, end: usize) -> Result<Variant, Failure> {
+        let steps = self.witness.start..end;
+        let region = match super::compile::catching_panics(|| Region::new(&mut self, steps.clone())) {
+            Ok(region) => Some(region),
+            Err(failure) => {
+                failure.report(self.py, self.witness.replay).map_err(Failure::Stop)?;
+                firesteel_capture::counters::OPAQUE_CALLS.add(torch_calls(self.trace, steps.clone()));
+                self.checks.clear();
+                None
+            }
+        };
+        Ok(Variant { steps, checks: self.checks, region })
+    }
+
+    fn progress(&self) -> [usize; 4] {
+        let knowledge = self.symbols.lock();
+        let conditions = knowledge.shapes.conditions().len();
+        [self.tracer.borrow().builder.changes(), self.checks.len(), conditions, knowledge.fixed_floats.len()]
+    }
+
+    /// Refuses the calls that need not, or must not, be tried on fakes.
+    fn admit(&self, call: &Call) -> PyResult<()> {
+        if is_arithmetic(self.trace, call) {
+            return Ok(());
+        }
+        let mut is_plain = true;
+        visit_slots(call, &mut |slot| {
+            is_plain &=
+                !matches!(self.trace.slots[slot], Observed::Object | Observed::Tensor(TensorFacts { dtype: None, .. }));
+        });
+        let gives_float =
+            matches!(call.result, Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)));
+        let callee = call.callee.bind(self.py);
+        let reason = if !is_plain {
+            "it takes or gives something other than plain tensors and numbers"
+        } else if call.conduct.data_dependent && !gives_float {
+            "its result depends on data"
+        } else if self.inference.is_some_and(|inference| inference != call.modes.inference) {
+            "inference mode changes"
+        } else if runs_users_code(callee)? {
+            "it may run the user's code"
+        } else {
+            return Ok(());
+        };
+        Err(refuse(reason))
+    }
+
+    fn call(&mut self, index: usize, call: &Call) -> PyResult<()> {
+        self.tracer.borrow_mut().builder.origin = call.origin.clone();
+        let callee = call.callee.bind(self.py);
+        let name = callee_name(callee);
+        if is_arithmetic(self.trace, call) {
+            return self.arithmetic(index, call, &name);
+        }
+        self.inference = Some(call.modes.inference);
+        // Composite operators are split up only outside inference mode.
+        let modes = Modes { inference: false, grad: call.modes.grad && !call.modes.inference, ..call.modes };
+        self.witness.replay.modes.set(modes)?;
+        let mut arguments = SmallVec::<[(Slot, Object<'py>); 4]>::new();
+        for slot in argument_slots(call) {
+            let object = match self.item(slot)? {
+                Item::Tensor(fake) => fake,
+                Item::Number(number) => self.symbols.to_python(self.py, &number)?,
+            };
+            arguments.push((slot, object));
+        }
+        if let Some(number) = self.read_number(&name, call, &arguments)? {
+            return self.bind_number(&call.result, number);
+        }
+        let is_backward = callee.eq(private::run_backward(self.py)?)?;
+        if is_backward {
+            self.before_backward(call)?;
+        } else if name.starts_with("as_strided") && self.views_input(arguments.first().map(|it| &it.1))? {
+            return Err(refuse("it depends on where an input lies in its storage"));
+        }
+
+        let calls = self.tracer.borrow().calls;
+        let argument = |slot| arguments.iter().find(|it| it.0 == slot).map(|it| it.1.clone()).ok_or_else(|| refuse(""));
+        let result = self.on_fakes(|| invoke(self.py, call, &argument))?;
+        self.is_spoilt = true;
+        let is_inert = match &call.result {
+            Pattern::Same(_) => !name.ends_with('_') || name.ends_with("__"),
+            _ => is_backward || QUERIES.contains(&&*name),
+        };
+        if self.tracer.borrow().calls == calls && !is_inert {
+            return Err(refuse("it reaches no ATen operator"));
+        }
+        self.bind(&call.result, result)?;
+        if modes.grad && !call.conduct.writes.is_empty() {
+            self.check_histories()?;
+        }
+        self.is_spoilt = false;
+        Ok(())
+    }
+
+    pub fn on_fakes<R>(&self, f: impl FnOnce() -> PyResult<R>) -> PyResult<R> {
+        let _guards = (Intercept::new(&self.tracer)?, Seclusion::new(self.py)?);
+        f()
+    }
+
+    fn views_input(&self, fake: Option<&Object<'py>>) -> PyResult<bool> {
+        let (tracer, Some(fake)) = (self.tracer.borrow(), fake) else { return Ok(false) };
+        Ok(tracer.builder.input_of(tracer.place(fake)?.storage).is_some())
+    }
+
+    /// Autograd's history of an input cannot be changed from inside a Graph.
+    pub fn check_histories(&self) -> PyResult<()> {
+        let changed =
+            |feed: &Feed<'_>| feed.fake.iter().flat_map(borrow).any(|it| it.requires_grad() != feed.requires_grad);
+        if self.feeds.iter().any(changed) {
+            Err(refuse("it writes a differentiable value to an input"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The engine can run on fakes only if they have the whole history that the real tensors have.
+    fn before_backward(&mut self, call: &Call) -> PyResult<()> {
+        for feed in self.feeds.iter().filter(|feed| feed.requires_grad) {
+            if self.witness.is_derived(feed.slot) {
+                return Err(refuse("its forward began in an earlier region"));
+            }
+            self.checks.push(Check::Leaf(feed.slot));
+        }
+        let [roots, _, Term::Constant(keep_graph), ..] = &call.args[..] else { return Err(refuse("it has no roots")) };
+        if !keep_graph.is_truthy(self.py)? {
+            roots.visit(&mut |slot| {
+                if let Some(Item::Tensor(fake)) = &self.items[slot] {
+                    self.spent.push(fake.clone());
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, pattern: &Pattern, object: Object<'py>) -> PyResult<()> {
+        let as_recorded = match (pattern, Number::of(&object)) {
+            (Pattern::Items(patterns), _)
+                if object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>() =>
+            {
+                let items: Vec<_> = object.extract()?;
+                let has_length = items.len() == patterns.len();
+                patterns.iter().zip(items).try_for_each(|(pattern, item)| self.bind(pattern, item))?;
+                has_length
+            }
+            (_, Some(number)) => return self.bind_number(pattern, number),
+            (Pattern::Bind(slot), None) => {
+                self.check_fake(&object, self.witness.observed(*slot))?;
+                self.items[*slot] = Some(Item::Tensor(object));
+                true
+            }
+            (Pattern::Same(slot), None) => matches!(&self.items[*slot], Some(Item::Tensor(fake)) if fake.is(&object)),
+            (Pattern::Constant(value), None) => object.is(value),
+            (Pattern::Items(_), None) => false,
+        };
+        if as_recorded { Ok(()) } else { Err(refuse("its result on fakes has another form")) }
+    }
+
+    fn check_fake(&self, fake: &Object<'py>, observed: &Observed) -> PyResult<()> {
+        let tracer = self.tracer.borrow();
+        let (meta, requires_grad) = (&tracer.place(fake)?.meta, borrow(fake)?.requires_grad());
+        let Observed::Tensor(facts) = observed else { return Err(refuse("it gives a tensor on fakes only")) };
+        if requires_grad && !self.has_history(fake)? {
+            return Err(refuse("it makes a leaf that requires a gradient"));
+        }
+        let shapes = &self.symbols.lock().shapes;
+        let mut strides = meta.strides.iter().zip(&facts.strides).zip(&facts.sizes);
+        let agrees = (Some(meta.dtype), requires_grad) == (facts.dtype, facts.requires_grad)
+            && meta.sizes.iter().map(|size| shapes.hint(size)).eq(facts.sizes.iter().copied())
+            && (facts.sizes.contains(&0)
+                || strides.all(|((ours, real), &size)| size == 1 || shapes.hint(ours) == *real));
+        if agrees { Ok(()) } else { Err(refuse(format!("it gives {meta} on fakes, but really {facts:?}"))) }
+    }
+
+    fn has_history(&self, fake: &Object<'py>) -> PyResult<bool> {
+        Ok(private::base(fake)?.is_some() || !super::witness::is_leaf(fake))
+    }
+
+    /// What stands for a slot, which is imported if it is bound before the Graph runs.
+    pub fn item(&mut self, slot: Slot) -> PyResult<Item<'py>> {
+        if let Some(item) = &self.items[slot] {
+            return Ok(item.clone());
+        }
+        let (position, observed) =
+            (self.tracer.borrow().builder.graph.inputs.len(), self.witness.observed(slot).clone());
+        let item = match observed {
+            Observed::Tensor(facts @ TensorFacts { dtype: Some(dtype), requires_grad, .. }) => {
+                let meta = self.import_layout(slot, dtype, &facts);
+                let fake = self.tracer.borrow_mut().input(self.py, meta.clone())?;
+                if requires_grad {
+                    fake.setattr(intern!(self.py, "requires_grad"), true)?;
+                }
+                if self.witness.start > 0 || self.varying[slot] != Some(0) {
+                    self.checks.push(Check::Tensor { slot, meta, requires_grad });
+                }
+                self.feeds.push(Feed { slot, position, fake: Some(fake.clone()), requires_grad });
+                Item::Tensor(fake)
+            }
+            Observed::Float(example) => {
+                let place = self.tracer.borrow_mut().builder.input(TensorMeta::contiguous(DType::F64, &[]));
+                self.checks.push(Check::Float(slot, None));
+                self.feeds.push(Feed { slot, position, fake: None, requires_grad: false });
+                Item::Number(Number::Varying(place, Some((slot, example))))
+            }
+            Observed::Int(example) => {
+                let is_small = (-SYMBOL_LIMIT..SYMBOL_LIMIT).contains(&example);
+                let size = if is_small { self.symbol(slot, Source::Value, example) } else { example.into() };
+                self.checks.push(Check::Int(slot, size.clone()));
+                Item::Number(Number::Int(size))
+            }
+            Observed::Bool(value) => {
+                self.checks.push(Check::Bool(slot, value));
+                Item::Number(Number::Bool(value))
+            }
+            _ => return Err(refuse("it takes something other than a plain tensor or a number")),
+        };
+        self.imported.insert(slot);
+        Ok(self.items[slot].insert(item).clone())
+    }
+
+    /// Sizes are symbols where the guards leave them free, or where they have changed since they were recorded.
+    fn import_layout(&mut self, slot: Slot, dtype: DType, facts: &TensorFacts) -> TensorMeta {
+        let recorded = if let Observed::Tensor(recorded) = &self.trace.slots[slot] { recorded } else { facts };
+        let free = self.varying[slot].unwrap_or(0);
+        let size = |(dim, &example): (usize, &i64)| {
+            let varies = free >> dim & 1 == 1 || recorded.sizes.get(dim) != Some(&example);
+            if varies { self.symbol(slot, Source::Size(dim), example) } else { example.into() }
+        };
+        let sizes: Sizes = facts.sizes.iter().enumerate().map(size).collect();
+        let mut strides: Sizes = facts.strides.iter().map(|&stride| stride.into()).collect();
+        if free != 0 || (&recorded.sizes, &recorded.strides) != (&facts.sizes, &facts.strides) {
+            let mut order: Vec<_> = (0..sizes.len()).rev().collect();
+            order.sort_by_key(|&dim| facts.strides[dim]);
+            let mut extents = FxHashMap::<i64, Size>::default();
+            for dim in order {
+                let (size, example) = (facts.sizes[dim], facts.strides[dim]);
+                match extents.get(&example) {
+                    Some(extent) => strides[dim] = extent.clone(),
+                    None if size > 1 => strides[dim] = self.symbol(slot, Source::Stride(dim), example),
+                    None => {}
+                }
+                if size > 1 && example > 0 {
+                    extents.insert(example * size, &strides[dim] * &sizes[dim]);
+                }
+            }
+        }
+        TensorMeta { dtype, sizes, strides, offset: Size::ZERO }
+    }
+
+    /// Equal examples share a symbol. 0 and 1 get none.
+    fn symbol(&mut self, slot: Slot, source: Source, example: i64) -> Size {
+        if example == 0 || example == 1 {
+            return example.into();
+        }
+        let new = || {
+            self.checks.push(Check::Symbol { slot, source, is_negative: example < 0 });
+            self.symbols.lock().shapes.symbol(example, example > 0).into()
+        };
+        self.by_example.entry(example).or_insert_with(new).clone()
+    }
+
+    /// Adds checks for the decisions about sizes and floats that have been made since the last time.
+    pub fn check_decisions(&mut self) {
+        let mut knowledge = self.symbols.lock();
+        let fixed = knowledge.fixed_floats.drain(..);
+        self.checks.extend(fixed.map(|(slot, value)| Check::Float(slot, Some(value.to_bits()))));
+        let conditions = knowledge.shapes.conditions();
+        drop(knowledge);
+        self.check_conditions(conditions);
+    }
+
+    pub fn check_conditions(&mut self, conditions: impl IntoIterator<Item = Condition>) {
+        let new = conditions.into_iter().filter(|condition| self.checked.insert(condition.clone()));
+        self.checks.extend(new.map(Check::Holds));
+    }
+}
+
+/// The slots that a call reads, in order.
+pub fn argument_slots(call: &Call) -> SmallVec<[Slot; 4]> {
+    let mut slots = SmallVec::new();
+    let terms = call.args.iter().chain(call.kwargs.iter().map(|(_, term)| term));
+    terms.for_each(|term| term.visit(&mut |slot| slots.push(slot)));
+    slots
+}
+
+fn visit_slots(call: &Call, f: &mut impl FnMut(Slot)) {
+    argument_slots(call).into_iter().for_each(&mut *f);
+    call.result.visit(f);
+}
+
+/// Whether it computes numbers from numbers.
+fn is_arithmetic(trace: &Trace, call: &Call) -> bool {
+    let mut only_numbers = !argument_slots(call).is_empty() && !call.conduct.random;
+    visit_slots(call, &mut |slot| only_numbers &= !matches!(trace.slots[slot], Observed::Tensor(_) | Observed::Object));
+    only_numbers
+}
+
+pub fn torch_calls(trace: &Trace, steps: Range<usize>) -> usize {
+    trace.steps[steps].iter().filter(|step| matches!(step, Step::Call(call) if !is_arithmetic(trace, call))).count()
+}
+
+/// For the getter of a property, the property's name.
+fn callee_name(callee: &Object<'_>) -> String {
+    let py = callee.py();
+    let name = |object: &Object<'_>| object.getattr(intern!(py, "__name__")).and_then(|name| name.extract::<String>());
+    match name(callee).unwrap_or_default() {
+        getter if getter == "__get__" => callee.getattr("__self__").and_then(|it| name(&it)).unwrap_or(getter),
+        name => name,
+    }
+}
+
+/// Python code could repeat its side effects if it ran on fakes, unless it is PyTorch's own.
+fn runs_users_code(callee: &Object<'_>) -> PyResult<bool> {
+    let py = callee.py();
+    if let Some(library) = private::operator_library(callee)? {
+        return Ok(library != "aten");
+    } else if callee.is_instance_of::<PyFunction>() {
+        return Ok(!callee.getattr(intern!(py, "__module__"))?.to_string().starts_with("torch."));
+    }
+    let kind = callee.get_type().name()?;
+    let is_builtin = ["builtin_function_or_method", "method_descriptor", "wrapper_descriptor", "method-wrapper"];
+    Ok(!is_builtin.iter().any(|name| kind == *name) && !callee.is(py.get_type::<pyo3::types::PyFloat>())
+        || callee_name(callee) == "apply")
+}

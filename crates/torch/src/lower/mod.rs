@@ -1,0 +1,187 @@
+//! The `aot_eager` and `native` backends, which lower a Trace to Graphs and run those.
+//!
+//! A Trace is cut into *regions* at the calls that must run eagerly. The place where a region starts is a [`Site`],
+//! and keeps a few [`Variant`]s, each of which is right for the inputs that pass its checks.
+
+mod compile;
+mod delivery;
+mod entry;
+mod example;
+mod fake;
+mod lowering;
+mod numbers;
+mod region;
+mod schema;
+mod symbolic;
+mod tensors;
+mod training;
+mod witness;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+pub use compile::Options;
+use cranelift_entity::SecondaryMap;
+use firesteel_capture::counters;
+use firesteel_capture::trace::{Backend, Executable, Objects, Slot, Stop, Trace};
+use pyo3::exceptions::PyNotImplementedError;
+use pyo3::prelude::*;
+
+use self::compile::Failure;
+use self::entry::{Check, Fit, SymbolValues};
+use self::lowering::Lowering;
+use self::region::Region;
+use self::witness::Witness;
+use crate::replay::{Replay, Script};
+
+/// Inputs that fit none of this many variants are left to eager.
+const VARIANT_LIMIT: usize = 8;
+
+impl Backend for Options {
+    fn prepare(&self, _: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
+        let mut last_use = SecondaryMap::new();
+        for (index, step) in trace.steps.iter().enumerate() {
+            step.visit(&mut |slot| last_use[slot] = index);
+        }
+        trace.outputs.iter().for_each(|&slot| last_use[slot] = usize::MAX);
+        let sites = trace.steps.iter().map(|_| OnceLock::new()).collect();
+        Box::new(Plan { script: Arc::new(Script::new(trace)), options: *self, last_use, sites })
+    }
+}
+
+struct Plan {
+    script: Arc<Script>,
+    options: Options,
+    /// For each slot, the last step that names it.
+    last_use: SecondaryMap<Slot, usize>,
+    /// For each step.
+    sites: Vec<OnceLock<Box<Site>>>,
+}
+
+#[derive(Default)]
+struct Site {
+    variants: [OnceLock<Box<Variant>>; VARIANT_LIMIT],
+    /// A float that a variant took for fixed has changed.
+    floats_vary: AtomicBool,
+}
+
+struct Variant {
+    steps: Range<usize>,
+    checks: Vec<Check>,
+    /// `None` where the steps run eagerly.
+    region: Option<Region>,
+}
+
+impl Executable for Plan {
+    fn run<'py>(&self, py: Python<'py>, inputs: &[Bound<'py, PyAny>]) -> Result<Objects<'py>, Stop> {
+        let (mut replay, mut position) = (Replay::new(py, &self.script, inputs), 0);
+        while position < self.sites.len() {
+            position = self.advance(py, &mut replay, position)?;
+        }
+        replay.finish()
+    }
+}
+
+impl Plan {
+    /// Runs at least the step at `start`, and gives the first that it did not run.
+    fn advance<'py>(&self, py: Python<'py>, replay: &mut Replay<'_, 'py>, start: usize) -> Result<usize, Stop> {
+        let site = self.sites[start].get_or_init(Box::default);
+        let mut end = start + 1;
+        for cell in &site.variants {
+            let is_new = cell.get().is_none();
+            if is_new {
+                let mut witness = Witness::new(replay, &self.script.trace, start);
+                let variant = self.lower(py, &mut witness, !site.floats_vary.load(Relaxed))?;
+                // Another thread may have got there first, with a variant that is just as right.
+                let _ = cell.set(Box::new(variant));
+                if witness.position() > start {
+                    return Ok(witness.position());
+                }
+            }
+            let Some(variant) = cell.get() else { break };
+            let mut symbols = SymbolValues::new();
+            match entry::check(py, &variant.checks, replay, &mut symbols)? {
+                Fit::Yes => return self.enter(py, variant, replay, &symbols),
+                Fit::OtherFloat => site.floats_vary.store(true, Relaxed),
+                Fit::No => {}
+            }
+            end = variant.steps.end;
+            if is_new {
+                break;
+            }
+        }
+        run_eagerly(replay, start..end)
+    }
+
+    fn enter<'py>(
+        &self,
+        py: Python<'py>,
+        variant: &Variant,
+        replay: &mut Replay<'_, 'py>,
+        symbols: &[i64],
+    ) -> Result<usize, Stop> {
+        let steps = variant.steps.clone();
+        let Some(region) = &variant.region else { return run_eagerly(replay, steps) };
+        match region.run(py, replay, symbols, self.script.is_risky_from(steps.end))? {
+            Ok(()) if steps.end == self.sites.len() => Ok(steps.end),
+            Ok(()) => {
+                steps.clone().for_each(|index| replay.release(index));
+                Ok(steps.end)
+            }
+            // Eager either raises what the user should see, or shows the error to be ours.
+            Err(error) => run_eagerly(replay, steps).inspect(|_| {
+                error.inspect(|error| compile::fall_back(py, &error.to_string()));
+            }),
+        }
+    }
+
+    /// Lowers as many steps as form one region. If the first cannot be lowered, the variant is that step alone.
+    fn lower<'py>(
+        &self,
+        py: Python<'py>,
+        witness: &mut Witness<'_, '_, 'py>,
+        may_fix_floats: bool,
+    ) -> Result<Variant, Stop> {
+        let (start, mut limit) = (witness.start, self.sites.len());
+        let lowered = compile::catching_panics(|| {
+            loop {
+                let mut lowering = Lowering::new(py, self, witness, may_fix_floats)?;
+                match lowering.steps(limit)? {
+                    (end, _) if end == start => return Ok(None),
+                    (end, true) => return lowering.finish(end).map(Some),
+                    (end, false) => limit = end,
+                }
+            }
+        });
+        let end = match lowered {
+            Ok(Some(variant)) => return Ok(variant),
+            Ok(None) => start + 1,
+            Err(failure) => Failure::report(failure, py, witness.replay).map(|()| limit)?,
+        };
+        counters::OPAQUE_CALLS.add(lowering::torch_calls(&self.script.trace, start..end));
+        Ok(Variant { steps: start..end, checks: Vec::new(), region: None })
+    }
+}
+
+fn run_eagerly(replay: &mut Replay<'_, '_>, steps: Range<usize>) -> Result<usize, Stop> {
+    for index in steps.clone() {
+        replay.step(index)?;
+        replay.release(index);
+    }
+    Ok(steps.end)
+}
+
+/// The error that leaves a call to eager. It passes through PyTorch's C++ like any other.
+fn refuse(reason: impl Into<String>) -> PyErr {
+    PyNotImplementedError::new_err(reason.into())
+}
+
+/// Names the operator in a refusal.
+fn annotate(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    if error.is_instance_of::<PyNotImplementedError>(py) {
+        refuse(format!("{name}: {}", error.value(py)))
+    } else {
+        error
+    }
+}

@@ -1,0 +1,208 @@
+//! Lowers Python's arithmetic on computed numbers.
+//!
+//! Integer arithmetic becomes symbolic. Floats that come from tensor data are computed in the Graph. All else is left
+//! to Python, in the checks before the Graph runs.
+
+use firesteel_capture::trace::{Call, Observed, Pattern, Slot, Term};
+use firesteel_ir::{Arg, Condition, DType, Float, Foreign, Size, TensorMeta};
+use firesteel_passes::functional::Place;
+use pyo3::prelude::*;
+
+use super::entry::{Check, SYMBOL_LIMIT};
+use super::lowering::{Item, Lowering, argument_slots};
+use super::refuse;
+use super::symbolic::Number;
+use super::tensors::Object;
+
+/// Python's name, ATen's, the number of operands, and whether Python raises where ATen gives no finite result.
+const FLOAT_OPERATIONS: [(&str, &str, usize, bool); 11] = [
+    ("add", "aten::add.Tensor", 2, false),
+    ("sub", "aten::sub.Tensor", 2, false),
+    ("mul", "aten::mul.Tensor", 2, false),
+    ("truediv", "aten::div.Tensor", 2, true),
+    ("pow", "aten::pow.Tensor_Tensor", 2, true),
+    ("neg", "aten::neg", 1, false),
+    ("abs", "aten::abs", 1, false),
+    ("sqrt", "aten::sqrt", 1, true),
+    ("exp", "aten::exp", 1, true),
+    ("log", "aten::log", 1, true),
+    ("float", "aten::clone", 1, false),
+];
+
+impl<'py> Lowering<'_, '_, '_, 'py> {
+    pub fn arithmetic(&mut self, index: usize, call: &Call, name: &str) -> PyResult<()> {
+        let in_place = ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"].contains(&name);
+        let name = if in_place { &name[1..] } else { name.trim_start_matches("sym_") };
+        let slots = argument_slots(call);
+        let is_in_graph = |slot: &Slot| matches!(self.items[*slot], Some(Item::Number(Number::Varying(_, None))));
+        if slots.iter().any(is_in_graph) {
+            let number = self.float_operation(call, name)?;
+            return self.bind_number(&call.result, number);
+        }
+        if slots.iter().all(|&slot| matches!(self.witness.observed(slot), Observed::Int(_)))
+            && let Some(number) = self.integer_operation(call, name)
+        {
+            return self.bind_number(&call.result, number);
+        }
+        slots.into_iter().for_each(|slot| self.compute_early(slot));
+        self.check_decisions();
+        self.checks.push(Check::Step(index));
+        Ok(())
+    }
+
+    pub fn assume(&mut self, index: usize, slot: Slot, value: &Object<'py>) -> PyResult<()> {
+        let condition = match (&self.items[slot], Number::of(value)) {
+            (Some(Item::Number(Number::Varying(_, None))), _) => return Err(refuse("it depends on data")),
+            (Some(Item::Number(Number::Holds(condition))), Some(Number::Bool(holds))) => {
+                if holds {
+                    condition.clone()
+                } else {
+                    condition.negated()
+                }
+            }
+            (Some(Item::Number(Number::Int(size))), Some(Number::Int(value))) => Condition::Zero(size - value),
+            (Some(Item::Number(Number::Bool(found))), Some(Number::Bool(wanted))) if *found == wanted => return Ok(()),
+            _ => {
+                self.compute_early(slot);
+                self.check_decisions();
+                self.checks.push(Check::Step(index));
+                return Ok(());
+            }
+        };
+        if !condition.is_sure() {
+            self.check_decisions();
+            self.checks.push(Check::Assume(condition.clone()));
+            self.symbols.lock().shapes.decide(condition);
+        }
+        self.items[slot] = Number::of(value).map(Item::Number);
+        Ok(())
+    }
+
+    /// Has the checks bind a slot that holds a number of this region.
+    pub fn compute_early(&mut self, slot: Slot) {
+        if let Some(Item::Number(number)) = &self.items[slot]
+            && self.imported.insert(slot)
+        {
+            self.checks.push(Check::Compute(slot, number.clone()));
+        }
+    }
+
+    /// The result of `len(x)`, which PyTorch would fix at its example, or of `x.item()` for a float.
+    pub fn read_number(
+        &mut self,
+        name: &str,
+        call: &Call,
+        arguments: &[(Slot, Object<'py>)],
+    ) -> PyResult<Option<Number>> {
+        let ([Term::Slot(_)], [(_, fake)]) = (&call.args[..], arguments) else { return Ok(None) };
+        let mut tracer = self.tracer.borrow_mut();
+        Ok(match name {
+            "len" | "__len__" => tracer.place(fake)?.meta.sizes.first().cloned().map(Number::Int),
+            "item" | "float" | "__float__" => {
+                let Place { storage, meta } = tracer.place(fake)?.clone();
+                if !self.symbols.lock().shapes.eq(&meta.numel(), &Size::ONE) {
+                    return Err(refuse("it reads one of several elements"));
+                }
+                let element = Place {
+                    storage,
+                    meta: TensorMeta { sizes: [].into_iter().collect(), strides: [].into_iter().collect(), ..meta },
+                };
+                let place = tracer.scalar(Arg::Float(Float(0.0)), DType::F64);
+                tracer.builder.assign(&place, &element);
+                Some(Number::Varying(place, None))
+            }
+            _ => None,
+        })
+    }
+
+    pub fn bind_number(&mut self, pattern: &Pattern, number: Number) -> PyResult<()> {
+        let knowledge = self.symbols.lock();
+        let shapes = &knowledge.shapes;
+        let as_recorded = match pattern {
+            Pattern::Bind(slot) => {
+                let agrees = match (&number, self.witness.observed(*slot)) {
+                    (Number::Int(size), Observed::Int(real)) => shapes.hint(size) == *real,
+                    (Number::Bool(value), Observed::Bool(real)) => value == real,
+                    (Number::Holds(condition), Observed::Bool(real)) => condition.holds(shapes.hints()) == *real,
+                    (Number::Varying(..), Observed::Float(_)) => true,
+                    _ => false,
+                };
+                self.items[*slot] = agrees.then_some(Item::Number(number));
+                agrees
+            }
+            Pattern::Constant(value) => match (number, Number::of(value.bind(self.py))) {
+                (Number::Int(size), Some(Number::Int(value))) => shapes.eq(&size, &value),
+                (Number::Bool(found), Some(Number::Bool(value))) => found == value,
+                (Number::Holds(condition), Some(Number::Bool(value))) => shapes.decide(condition) == value,
+                _ => false,
+            },
+            Pattern::Same(_) | Pattern::Items(_) => false,
+        };
+        if as_recorded { Ok(()) } else { Err(refuse("it gives another number on fakes")) }
+    }
+
+    /// Makes the Graph fail where Python would have raised.
+    pub fn require_finite_floats(&mut self) {
+        let mut tracer = self.tracer.borrow_mut();
+        let mut combine = |name: &str, a: Place, b: Place| {
+            tracer.scalar_call(name, &[Arg::Tensor(a), Arg::Tensor(b), Arg::Int(Size::ONE)], DType::F64)
+        };
+        let total = self.must_be_finite.iter().cloned().reduce(|a, b| combine("aten::add.Tensor", a, b));
+        let Some(zero) = total.map(|total| combine("aten::sub.Tensor", total.clone(), total)) else { return };
+        let is_finite = tracer.scalar_call("aten::eq.Scalar", &[Arg::Tensor(zero), Arg::Int(Size::ZERO)], DType::Bool);
+        let assert =
+            Foreign { name: "aten::_assert_async".into(), writes: Default::default(), effect: None, may_fail: true };
+        tracer.builder.call(assert, &[Arg::Tensor(is_finite)], Vec::new());
+    }
+
+    fn operands(&mut self, call: &Call) -> Option<Vec<Number>> {
+        let operand = |term: &Term| match term {
+            Term::Slot(slot) => {
+                if let Ok(Item::Number(number)) = self.item(*slot) {
+                    Some(number)
+                } else {
+                    None
+                }
+            }
+            Term::Constant(object) => Number::of(object.bind(self.py)),
+            _ => None,
+        };
+        call.args.iter().map(operand).collect::<Option<_>>().filter(|_| call.kwargs.is_empty())
+    }
+
+    fn integer_operation(&mut self, call: &Call, name: &str) -> Option<Number> {
+        let is_small = |size: &Size| size.as_const().is_none_or(|value| (-SYMBOL_LIMIT..SYMBOL_LIMIT).contains(&value));
+        match (name, &self.operands(call)?[..]) {
+            ("int" | "index" | "pos", [number @ Number::Int(_)]) => Some(number.clone()),
+            ("neg", [Number::Int(a)]) if is_small(a) => Some(Number::Int(-a)),
+            ("bool" | "truth", [Number::Int(a)]) => Number::integer_operation("ne", a, &Size::ZERO),
+            ("floordiv" | "mod", [_, Number::Int(b)]) if self.symbols.lock().shapes.eq(b, &Size::ZERO) => None,
+            (_, [Number::Int(a), Number::Int(b)]) if is_small(a) && is_small(b) => {
+                Number::integer_operation(name, a, b)
+            }
+            _ => None,
+        }
+    }
+
+    fn float_operation(&mut self, call: &Call, name: &str) -> PyResult<Number> {
+        let operands = self.operands(call).unwrap_or_default();
+        let found = FLOAT_OPERATIONS.iter().find(|operation| (operation.0, operation.2) == (name, operands.len()));
+        let &(_, operator, _, may_raise) = found.ok_or_else(|| refuse("Graphs lack this operation on floats"))?;
+        let mut tracer = self.tracer.borrow_mut();
+        let operand = |number| match number {
+            Number::Varying(place, _) => Ok(Arg::Tensor(place)),
+            Number::Float(value) => Ok(Arg::Tensor(tracer.scalar(Arg::Float(Float(value)), DType::F64))),
+            Number::Int(value) => Ok(Arg::Tensor(tracer.scalar(Arg::Int(value), DType::F64))),
+            _ => Err(refuse("it mixes floats and bools")),
+        };
+        let mut args: Vec<_> = operands.into_iter().map(operand).collect::<PyResult<_>>()?;
+        match name {
+            "add" | "sub" => args.push(Arg::Int(Size::ONE)),
+            "float" => args.push(Arg::None),
+            _ => {}
+        }
+        let place = tracer.scalar_call(operator, &args, DType::F64);
+        self.must_be_finite.extend(may_raise.then(|| place.clone()));
+        Ok(Number::Varying(place, None))
+    }
+}

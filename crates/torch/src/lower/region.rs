@@ -1,0 +1,187 @@
+//! A lowered and compiled region, and one run of it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use firesteel_capture::trace::{Modes, Objects, Slot, Stop};
+use firesteel_ir::{Effect, Op};
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::compile::Failure;
+use super::delivery::{Packer, Parcel, Recipes, Unpacker};
+use super::lowering::{Item, Lowering};
+use super::symbolic::Number;
+use super::tensors::{self, Object, borrow};
+use super::training::{self, Differentiation, Snapshot, Training};
+use crate::host::Compiled;
+use crate::private::{lower as private, shim};
+use crate::replay::Replay;
+
+enum Input {
+    Slot(Slot),
+    Constant(Py<PyAny>),
+}
+
+pub struct Region {
+    inputs: Vec<Input>,
+    /// The inputs that it overwrites, and those of them whose versions eager would advance.
+    written: Vec<usize>,
+    versioned: Vec<usize>,
+    draws: bool,
+    inference: bool,
+    /// Whether the Program can fail where eager does not.
+    is_cautious: bool,
+    /// `None` where there is nothing to compute.
+    program: Option<Compiled>,
+    recipes: Recipes,
+    bindings: Vec<(Slot, Parcel)>,
+    training: Option<Arc<Training>>,
+    /// Results whose autograd graph a backward in this region has freed.
+    spent: Vec<Parcel>,
+}
+
+/// A run that changed nothing and must be made eagerly, with the Program's error if it was not to be expected.
+pub type Declined = Option<PyErr>;
+
+impl Region {
+    pub fn new(lowering: &mut Lowering<'_, '_, '_, '_>, steps: Range<usize>) -> Result<Region, Failure> {
+        let (py, options) = (lowering.py, lowering.plan.options);
+        lowering.check_histories()?;
+        lowering.require_finite_floats();
+        lowering.witness.replay.modes.set(Modes { grad: true, inference: false, autocast: None })?;
+
+        let (mut packer, mut bindings, mut results) = (Packer::default(), Vec::new(), Vec::new());
+        let escapes = |slot: &Slot| lowering.plan.last_use[*slot] >= steps.end && !lowering.imported.contains(*slot);
+        for slot in lowering.items.keys().filter(escapes).collect::<Vec<_>>() {
+            match lowering.items[slot].clone() {
+                Some(Item::Tensor(fake)) => {
+                    bindings.push((slot, packer.tensor(&mut lowering.tracer.borrow_mut(), &fake)?));
+                    results.extend(borrow(&fake)?.requires_grad().then_some((slot, fake)));
+                }
+                Some(Item::Number(Number::Varying(place, _))) => {
+                    bindings.push((slot, packer.float(&mut lowering.tracer.borrow_mut().builder, &place)));
+                }
+                _ => lowering.compute_early(slot),
+            }
+        }
+        let spent = training::take_spent(lowering, &mut packer, &mut results)?;
+        let differentiation = Differentiation::trace(lowering, &mut packer, results)?;
+        lowering.check_decisions();
+
+        let mut tracer = lowering.tracer.borrow_mut();
+        let writes = tracer.builder.writes();
+        let mut graph = std::mem::take(&mut tracer.builder.graph);
+        (graph.writes, graph.shapes) = (writes, lowering.symbols.lock().shapes.clone());
+        let constants = tracer.constants.drain(..).map(|(position, tensor)| (position, Input::Constant(tensor)));
+        let mut inputs: Vec<_> =
+            lowering.feeds.iter().map(|feed| (feed.position, Input::Slot(feed.slot))).chain(constants).collect();
+        inputs.sort_by_key(|input| input.0);
+        drop(tracer);
+
+        let written: Vec<_> = graph.writes.iter().map(|write| write.0).collect();
+        let is_versioned = |fake: &Object<'_>| borrow(fake).is_ok_and(|fake| fake.version() != Some(0));
+        let versioned = lowering.feeds.iter().filter(|feed| feed.fake.as_ref().is_some_and(is_versioned));
+        let versioned = versioned.map(|feed| feed.position).collect();
+        let draws = graph.nodes.values().any(|node| node.effect() == Some(Effect::Random));
+        let (graph, training) = match differentiation {
+            Some(differentiation) => {
+                let (forward, training) = differentiation.split(lowering, graph, steps)?;
+                (forward, Some(Arc::new(training)))
+            }
+            None => {
+                log::debug!(target: "aot_graphs", "{graph}");
+                (options.optimise(graph)?, None)
+            }
+        };
+        lowering.check_conditions(graph.shapes.conditions());
+        let has_work = graph.nodes.values().any(|node| !matches!(node.op, Op::Input | Op::View));
+        let program = has_work.then(|| options.build(py, &graph)).transpose()?;
+        lowering.check_conditions(program.iter().flat_map(Compiled::conditions).cloned());
+        Ok(Region {
+            inputs: inputs.into_iter().map(|input| input.1).collect(),
+            written,
+            versioned,
+            draws,
+            inference: lowering.inference.unwrap_or(false),
+            is_cautious: !lowering.must_be_finite.is_empty(),
+            program,
+            recipes: packer.recipes,
+            bindings,
+            training,
+            spent,
+        })
+    }
+
+    /// `may_be_undone` says whether a later step could still stop the run.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        replay: &mut Replay<'_, 'py>,
+        symbols: &[i64],
+        may_be_undone: bool,
+    ) -> Result<Result<(), Declined>, Stop> {
+        self.attempt(py, replay, symbols, may_be_undone).map_err(|error| replay.fail(error))
+    }
+
+    fn attempt<'py>(
+        &self,
+        py: Python<'py>,
+        replay: &mut Replay<'_, 'py>,
+        symbols: &[i64],
+        may_be_undone: bool,
+    ) -> PyResult<Result<(), Declined>> {
+        let mut inputs = Objects::with_capacity(self.inputs.len());
+        for input in &self.inputs {
+            inputs.push(match input {
+                Input::Slot(slot) => replay.get(*slot)?.clone(),
+                Input::Constant(tensor) => tensor.bind(py).clone(),
+            });
+        }
+        let overlap = !self.written.is_empty() && tensors::overlap(&inputs, &self.written);
+        if overlap || self.training.is_some() && private::is_inside_checkpoint(py)? {
+            return Ok(Err(None));
+        }
+        replay.modes.set(Modes { inference: self.inference, ..shim::modes() })?;
+        if may_be_undone {
+            self.note_changes(replay, &inputs, true)?;
+        }
+        let generator = self.draws.then(|| private::default_generator(py)?.call_method0(intern!(py, "get_state")));
+        let generator = generator.transpose()?;
+        let snapshot = self.training.as_ref().map(|training| Snapshot::take(training, replay, generator.as_ref()));
+        let snapshot = snapshot.transpose()?;
+
+        // SAFETY: the guards and the variant's checks vouch for the inputs' layouts and for the conditions.
+        let run = |program: &Compiled| unsafe { program.run(py, inputs.iter().cloned(), symbols) };
+        let outputs = match self.program.as_ref().map_or_else(|| Ok(Objects::new()), run) {
+            Ok(outputs) => outputs,
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                if let Some(state) = generator {
+                    private::default_generator(py)?.call_method1("set_state", (state,))?;
+                }
+                return Ok(Err((!self.is_cautious).then_some(error)));
+            }
+            Err(error) => return Err(error),
+        };
+        if !may_be_undone {
+            self.note_changes(replay, &inputs, false)?;
+        }
+        self.versioned.iter().flat_map(|&position| borrow(&inputs[position])).for_each(|tensor| tensor.bump_version());
+
+        let mut unpacker = Unpacker::new(py, &self.recipes, [&inputs, &outputs], symbols);
+        training::attach_spent(&self.spent, &mut unpacker)?;
+        if let Some((training, snapshot)) = self.training.as_ref().zip(snapshot) {
+            training.attach(snapshot, &mut unpacker)?;
+        }
+        for &(slot, parcel) in &self.bindings {
+            replay.set(slot, unpacker.get(parcel)?);
+        }
+        Ok(Ok(()))
+    }
+
+    fn note_changes<'py>(&self, replay: &mut Replay<'_, 'py>, inputs: &[Object<'py>], keep: bool) -> PyResult<()> {
+        self.written.iter().try_for_each(|&position| replay.before_write(&inputs[position], keep))?;
+        if self.draws { replay.before_draw(keep) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,278 @@
+//! What an ATen overload's schema says, and how its calls on fakes are to be handled.
+
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use firesteel_ir::{Arg, DType, Float, MemoryFormat};
+use firesteel_ops::Operator;
+use firesteel_passes::functional::Place;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use rustc_hash::FxHashMap;
+
+use super::refuse;
+use super::symbolic::Number;
+use crate::host::{self, dtype_from_object, dtype_object, memory_format_object};
+use crate::private::{lower as private, operators, shim::TensorRef};
+
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// It is in the operator table.
+    Table(&'static Operator),
+    /// It stores what this operator computes, in its first argument or in `out`.
+    Store(&'static Operator),
+    /// It gives its first argument the layout that this view would have.
+    Restride(&'static Operator),
+    Copy,
+    /// It adopts a tensor that was built from Python numbers.
+    Lift,
+    /// PyTorch defines it in terms of other operators.
+    Composite,
+    /// Its results are learnt by running it on examples.
+    Example,
+    Refuse(&'static str),
+}
+
+pub struct Parameter {
+    name: Py<PyString>,
+    kind: String,
+    default: Arg<Place>,
+    is_keyword: bool,
+    pub is_written: bool,
+    pub is_out: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Returned {
+    Fresh,
+    View,
+    /// The next of the written arguments.
+    Written,
+}
+
+pub struct Schema {
+    pub name: Arc<str>,
+    pub rule: Rule,
+    pub parameters: Vec<Parameter>,
+    pub returns: Vec<Returned>,
+    pub returns_list: bool,
+    pub is_random: bool,
+    callable: Py<PyAny>,
+    /// Kept so that its address, which is the cache's key, stays its own.
+    _overload: Py<PyAny>,
+}
+
+impl Schema {
+    pub fn of(overload: &Bound<'_, PyAny>) -> PyResult<Arc<Schema>> {
+        static CACHE: LazyLock<Mutex<FxHashMap<usize, Arc<Schema>>>> = LazyLock::new(Mutex::default);
+        let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = overload.as_ptr() as usize;
+        if let Some(schema) = cache().get(&key) {
+            return Ok(schema.clone());
+        }
+        let schema = Arc::new(Schema::read(overload)?);
+        cache().insert(key, schema.clone());
+        Ok(schema)
+    }
+
+    fn read(overload: &Bound<'_, PyAny>) -> PyResult<Schema> {
+        let (mut returns, mut kinds) = (Vec::new(), Vec::new());
+        for result in private::schema(overload)?.getattr("returns")?.try_iter()? {
+            let result = result?;
+            kinds.push(result.getattr("type")?.to_string());
+            returns.push(match result.getattr("alias_info")?.is_none() {
+                true => Returned::Fresh,
+                false if result.getattr("is_write")?.is_truthy()? => Returned::Written,
+                false => Returned::View,
+            });
+        }
+        let tags = overload.getattr("tags")?.try_iter()?.map(|tag| tag?.getattr("name")?.extract());
+        let tags: Vec<String> = tags.collect::<PyResult<_>>()?;
+        let has_tag = |name: &str| tags.iter().any(|tag| tag == name);
+        let mut schema = Schema {
+            name: overload.call_method0("name")?.extract::<String>()?.into(),
+            rule: Rule::Example,
+            parameters: parameters(overload)?,
+            returns,
+            returns_list: kinds == ["List[Tensor]"],
+            is_random: has_tag("nondeterministic_seeded"),
+            callable: operators::entry_point(overload)?.unbind(),
+            _overload: overload.clone().unbind(),
+        };
+        let name = schema.name.strip_prefix("aten::").map(|name| name.split('.').next().unwrap_or(name));
+        schema.rule = match (name, firesteel_ops::find(&schema.name)) {
+            (None, _) => Rule::Refuse("it is not an ATen operator"),
+            (Some("copy_"), _) => Rule::Copy,
+            (Some("lift_fresh"), _) => Rule::Lift,
+            (Some("is_same_size"), _) => Rule::Composite,
+            _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
+                Rule::Refuse("it returns something other than tensors")
+            }
+            (_, Some(operator)) => Rule::Table(operator),
+            (Some(name), None) => match schema.functional_twin(overload.py(), name)? {
+                Some(view) if view.is_view() && name != "detach_" => Rule::Restride(view),
+                _ if has_tag("inplace_view") || name.starts_with("resize") || name == "set_" => {
+                    Rule::Refuse("it changes a tensor's storage or history")
+                }
+                Some(operator) => Rule::Store(operator),
+                None if name.starts_with("_foreach_") => Rule::Composite,
+                None if has_tag("dynamic_output_shape") || has_tag("data_dependent_output") => {
+                    Rule::Refuse("its result's sizes depend on data")
+                }
+                None if name.contains("batch_norm") && !name.ends_with("backward") => {
+                    Rule::Refuse("its schema may hide writes")
+                }
+                None if schema.parameters.iter().any(|parameter| parameter.is_out) => {
+                    Rule::Refuse("it may resize its out argument")
+                }
+                None => Rule::Example,
+            },
+        };
+        Ok(schema)
+    }
+
+    /// The table's operator that computes what this one writes.
+    fn functional_twin(&self, py: Python<'_>, name: &str) -> PyResult<Option<&'static Operator>> {
+        let written: Vec<_> = self.parameters.iter().enumerate().filter(|(_, it)| it.is_written).collect();
+        let name = match (name.strip_suffix('_'), &written[..]) {
+            _ if self.is_random => return Ok(None),
+            (Some(name), [(0, _)]) => name,
+            (None, [_, ..]) if written.iter().all(|(_, parameter)| parameter.is_out) => name,
+            _ => return Ok(None),
+        };
+        let Some(packet) = py.import("torch")?.getattr("ops")?.getattr("aten")?.getattr_opt(name)? else {
+            return Ok(None);
+        };
+        for overload in packet.call_method0("overloads")?.extract::<Vec<String>>()? {
+            let full_name = format!("aten::{name}.{overload}");
+            let Some(operator) = firesteel_ops::find(full_name.trim_end_matches(".default")) else { continue };
+            let theirs = parameters(&host::operator(py, &full_name)?)?;
+            let ours = self.parameters.iter().filter(|parameter| !parameter.is_out);
+            if ours.map(|parameter| &parameter.kind).eq(theirs.iter().map(|parameter| &parameter.kind)) {
+                return Ok(Some(operator));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The object that a call gave for parameter `position`, if it gave one.
+    pub fn given<'py>(
+        &self,
+        position: usize,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        match (args.as_slice().get(position), kwargs) {
+            (None, Some(kwargs)) => kwargs.get_item(&self.parameters[position].name),
+            (object, _) => Ok(object.cloned()),
+        }
+    }
+
+    /// Every argument of a call, defaults included.
+    pub fn parse<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+        place: &mut impl FnMut(&Bound<'py, PyAny>) -> PyResult<Place>,
+    ) -> PyResult<Vec<Arg<Place>>> {
+        let parse_one = |(position, parameter): (usize, &Parameter)| match self.given(position, args, kwargs)? {
+            Some(object) => parse(&object, place),
+            None => Ok(parameter.default.clone()),
+        };
+        self.parameters.iter().enumerate().map(parse_one).collect()
+    }
+
+    /// Calls it on real tensors, which `object` gives for each tensor or varying number.
+    pub fn call<'py, T>(
+        &self,
+        py: Python<'py>,
+        args: &[Arg<T>],
+        symbols: &[i64],
+        object: &mut impl FnMut(&Arg<T>) -> PyResult<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (mut positional, mut named) = (Vec::with_capacity(args.len()), None);
+        for (arg, parameter) in args.iter().zip(&self.parameters) {
+            let object = to_python(py, arg, symbols, object)?;
+            match parameter.is_keyword {
+                true => named.get_or_insert_with(|| PyDict::new(py)).set_item(&parameter.name, object)?,
+                false => positional.push(object),
+            }
+        }
+        self.callable.bind(py).call(PyTuple::new(py, positional)?, named.as_ref())
+    }
+}
+
+fn parameters(overload: &Bound<'_, PyAny>) -> PyResult<Vec<Parameter>> {
+    let parameter = |argument: PyResult<Bound<'_, PyAny>>| {
+        let argument = argument?;
+        let flag = |name: &str| argument.getattr(name)?.is_truthy();
+        let kind = argument.getattr("real_type")?.to_string();
+        let default = parse(&argument.getattr("default_value")?, &mut |_| Err(refuse("a tensor as a default")));
+        // Schemas give these enumerations as integers, and use no defaults but `long`, `contiguous` and `strided`.
+        let default = match default.unwrap_or(Arg::None) {
+            Arg::Int(_) if kind.contains("ScalarType") => Arg::DType(DType::I64),
+            Arg::Int(_) if kind.contains("MemoryFormat") => Arg::MemoryFormat(MemoryFormat::Contiguous),
+            Arg::Int(_) if kind.contains("Layout") => Arg::None,
+            default => default,
+        };
+        let name = PyString::intern(argument.py(), &argument.getattr("name")?.extract::<String>()?).unbind();
+        let (is_keyword, is_written, is_out) = (flag("kwarg_only")?, flag("is_write")?, flag("is_out")?);
+        Ok(Parameter { name, kind, default, is_keyword, is_written, is_out })
+    };
+    private::schema(overload)?.getattr("arguments")?.try_iter()?.map(parameter).collect()
+}
+
+fn parse<'py>(
+    object: &Bound<'py, PyAny>,
+    place: &mut impl FnMut(&Bound<'py, PyAny>) -> PyResult<Place>,
+) -> PyResult<Arg<Place>> {
+    if object.is_none() {
+        return Ok(Arg::None);
+    } else if TensorRef::of(object).is_some() {
+        return place(object).map(Arg::Tensor);
+    } else if let Ok(items) = object.cast::<PyList>() {
+        return items.iter().map(|item| parse(&item, place)).collect::<PyResult<_>>().map(Arg::List);
+    }
+    match Number::of(object) {
+        Some(Number::Int(size)) => return Ok(Arg::Int(size)),
+        Some(Number::Bool(value)) => return Ok(Arg::Bool(value)),
+        Some(Number::Float(value)) => return Ok(Arg::Float(Float(value))),
+        Some(Number::Varying(place, _)) => return Ok(Arg::Number(place)),
+        Some(Number::Holds(_)) | None => {}
+    }
+    if let Some(dtype) = dtype_from_object(object) {
+        return Ok(Arg::DType(dtype));
+    } else if let Ok(text) = object.cast::<PyString>() {
+        return Ok(Arg::Str(text.to_str()?.into()));
+    }
+    match object.str()?.to_str()? {
+        "cpu" | "torch.strided" => Ok(Arg::None),
+        "torch.contiguous_format" => Ok(Arg::MemoryFormat(MemoryFormat::Contiguous)),
+        "torch.preserve_format" => Ok(Arg::MemoryFormat(MemoryFormat::Preserve)),
+        "torch.channels_last" => Ok(Arg::MemoryFormat(MemoryFormat::ChannelsLast)),
+        "torch.channels_last_3d" => Ok(Arg::MemoryFormat(MemoryFormat::ChannelsLast3d)),
+        other => Err(refuse(format!("it takes {other}"))),
+    }
+}
+
+fn to_python<'py, T>(
+    py: Python<'py>,
+    arg: &Arg<T>,
+    symbols: &[i64],
+    object: &mut impl FnMut(&Arg<T>) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    match arg {
+        Arg::None => Ok(py.None().into_bound(py)),
+        Arg::Bool(value) => value.into_bound_py_any(py),
+        Arg::Int(value) => value.eval(symbols).into_bound_py_any(py),
+        Arg::Float(value) => value.0.into_bound_py_any(py),
+        Arg::Number(_) | Arg::Tensor(_) => object(arg),
+        Arg::List(items) => {
+            let items = items.iter().map(|item| to_python(py, item, symbols, object));
+            items.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        Arg::DType(dtype) => dtype_object(py, *dtype),
+        Arg::MemoryFormat(format) => memory_format_object(py, *format),
+        Arg::Str(text) => text.into_bound_py_any(py),
+    }
+}

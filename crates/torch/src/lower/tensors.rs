@@ -1,0 +1,93 @@
+//! Small operations on real tensors, with layouts given in symbols.
+
+use firesteel_ir::{Size, TensorMeta};
+use pyo3::intern;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use super::refuse;
+use crate::private::shim::{self, Tensor, TensorRef};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+pub fn evaluate(sizes: &[Size], symbols: &[i64]) -> SmallVec<[i64; 6]> {
+    sizes.iter().map(|size| size.eval(symbols)).collect()
+}
+
+pub fn borrow<'a>(object: &'a Object<'_>) -> PyResult<TensorRef<'a>> {
+    TensorRef::of(object).ok_or_else(|| refuse("a tensor was expected"))
+}
+
+/// Whether its dtype and sizes are these.
+pub fn has_form(tensor: TensorRef<'_>, meta: &TensorMeta, symbols: &[i64]) -> bool {
+    let sizes = meta.sizes.iter().map(|size| size.eval(symbols));
+    tensor.dtype() == Some(meta.dtype) && sizes.eq(tensor.sizes().iter().copied())
+}
+
+/// Whether its strides are these, wherever a stride has any effect.
+pub fn has_strides(tensor: TensorRef<'_>, meta: &TensorMeta, symbols: &[i64]) -> bool {
+    let mut dimensions = tensor.sizes().iter().zip(tensor.strides()).zip(&meta.strides);
+    dimensions.all(|((&size, &stride), wanted)| size <= 1 || stride == wanted.eval(symbols))
+}
+
+pub fn zeros<'py>(py: Python<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
+    let (sizes, strides) = (evaluate(&meta.sizes, symbols), evaluate(&meta.strides, symbols));
+    let memory = Tensor::empty(meta.dtype, &[firesteel_runtime::span(&sizes, &strides)], &[1])?;
+    memory.get().to_python(py)?.call_method0(intern!(py, "zero_"))?;
+    memory.get().window(&sizes, &strides, 0)?.get().to_python(py)
+}
+
+/// A copy with the given strides, of which autograd knows nothing. It may have gaps, or repeat elements.
+pub fn copy<'py>(object: &Object<'py>, strides: &[i64]) -> PyResult<Object<'py>> {
+    let tensor = borrow(object)?;
+    let dtype = tensor.dtype().ok_or_else(|| refuse("a dtype that kernels lack"))?;
+    let copy = Tensor::empty(dtype, tensor.sizes(), strides)?;
+    let distinct =
+        tensor.sizes().iter().zip(strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+    let distinct: SmallVec<[i64; 6]> = distinct.collect();
+    let (target, source) = (copy.get().window(&distinct, strides, 0)?, tensor.window(&distinct, tensor.strides(), 0)?);
+    shim::below_autograd(|| target.get().copy_from(source.get()))?;
+    copy.get().to_python(object.py())
+}
+
+pub fn duplicate<'py>(object: &Object<'py>) -> PyResult<Object<'py>> {
+    copy(object, &SmallVec::<[i64; 6]>::from(borrow(object)?.strides()))
+}
+
+/// A tensor on the same memory and with the same version counter, which autograd does not take for a view.
+pub fn alias<'py>(object: &Object<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
+    let (py, offset) = (object.py(), borrow(object)?.offset() + meta.offset.eval(symbols));
+    let (sizes, strides) = (evaluate(&meta.sizes, symbols), evaluate(&meta.strides, symbols));
+    let view = object.call_method1(intern!(py, "as_strided"), (&sizes[..], &strides[..], offset))?;
+    view.call_method0(intern!(py, "detach"))
+}
+
+/// Whether one of the `written` tensors lies in the same range of memory as any other.
+pub fn overlap(objects: &[Object<'_>], written: &[usize]) -> bool {
+    let mut ranges: SmallVec<[(usize, usize, bool); 16]> = SmallVec::with_capacity(objects.len());
+    for object in objects {
+        let range = TensorRef::of(object).and_then(|tensor| {
+            let bytes = firesteel_runtime::span(tensor.sizes(), tensor.strides()) as usize * tensor.dtype()?.bytes();
+            Some((tensor.data() as usize, tensor.data() as usize + bytes, false))
+        });
+        ranges.push(range.unwrap_or_default());
+    }
+    written.iter().for_each(|&position| ranges[position].2 = true);
+    ranges.sort_unstable();
+    let (mut any_end, mut written_end) = (0, 0);
+    ranges.into_iter().filter(|(start, end, _)| start < end).any(|(start, end, is_written)| {
+        let overlaps = start < if is_written { any_end } else { written_end };
+        any_end = any_end.max(end);
+        written_end = if is_written { written_end.max(end) } else { written_end };
+        overlaps
+    })
+}
+
+/// Runs `f` with autograd recording or not.
+pub fn with_grad<R>(enabled: bool, f: impl FnOnce() -> R) -> R {
+    let before = shim::modes().grad;
+    shim::set_grad_mode(enabled);
+    let result = f();
+    shim::set_grad_mode(before);
+    result
+}

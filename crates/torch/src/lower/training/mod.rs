@@ -1,0 +1,239 @@
+//! Ahead-of-time autograd: traces a region's backward with PyTorch's engine, and splits the joint graph.
+
+mod node;
+mod parts;
+mod rerun;
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use firesteel_capture::trace::{Slot, Step};
+use firesteel_ir::{Graph, Origin, Size, TensorMeta};
+use firesteel_passes::functional::Storage;
+use firesteel_passes::partition::{Joint, Port, Source, Split};
+pub use node::attach_spent;
+use pyo3::prelude::*;
+pub use rerun::Snapshot;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::node::BackwardProgram;
+use self::parts::{Edge, End};
+use super::compile::{Failure, Options};
+use super::delivery::{Packer, Parcel, Recipe, add_output};
+use super::lowering::{Lowering, argument_slots};
+use super::refuse;
+use super::symbolic::Number;
+use super::tensors::Object;
+use crate::host::dtype_from_object;
+use crate::private::lower as private;
+use crate::replay::Script;
+
+/// What a region needs in order to give its results their autograd nodes, and to run those.
+pub struct Training {
+    options: Options,
+    parts: Vec<Part>,
+    split: Split,
+    /// The inputs and results that eager saves too, and that the user therefore must not overwrite.
+    shared: FxHashSet<Port>,
+    /// How many of the forward's outputs the user sees.
+    visible: usize,
+    /// The slot of each input that the region overwrites.
+    written: FxHashMap<usize, Slot>,
+    script: Arc<Script>,
+    steps: Range<usize>,
+    /// The slots from outside that the steps read.
+    reads: Vec<Slot>,
+    /// The slots that [`End::Input`] and [`End::Result`] count through.
+    inputs: Vec<Slot>,
+    results: Vec<Slot>,
+}
+
+/// One autograd node.
+struct Part {
+    outputs: Vec<(End, Parcel)>,
+    inputs: Vec<(End, Parcel)>,
+    /// Its tangents are the joint graph's from this one on.
+    first_tangent: usize,
+    /// For each input, the joint graph's gradient whose memory holds its own, and the layout in that memory.
+    gradients: Vec<Option<(usize, TensorMeta)>>,
+    saved: Vec<Port>,
+    programs: Mutex<Vec<Arc<BackwardProgram>>>,
+}
+
+impl Part {
+    fn gradient_positions(&self) -> Vec<usize> {
+        self.gradients.iter().flatten().map(|gradient| gradient.0).collect()
+    }
+}
+
+/// A backward that has been traced into its forward's Graph.
+pub struct Differentiation {
+    parts: Vec<Part>,
+    primals: usize,
+    visible: usize,
+    inputs: Vec<Slot>,
+    results: Vec<Slot>,
+}
+
+impl Differentiation {
+    /// `None` if no result has a history of the region's own making.
+    pub fn trace<'py>(
+        lowering: &mut Lowering<'_, '_, '_, 'py>,
+        packer: &mut Packer,
+        results: Vec<(Slot, Object<'py>)>,
+    ) -> PyResult<Option<Self>> {
+        let py = lowering.py;
+        let feeds = lowering.feeds.iter().filter(|feed| feed.requires_grad);
+        let (inputs, input_fakes): (Vec<_>, Vec<_>) =
+            feeds.filter_map(|feed| Some((feed.slot, feed.fake.clone()?))).unzip();
+        let (results, result_fakes): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+        let found = lowering.on_fakes(|| parts::find(&result_fakes, &input_fakes))?;
+        if found.is_empty() {
+            return Ok(None);
+        }
+
+        let mut tracer = lowering.tracer.borrow_mut();
+        let mut parcels = FxHashMap::default();
+        let mut layouts = FxHashMap::default();
+        for (end, edge) in found.iter().flat_map(|part| part.outputs.iter().chain(&part.inputs)) {
+            let fake = match *end {
+                _ if parcels.contains_key(end) => continue,
+                End::Input(position) => Some(input_fakes[position].clone()),
+                End::Result(position) => Some(result_fakes[position].clone()),
+                End::Base(position) => private::base(&result_fakes[position])?,
+                End::Hidden(_) => None,
+            };
+            let (parcel, meta) = match fake {
+                Some(fake) => (packer.tensor(&mut tracer, &fake)?, tracer.place(&fake)?.meta.clone()),
+                None => hidden_form(edge).map(|meta| (packer.recipes.push(Recipe::Placeholder(meta.clone())), meta))?,
+            };
+            let is_dense = meta.offset.is(0) && meta.span() == meta.numel();
+            layouts.insert(*end, if is_dense { meta } else { TensorMeta::contiguous(meta.dtype, &meta.sizes) });
+            parcels.insert(*end, parcel);
+        }
+
+        let graph = &tracer.builder.graph;
+        let (primals, visible, forward_nodes) = (graph.inputs.len(), graph.outputs.len(), graph.nodes.len());
+        let outputs = found.iter().flat_map(|part| &part.outputs);
+        let tangents: Vec<_> =
+            outputs.map(|(end, _)| tracer.input(py, layouts[end].clone()).map(Some)).collect::<PyResult<_>>()?;
+        tracer.builder.origin = Origin::default();
+        tracer.may_fix_sizes = true;
+        drop(tracer);
+        let mut gradients = lowering.on_fakes(|| parts::pull_back(py, &found, &tangents, false))?.into_iter();
+
+        let mut tracer = lowering.tracer.borrow_mut();
+        let graph = &tracer.builder.graph;
+        if graph.inputs.len() != primals + tangents.len()
+            || graph.nodes.values().skip(forward_nodes).any(|it| it.effect().is_some())
+        {
+            return Err(refuse("its backward has effects or constants"));
+        }
+        let (mut parts, mut first_tangent, mut positions) = (Vec::new(), 0, FxHashMap::<Storage, usize>::default());
+        for part in &found {
+            let mut gradient = |fake: Object<'py>| {
+                let place = tracer.place(&fake)?.clone();
+                let position =
+                    positions.entry(place.storage).or_insert_with(|| add_output(&mut tracer.builder, place.storage));
+                Ok((*position - visible, place.meta))
+            };
+            let gradients = gradients.by_ref().take(part.inputs.len()).map(|fake| fake.map(&mut gradient).transpose());
+            let ends = |ends: &[(End, Edge<'_>)]| ends.iter().map(|(end, _)| (*end, parcels[end])).collect();
+            parts.push(Part {
+                outputs: ends(&part.outputs),
+                inputs: ends(&part.inputs),
+                first_tangent,
+                gradients: gradients.collect::<PyResult<_>>()?,
+                saved: Vec::new(),
+                programs: Mutex::default(),
+            });
+            first_tangent += part.outputs.len();
+        }
+        Ok(Some(Differentiation { parts, primals, visible, inputs, results }))
+    }
+
+    /// Gives the forward that is left of the joint `graph`.
+    pub fn split(
+        self,
+        lowering: &Lowering<'_, '_, '_, '_>,
+        graph: Graph,
+        steps: Range<usize>,
+    ) -> Result<(Graph, Training), Failure> {
+        log::debug!(target: "aot_joint_graph", "{graph}");
+        let Differentiation { mut parts, primals, visible, inputs, results } = self;
+        let options = lowering.plan.options;
+        let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
+        let written: FxHashMap<_, _> = feeds.map(|feed| (feed.position, feed.slot)).collect();
+        let mut joint = Joint { graph, primals, results: visible };
+        let shared = joint.ports_read();
+        joint.graph = options.optimise(joint.graph)?;
+        let (forward, split) = joint.split(&shared, options.memory_budget);
+        log::debug!(target: "aot_graphs", "{forward}");
+        for part in &mut parts {
+            let sources = split.backward(&part.gradient_positions(), &|_| true).sources.into_iter();
+            part.saved =
+                sources.filter_map(|source| if let Source::Saved(port) = source { Some(port) } else { None }).collect();
+        }
+
+        let (mut reads, mut seen) = (Vec::new(), FxHashSet::default());
+        for step in &lowering.trace.steps[steps.clone()] {
+            match step {
+                Step::Assume(slot, _) => reads.extend(seen.insert(*slot).then_some(*slot)),
+                Step::Call(call) => {
+                    reads.extend(argument_slots(call).into_iter().filter(|&slot| seen.insert(slot)));
+                    call.result.visit(&mut |slot| _ = seen.insert(slot));
+                }
+            }
+        }
+        let (script, shared) = (lowering.plan.script.clone(), shared.into_iter().collect());
+        Ok((
+            forward,
+            Training { options, parts, split, shared, visible, written, script, steps, reads, inputs, results },
+        ))
+    }
+}
+
+fn hidden_form(edge: &Edge<'_>) -> PyResult<TensorMeta> {
+    let (sizes, dtype) = private::gradient_form(&edge.node, edge.position)?;
+    let size = |size: PyResult<Object<'_>>| {
+        if let Some(Number::Int(size)) = Number::of(&size.ok()?) { Some(size) } else { None }
+    };
+    let sizes: Option<Vec<Size>> = sizes.try_iter()?.map(size).collect();
+    let (dtype, sizes) =
+        dtype_from_object(&dtype).zip(sizes).ok_or_else(|| refuse("a gradient has an unknown form"))?;
+    Ok(TensorMeta::contiguous(dtype, &sizes))
+}
+
+/// Takes out of `results` those whose graph a backward in the region has freed, and gives the tensors that hold it.
+pub fn take_spent<'py>(
+    lowering: &Lowering<'_, '_, '_, 'py>,
+    packer: &mut Packer,
+    results: &mut Vec<(Slot, Object<'py>)>,
+) -> PyResult<Vec<Parcel>> {
+    if results.is_empty() || lowering.spent.is_empty() {
+        return Ok(Vec::new());
+    }
+    let history = |tensors: &[Object<'py>]| {
+        let edges = tensors.iter().map(Edge::of).collect::<PyResult<Vec<_>>>()?;
+        let (mut todo, mut nodes): (Vec<_>, _) = (edges.into_iter().flatten().collect(), FxHashMap::default());
+        while let Some(Edge { node, .. }) = todo.pop() {
+            if nodes.insert(node.as_ptr(), node.clone()).is_none() {
+                todo.extend(Edge::after(&node)?.into_iter().flatten());
+            }
+        }
+        Ok(nodes)
+    };
+    let (freed, mut spent) = (lowering.on_fakes(|| history(&lowering.spent))?, Vec::new());
+    for (slot, result) in std::mem::take(results) {
+        let holder = private::base(&result)?.unwrap_or_else(|| result.clone());
+        let nodes = lowering.on_fakes(|| history(std::slice::from_ref(&holder)))?;
+        let was_run = Edge::of(&holder)?.is_some_and(|edge| freed.contains_key(&edge.node.as_ptr()));
+        if was_run && nodes.values().any(|node| private::saves_tensors(node).unwrap_or(false)) {
+            let parcel = packer.tensor(&mut lowering.tracer.borrow_mut(), &holder)?;
+            spent.extend((!spent.contains(&parcel)).then_some(parcel));
+        } else {
+            results.push((slot, result));
+        }
+    }
+    Ok(spent)
+}

@@ -1,0 +1,270 @@
+//! Divides an autograd graph into parts, each of which autograd will see as one node.
+//!
+//! Parts end at every tensor that the user can see, so that its hooks and its gradient are eager's. Where such a cut
+//! crosses other edges, those become hidden outputs.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCFunction, PyDict, PyTuple};
+use rustc_hash::FxHashMap;
+
+use crate::lower::refuse;
+use crate::lower::tensors::Object;
+use crate::private::lower as private;
+
+/// Where a gradient enters an autograd node.
+#[derive(Clone)]
+pub struct Edge<'py> {
+    pub node: Object<'py>,
+    pub position: usize,
+}
+
+type Key = (usize, usize);
+
+impl<'py> Edge<'py> {
+    pub fn of(tensor: &Object<'py>) -> PyResult<Option<Self>> {
+        let node = tensor.getattr(intern!(tensor.py(), "grad_fn"))?;
+        let position = tensor.getattr(intern!(tensor.py(), "output_nr"))?.extract()?;
+        Ok((!node.is_none()).then_some(Edge { node, position }))
+    }
+
+    /// The edges that a node passes its results to.
+    pub fn after(node: &Object<'py>) -> PyResult<Vec<Option<Self>>> {
+        let pairs: Vec<(Object<'py>, usize)> = node.getattr(intern!(node.py(), "next_functions"))?.extract()?;
+        Ok(pairs.into_iter().map(|(node, position)| (!node.is_none()).then_some(Edge { node, position })).collect())
+    }
+
+    fn key(&self) -> Key {
+        (self.node.as_ptr() as usize, self.position)
+    }
+}
+
+/// The tensor that an edge between parts belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum End {
+    Input(usize),
+    Result(usize),
+    /// The tensor that this result views.
+    Base(usize),
+    Hidden(usize),
+}
+
+#[derive(Default)]
+pub struct Part<'py> {
+    pub outputs: Vec<(End, Edge<'py>)>,
+    pub inputs: Vec<(End, Edge<'py>)>,
+    /// Nodes with edges that leave the part, and for each such edge its place in the node and among `inputs`.
+    exits: Vec<(Object<'py>, Vec<(usize, usize)>)>,
+}
+
+struct Vertex<'py> {
+    node: Object<'py>,
+    /// With the vertex that computes what each leads to, unless that is an input.
+    edges: Vec<Option<(Edge<'py>, Option<usize>)>>,
+    /// The most visible tensors that lie on any path from a result to here.
+    depth: usize,
+    group: usize,
+}
+
+#[derive(Default)]
+struct Walk<'py> {
+    /// With an edge that keeps the node, and so its address, alive.
+    ends: FxHashMap<Key, (End, Edge<'py>)>,
+    /// For the edge of a result that is a view, its base's edge, unless the base is an input.
+    views: FxHashMap<Key, Option<Edge<'py>>>,
+    vertices: Vec<Vertex<'py>>,
+    by_address: FxHashMap<usize, usize>,
+}
+
+/// The parts between `inputs` and `results`, each after those that it takes inputs from.
+pub fn find<'py>(results: &[Object<'py>], inputs: &[Object<'py>]) -> PyResult<Vec<Part<'py>>> {
+    let mut walk = Walk::default();
+    let input_positions: FxHashMap<_, _> = inputs.iter().enumerate().map(|(at, input)| (input.as_ptr(), at)).collect();
+    for (position, input) in inputs.iter().enumerate() {
+        walk.ends.extend(Edge::of(input)?.map(|edge| (edge.key(), (End::Input(position), edge))));
+    }
+    let mut heads = Vec::new();
+    for (position, result) in results.iter().enumerate() {
+        let Some(edge) = Edge::of(result)? else { continue };
+        let mut head = Some((End::Result(position), edge.clone()));
+        if let Some(base) = private::base(result)? {
+            let base_edge = Edge::of(&base)?.filter(|_| !input_positions.contains_key(&base.as_ptr()));
+            walk.views.insert(edge.key(), base_edge.clone());
+            walk.ends.entry(edge.key()).or_insert((End::Result(position), edge));
+            head = base_edge.map(|edge| (End::Base(position), edge));
+        }
+        if let Some((end, edge)) = head.filter(|(_, edge)| !walk.ends.contains_key(&edge.key())) {
+            walk.ends.insert(edge.key(), (end, edge.clone()));
+            heads.push((end, walk.vertex(&edge.node), edge));
+        }
+    }
+    let mut next = 0;
+    while next < walk.vertices.len() {
+        let edges = Edge::after(&walk.vertices[next].node)?.into_iter();
+        let edges = edges.map(|edge| edge.map(|edge| walk.follow(edge, &input_positions)).transpose());
+        walk.vertices[next].edges = edges.collect::<PyResult<_>>()?;
+        next += 1;
+    }
+    walk.measure_depths();
+    let (mut parts, part_of) = walk.group();
+    heads.into_iter().for_each(|(end, vertex, edge)| parts[part_of[vertex]].outputs.push((end, edge)));
+    walk.connect(&mut parts, &part_of);
+    Ok(parts)
+}
+
+impl<'py> Walk<'py> {
+    fn vertex(&mut self, node: &Object<'py>) -> usize {
+        *self.by_address.entry(node.as_ptr() as usize).or_insert_with(|| {
+            self.vertices.push(Vertex { node: node.clone(), edges: Vec::new(), depth: 0, group: self.vertices.len() });
+            self.vertices.len() - 1
+        })
+    }
+
+    fn follow(
+        &mut self,
+        edge: Edge<'py>,
+        inputs: &FxHashMap<*mut pyo3::ffi::PyObject, usize>,
+    ) -> PyResult<(Edge<'py>, Option<usize>)> {
+        if let Some(leaf) = edge.node.getattr_opt(intern!(edge.node.py(), "variable"))? {
+            let position = inputs.get(&leaf.as_ptr()).ok_or_else(|| refuse("a leaf of autograd is not an input"))?;
+            self.ends.insert(edge.key(), (End::Input(*position), edge.clone()));
+        }
+        let source = match (self.ends.get(&edge.key()), self.views.get(&edge.key())) {
+            (Some((End::Input(_), _)), _) => None,
+            (_, Some(base)) => base.as_ref().map(|base| base.node.clone()),
+            _ => Some(edge.node.clone()),
+        };
+        Ok((edge, source.map(|node| self.vertex(&node))))
+    }
+
+    /// The vertices that this one passes gradients to, and whether a visible tensor lies between.
+    fn successors(&self, vertex: usize) -> Vec<(usize, bool)> {
+        let edges = self.vertices[vertex].edges.iter().flatten();
+        edges.filter_map(|(edge, source)| Some(((*source)?, self.ends.contains_key(&edge.key())))).collect()
+    }
+
+    fn measure_depths(&mut self) {
+        let mut waiting = vec![0; self.vertices.len()];
+        (0..waiting.len()).flat_map(|vertex| self.successors(vertex)).for_each(|(next, _)| waiting[next] += 1);
+        let mut ready: Vec<_> = (0..waiting.len()).filter(|&vertex| waiting[vertex] == 0).collect();
+        while let Some(vertex) = ready.pop() {
+            for (next, is_visible) in self.successors(vertex) {
+                let depth = self.vertices[vertex].depth + usize::from(is_visible);
+                self.vertices[next].depth = self.vertices[next].depth.max(depth);
+                waiting[next] -= 1;
+                ready.extend((waiting[next] == 0).then_some(next));
+            }
+        }
+    }
+
+    fn leader(&mut self, mut vertex: usize) -> usize {
+        while self.vertices[vertex].group != vertex {
+            self.vertices[vertex].group = self.vertices[self.vertices[vertex].group].group;
+            vertex = self.vertices[vertex].group;
+        }
+        vertex
+    }
+
+    /// Vertices of one depth that touch form a part. Gives the parts, still empty, and each vertex's part.
+    fn group(&mut self) -> (Vec<Part<'py>>, Vec<usize>) {
+        let count = self.vertices.len();
+        for vertex in 0..count {
+            for (next, _) in self.successors(vertex) {
+                if self.vertices[next].depth == self.vertices[vertex].depth {
+                    let (a, b) = (self.leader(vertex), self.leader(next));
+                    self.vertices[a.max(b)].group = a.min(b);
+                }
+            }
+        }
+        let mut leaders: Vec<_> = (0..count).filter(|&vertex| self.vertices[vertex].group == vertex).collect();
+        leaders.sort_by_key(|&leader| std::cmp::Reverse(self.vertices[leader].depth));
+        let places: FxHashMap<_, _> = leaders.iter().enumerate().map(|(place, &leader)| (leader, place)).collect();
+        let part_of = (0..count).map(|vertex| places[&self.leader(vertex)]).collect();
+        (leaders.iter().map(|_| Part::default()).collect(), part_of)
+    }
+
+    fn connect(&self, parts: &mut [Part<'py>], part_of: &[usize]) {
+        let (mut hidden, mut places) = (FxHashMap::default(), FxHashMap::default());
+        for (vertex, &part) in self.vertices.iter().zip(part_of) {
+            let mut exits = Vec::new();
+            for (index, (edge, source)) in
+                vertex.edges.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref()?)))
+            {
+                let end = match (self.ends.get(&edge.key()), source.map(|source| part_of[source])) {
+                    (Some((end, _)), _) => *end,
+                    (None, Some(other)) if other != part => {
+                        let end = End::Hidden(hidden.len());
+                        *hidden.entry(edge.key()).or_insert_with(|| {
+                            parts[other].outputs.push((end, edge.clone()));
+                            end
+                        })
+                    }
+                    _ => continue,
+                };
+                let inputs = &mut parts[part].inputs;
+                let place = *places.entry((part, end)).or_insert_with(|| {
+                    inputs.push((end, edge.clone()));
+                    inputs.len() - 1
+                });
+                exits.push((index, place));
+            }
+            parts[part].exits.extend((!exits.is_empty()).then(|| (vertex.node.clone(), exits)));
+        }
+    }
+}
+
+/// Runs the engine once, from a tangent for each output of each part. No gradient passes from one part to another.
+/// Gives a gradient for each input of each part, in order.
+pub fn pull_back<'py>(
+    py: Python<'py>,
+    parts: &[Part<'py>],
+    tangents: &[Option<Object<'py>>],
+    create_graph: bool,
+) -> PyResult<Vec<Option<Object<'py>>>> {
+    let edge = |(_, edge): &(End, Edge<'py>)| private::gradient_edge(py)?.call1((&edge.node, edge.position));
+    let outputs = parts.iter().flat_map(|part| &part.outputs).zip(tangents).filter(|(_, tangent)| tangent.is_some());
+    let roots: Vec<_> = outputs.map(|(output, _)| edge(output)).collect::<PyResult<_>>()?;
+    let inputs: Vec<_> = parts.iter().flat_map(|part| &part.inputs).map(edge).collect::<PyResult<_>>()?;
+    let sums: Sums = Arc::new(inputs.iter().map(|_| Mutex::default()).collect());
+
+    let (mut handles, mut first) = (Vec::new(), 0);
+    for part in parts {
+        for (node, exits) in &part.exits {
+            let (sums, exits) = (sums.clone(), exits.clone());
+            let hook =
+                move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| divert(args, &exits, &sums[first..]);
+            handles.push(
+                node.call_method1(intern!(py, "register_hook"), (PyCFunction::new_closure(py, None, None, hook)?,))?,
+            );
+        }
+        first += part.inputs.len();
+    }
+    let tangents: Vec<_> = tangents.iter().flatten().collect();
+    let (roots, tangents, inputs) = (PyTuple::new(py, roots)?, PyTuple::new(py, tangents)?, PyTuple::new(py, inputs)?);
+    private::run_backward(py)?.call1((roots, tangents, true, create_graph, inputs, true, false))?;
+    handles.iter().try_for_each(|handle| handle.call_method0(intern!(py, "remove")).map(drop))?;
+    Ok(sums.iter().map(|sum| take(sum).map(|sum| sum.into_bound(py))).collect())
+}
+
+type Sum = Mutex<Option<Py<PyAny>>>;
+type Sums = Arc<Vec<Sum>>;
+
+fn take(sum: &Sum) -> Option<Py<PyAny>> {
+    sum.lock().unwrap_or_else(PoisonError::into_inner).take()
+}
+
+/// The hook that takes the gradients that leave a part away from the engine, and adds them up.
+fn divert(args: &Bound<'_, PyTuple>, exits: &[(usize, usize)], sums: &[Sum]) -> PyResult<Py<PyTuple>> {
+    let py = args.py();
+    let mut gradients: Vec<Option<Object<'_>>> = args.get_item(0)?.extract()?;
+    for &(index, place) in exits {
+        let Some(mut gradient) = gradients[index].take() else { continue };
+        if let Some(earlier) = take(&sums[place]) {
+            gradient = earlier.bind(py).add(gradient)?;
+        }
+        *sums[place].lock().unwrap_or_else(PoisonError::into_inner) = Some(gradient.unbind());
+    }
+    Ok(PyTuple::new(py, gradients)?.unbind())
+}

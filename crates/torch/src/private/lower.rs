@@ -1,0 +1,195 @@
+//! The private PyTorch names behind fake tensors, dispatch modes and the autograd engine.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyCFunction, PyDict, PyTuple};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Defines a function that gives the object at a dotted path under `torch`, looked up once.
+macro_rules! objects {
+    ($($visibility:vis $name:ident = $path:literal;)*) => {$(
+        $visibility fn $name(py: Python<'_>) -> PyResult<&Object<'_>> {
+            static OBJECT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            let find = || $path.split('.').try_fold(py.import("torch")?.into_any(), |outer, name| outer.getattr(name));
+            Ok(OBJECT.get_or_try_init(py, || find().map(Bound::unbind))?.bind(py))
+        }
+    )*};
+}
+
+objects! {
+    pub sym_int = "SymInt";
+    pub sym_float = "SymFloat";
+    pub default_generator = "default_generator";
+    pub gradient_edge = "autograd.graph.GradientEdge";
+    pub run_backward = "autograd.Variable._execution_engine.run_backward";
+    core = "_C";
+    autograd = "_C._autograd";
+    make_wrapper = "Tensor._make_wrapper_subclass";
+    forbid_data = "_C._set_storage_data_ptr_access_error_msg";
+    push_mode = "_C._push_on_torch_dispatch_stack";
+    pop_mode = "_C._pop_torch_dispatch_stack";
+    top_hooks = "_C._autograd._top_saved_tensors_default_hooks";
+    keeps_graph = "_C._autograd._get_current_graph_task_keep_graph";
+    python_kernels = "library._impls";
+    composite_key = "_C.DispatchKey.CompositeExplicitAutograd";
+    overload_type = "_ops.OpOverload";
+    packet_type = "_ops.OpOverloadPacket";
+}
+
+fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
+    static TYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let define = || -> PyResult<_> {
+        let refuse = |_: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<()> {
+            Err(PyRuntimeError::new_err("a fake tensor was used outside of lowering"))
+        };
+        let (tensor, members) = (py.import("torch")?.getattr("Tensor")?, PyDict::new(py));
+        members.set_item("__torch_function__", core(py)?.getattr("_disabled_torch_function_impl")?)?;
+        members.set_item("__torch_dispatch__", PyCFunction::new_closure(py, None, None, refuse)?)?;
+        Ok(tensor.get_type().call1(("FakeTensor", (tensor,), members))?.unbind())
+    };
+    Ok(TYPE.get_or_try_init(py, define)?.bind(py))
+}
+
+/// A tensor with no memory. Code that reaches for its elements raises, where it would otherwise read address zero.
+pub fn make_fake<'py>(layout: [Object<'py>; 3], dtype: Object<'py>) -> PyResult<Object<'py>> {
+    let (py, [sizes, strides, offset]) = (dtype.py(), layout);
+    let fake = make_wrapper(py)?.call1((fake_type(py)?, sizes, strides, offset, py.None(), dtype))?;
+    let storage = fake.call_method0(intern!(py, "untyped_storage"))?;
+    forbid_data(py)?.call1((storage.getattr(intern!(py, "_cdata"))?, intern!(py, "a fake tensor has no memory")))?;
+    Ok(fake)
+}
+
+/// Changes a fake's own sizes, strides and offset, by calling the kernel of `as_strided_` directly.
+pub fn restride_fake<'py>(fake: &Object<'py>, layout: [Object<'py>; 3]) -> PyResult<()> {
+    let (py, [sizes, strides, offset]) = (fake.py(), layout);
+    let key = core(py)?.getattr("DispatchKey")?.getattr("CompositeExplicitAutogradNonFunctional")?;
+    let operator = crate::host::operator(py, "aten::as_strided_")?;
+    operator.call_method1("_op_dk", (key, fake, sizes, strides, offset)).map(drop)
+}
+
+/// While it lives, `mode.__torch_dispatch__` receives the thread's ATen calls.
+pub struct Intercept<'py>(Python<'py>);
+
+impl<'py> Intercept<'py> {
+    pub fn new(mode: &Object<'py>) -> PyResult<Self> {
+        push_mode(mode.py())?.call1((mode,))?;
+        Ok(Intercept(mode.py()))
+    }
+}
+
+impl Drop for Intercept<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = pop_mode(self.0).and_then(|pop| pop.call1((self.0.None(),))) {
+            error.write_unraisable(self.0, None);
+        }
+    }
+}
+
+/// While it lives, neither the user's saved-tensor hooks nor autocast's cache see the tensors that autograd handles.
+pub struct Seclusion<'py> {
+    was_tracing: Object<'py>,
+    was_caching: Object<'py>,
+}
+
+impl<'py> Seclusion<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        let was_caching = core(py)?.call_method0(intern!(py, "is_autocast_cache_enabled"))?;
+        core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (false,))?;
+        let was_tracing = autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (true,))?;
+        Ok(Seclusion { was_tracing, was_caching })
+    }
+
+    fn restore(&self, py: Python<'py>) -> PyResult<()> {
+        core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (&self.was_caching,))?;
+        autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (&self.was_tracing,)).map(drop)
+    }
+}
+
+impl Drop for Seclusion<'_> {
+    fn drop(&mut self) {
+        let py = self.was_tracing.py();
+        self.restore(py).unwrap_or_else(|error| error.write_unraisable(py, None));
+    }
+}
+
+pub fn has_dispatch_mode(py: Python<'_>) -> PyResult<bool> {
+    core(py)?.call_method0("_len_torch_dispatch_stack")?.is_truthy()
+}
+
+/// Whether an eager `checkpoint` is counting the saved tensors, which must be the same ones in both of its runs.
+pub fn is_inside_checkpoint(py: Python<'_>) -> PyResult<bool> {
+    let hooks = top_hooks(py)?.call1((true,))?;
+    if hooks.is_none() {
+        return Ok(false);
+    }
+    hooks.get_item(0)?.getattr("__module__").map_or(Ok(false), |module| module.eq("torch.utils.checkpoint"))
+}
+
+/// Whether the running backward was asked to retain its graph.
+pub fn is_graph_kept(py: Python<'_>) -> PyResult<bool> {
+    keeps_graph(py)?.call0()?.is_truthy()
+}
+
+/// Whether Python code has replaced the CPU kernel of an operator such as `aten::sin`.
+pub fn is_overridden(py: Python<'_>, name: &str) -> PyResult<bool> {
+    let (kernels, name) = (python_kernels(py)?, name.replace("::", "/"));
+    Ok(kernels.contains(format!("{name}/CPU"))? || kernels.contains(format!("{name}/AutogradCPU"))?)
+}
+
+/// The library of a `torch.ops` operator, or `None` for any other callable.
+pub fn operator_library(callee: &Object<'_>) -> PyResult<Option<String>> {
+    let py = callee.py();
+    if !callee.is_instance(overload_type(py)?)? && !callee.is_instance(packet_type(py)?)? {
+        return Ok(None);
+    }
+    Ok(callee.str()?.to_str()?.split('.').next().map(String::from))
+}
+
+pub fn schema<'py>(overload: &Object<'py>) -> PyResult<Object<'py>> {
+    overload.getattr("_schema")
+}
+
+/// Runs the kernel that defines an operator in terms of others.
+pub fn run_composite<'py>(
+    overload: &Object<'py>,
+    args: &Bound<'py, PyTuple>,
+    kwargs: Option<&Bound<'py, PyDict>>,
+) -> PyResult<Object<'py>> {
+    let args: Vec<_> = [composite_key(overload.py())?.clone()].into_iter().chain(args).collect();
+    overload.call_method("_op_dk", PyTuple::new(overload.py(), args)?, kwargs)
+}
+
+/// The tensor of which autograd takes this one to be a view.
+pub fn base<'py>(tensor: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    tensor.getattr(intern!(tensor.py(), "_base")).map(|base| (!base.is_none()).then_some(base))
+}
+
+/// The sizes and dtype of the gradient that an autograd node takes at this position.
+pub fn gradient_form<'py>(node: &Object<'py>, position: usize) -> PyResult<(Object<'py>, Object<'py>)> {
+    let metadata = node.getattr("_input_metadata")?.get_item(position)?;
+    Ok((metadata.getattr("shape")?, metadata.getattr("dtype")?))
+}
+
+/// Whether an autograd node keeps tensors, which its first run frees.
+pub fn saves_tensors(node: &Object<'_>) -> PyResult<bool> {
+    Ok(node.dir()?.iter().any(|name| name.to_string().starts_with("_raw_saved_")))
+}
+
+/// Defines an `autograd.Function`, and gives its `apply` without the Python wrapper that serves `torch.func`.
+pub fn define_function<'py>(name: &str, forward: &Object<'py>, backward: &Object<'py>) -> PyResult<Object<'py>> {
+    let py = forward.py();
+    let (function, members) = (py.import("torch")?.getattr("autograd")?.getattr("Function")?, PyDict::new(py));
+    members.set_item("forward", forward)?;
+    members.set_item("backward", backward)?;
+    members.set_item("__module__", "firesteel")?;
+    let class = function.get_type().call1((name, (&function,), members))?;
+    py.import("builtins")?.call_method1("super", (function, class))?.getattr("apply")
+}
+
+/// Frees a node's saved tensors now, unless the graph is retained.
+pub fn release_saved(context: &Object<'_>) -> PyResult<()> {
+    context.call_method0(intern!(context.py(), "maybe_clear_saved_tensors")).map(drop)
+}
