@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use firesteel_capture::counters;
 use firesteel_capture::trace::Stop;
+use firesteel_ir::events::Phase;
 use firesteel_ir::{Fault, Graph};
 use pyo3::exceptions::{PyException, PyRuntimeWarning};
 use pyo3::prelude::*;
@@ -28,6 +29,7 @@ impl Options {
         if !self.native {
             return Ok(graph);
         }
+        let _phase = Phase::begin("optimise", "decompose and simplify", graph.nodes.len());
         let graph = firesteel_passes::simplify(&firesteel_passes::decompose(&graph)?);
         counters::IR_NODES.add(graph.nodes.len());
         Ok(firesteel_passes::choose_layouts(&graph))
@@ -35,6 +37,7 @@ impl Options {
 
     pub(super) fn build(&self, py: Python<'_>, graph: &Graph) -> Result<Compiled, Fault> {
         log::debug!(target: "post_grad_graphs", "{graph}");
+        let _phase = Phase::begin("fuse", "fuse and emit", graph.nodes.len());
         let schedule = if self.native { firesteel_fuse::schedule(graph)? } else { firesteel_fuse::unfused(graph)? };
         Compiled::new(py, schedule, self.native)
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_capture::trace::{Call, Modes, Observed, Pattern, Slot, Step, TensorFacts, Term, Trace};
+use firesteel_ir::events::Phase;
 use firesteel_ir::{Condition, DType, Size, Sizes, TensorMeta};
 use firesteel_passes::functional::Place;
 use pyo3::exceptions::PyException;
@@ -120,7 +121,9 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
 
     /// Lowers steps until one must run eagerly. Gives that step, and whether the attempt at it left no trace.
     pub fn steps(&mut self, limit: usize) -> Result<(usize, bool), Failure> {
+        let mut phase = Phase::begin("lower", "replay on fakes", 0);
         for index in self.witness.start..limit {
+            phase.nodes += 1;
             let step = &self.trace.steps[index];
             let before = self.progress();
             let mut outcome = match step {

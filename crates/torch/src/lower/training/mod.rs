@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use firesteel_capture::trace::{Slot, Step};
+use firesteel_ir::events::Phase;
 use firesteel_ir::{Graph, Origin, Size, TensorMeta};
 use firesteel_passes::functional::Storage;
 use firesteel_passes::partition::{Joint, Port, Source, Split};
@@ -92,6 +93,7 @@ impl Differentiation {
             return Ok(None);
         }
 
+        let _phase = Phase::begin("autograd", "trace the backward", lowering.tracer.borrow().calls);
         let mut tracer = lowering.tracer.borrow_mut();
         let mut parcels = FxHashMap::default();
         let mut layouts = FxHashMap::default();
@@ -167,6 +169,7 @@ impl Differentiation {
         let mut joint = Joint { graph, primals, results: visible };
         let shared = joint.ports_read();
         joint.graph = options.optimise(joint.graph)?;
+        let _phase = Phase::begin("autograd", "partition", joint.graph.nodes.len());
         let (forward, split) = joint.split(&shared, options.memory_budget);
         log::debug!(target: "aot_graphs", "{forward}");
         for part in &mut parts {
