@@ -33,7 +33,7 @@ operators! { b;
     "huber_loss_backward" (grad, x, target, how: i64, delta) =>
         map!(FloatOnly: x, target, grad => (x - target).clamp(-delta, delta) * shared(grad, x, how))?.0;
     "soft_margin_loss" (x, target, how: i64) =>
-        reduced(map!(FloatOnly: x, target => (-x * target).exp().log1p())?, how);
+        target.has_sizes(&x.sizes).and(reduced(map!(FloatOnly: x, target => (-x * target).exp().log1p())?, how));
     "soft_margin_loss_backward" (grad, x, target, how: i64) =>
         map!(FloatOnly: x, target, grad => -target * (-x * target).sigmoid() * shared(grad, x, how));
 

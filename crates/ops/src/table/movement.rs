@@ -204,9 +204,9 @@ fn flip(x: Tensor, dim: usize) -> Tensor {
 }
 
 fn extend<'b>(x: Tensor<'b>, pads: &[Size], source: Source<'b>) -> Result<Exact<'b>> {
-    let mut y = x;
+    let (mut y, channels) = (x, x.axis(-1 - pads.len() as i64 / 2)?);
     for (dim, before, after) in padded_dims(x, pads)? {
-        require_sizes(x, &[x.size(dim) - 1, x.size(dim) + before + after - 1])?;
+        require_sizes(x, &[x.size(channels) - 1, x.size(dim) - 1, x.size(dim) + before + after - 1])?;
         y = remap(y, dim, before, after, source);
     }
     Ok(y.laid_out(&layout::suggested(x.shapes(), &x, &y.sizes)))

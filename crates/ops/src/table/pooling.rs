@@ -34,8 +34,9 @@ operators! { b;
         require(windows.iter().all(fits), "an input too small")?;
         average(x, &windows, divisors(x, &windows, count_padding, divisor)?).0
     };
-    "avg_pool2d_backward" (grad, x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>)
-    => {
+    "avg_pool2d_backward" (
+        grad, x, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, count_padding: bool, divisor: Option<i64>
+    ) => {
         let windows = windows(x, 2, [&kernel, &stride, &padding, &[1]], ceil)?;
         average_backward(grad.widen() / divisors(x, &windows, count_padding, divisor)?, x, &windows)
     };
