@@ -10,7 +10,7 @@ use firesteel_ir::{Binary, Combine, DType, Literal, Shapes, Size};
 use rustc_hash::FxHashMap;
 
 use crate::index::{Index, Part, surely_below};
-use crate::nest::{Access, Expr, Id, Nest, Sink, merge_grid_axes, merge_loop_axes};
+use crate::nest::{Access, Expr, Id, Nest, Sink, is_elementwise, merge_loop_axes};
 use crate::task::Buffers;
 
 /// The kernel and its arguments. A buffer `is_private` if nothing else touches it.
@@ -20,7 +20,7 @@ pub fn kernel(
     mut nests: Vec<Nest>,
     is_private: impl Fn(Buffer) -> bool,
 ) -> (Kernel, Vec<(Buffer, Size)>) {
-    merge_grid_axes(&mut nests);
+    let sums_blocks = nests.iter().any(|nest| matches!(nest.sink, Sink::SumOverGrid));
     unify_loops(&mut nests);
     let mut rows = FxHashMap::default();
     for target in nests.iter().flat_map(|nest| &nest.targets).filter(|target| is_private(target.buffer)) {
@@ -47,6 +47,10 @@ pub fn kernel(
     let array = |buffer: &Buffer| ArrayInfo { dtype: buffers[*buffer].dtype, scratch: scratch(buffer) };
     kernel.arrays = touched.iter().map(array).collect();
     bind(&mut statements, &touched, &kernel);
+    if sums_blocks {
+        let axes = kernel.grid.pop().into_iter().collect();
+        statements = vec![Statement::Loop(Loop { axes, ordered: true, body: statements, folds: Vec::new() })];
+    }
     kernel.body = statements;
     (kernel, touched.iter().filter_map(|buffer| starts.remove_entry(buffer)).collect())
 }
@@ -80,10 +84,8 @@ fn blocks(nests: Vec<Nest>) -> Vec<Vec<Nest>> {
     let mut blocks: Vec<(usize, Vec<Nest>)> = Vec::new();
     for nest in nests {
         let must_finish = |earlier: &Nest| {
-            let is_elementwise = |(a, b): (&Index, &Index)| {
-                a == b && a.lookups.is_empty() && a.spread() == nest.extents.len() && earlier.extents == nest.extents
-            };
-            !earlier.loop_extents().is_empty() && !earlier.conflicts(&nest).all(is_elementwise)
+            let mut conflicts = earlier.conflicts(&nest);
+            !earlier.loop_extents().is_empty() && !conflicts.all(|(a, b)| is_elementwise(earlier, &nest, a, b))
         };
         let placed = blocks.iter().flat_map(|(phase, block)| block.iter().map(move |earlier| (*phase, earlier)));
         let related = placed.filter(|(_, earlier)| earlier.conflicts(&nest).next().is_some());
@@ -175,15 +177,13 @@ impl Writer {
             let (value, dtype) = (vars[nest.value], nest.exprs[nest.value].1);
             let mut result = |writer: &mut Writer, target: usize, dtype: DType| {
                 let var = writer.kernel.vars.push(dtype);
-                results.push((writer.address(&nest.targets[target], &vars), nest.targets[target].buffer, var));
+                results.push((writer.address(&nest.targets[target], &vars), var));
                 var
             };
             match &nest.sink {
                 Sink::Check => self.scopes[scope].statements.push(Statement::Check(value)),
-                Sink::Store(combine) => {
-                    let address = self.address(&nest.targets[0], &vars);
-                    self.store(scope, address, nest.targets[0].buffer, value, *combine);
-                }
+                &Sink::Store(combine) => self.store_value(scope, nest, &vars, combine),
+                Sink::SumOverGrid => self.store_value(scope, nest, &vars, Combine::Add),
                 &Sink::Reduce(op) => folds.push(Fold::Reduce { op, value, result: result(self, 0, dtype) }),
                 Sink::Position(op, index) => {
                     let position = self.define(kernel::Expr::Index(self.affine(index)), DType::I64);
@@ -199,7 +199,7 @@ impl Writer {
             let body = std::mem::take(&mut self.scopes[1]).statements;
             self.scopes[0].statements.push(Statement::Loop(Loop { axes, ordered: nests[0].ordered, body, folds }));
         }
-        results.into_iter().for_each(|(address, buffer, var)| self.store(0, address, buffer, var, Combine::Replace));
+        results.into_iter().for_each(|(address, var)| self.store(0, address, var, Combine::Replace));
     }
 
     fn expr(&mut self, expr: &Expr, dtype: DType, vars: &SecondaryMap<Id, Var>) -> Var {
@@ -247,7 +247,12 @@ impl Writer {
         var
     }
 
-    fn store(&mut self, scope: usize, address: Address, buffer: Buffer, value: Var, combine: Combine) {
+    fn store_value(&mut self, scope: usize, nest: &Nest, vars: &SecondaryMap<Id, Var>, combine: Combine) {
+        let address = self.address(&nest.targets[0], vars);
+        self.store(scope, address, vars[nest.value], combine);
+    }
+
+    fn store(&mut self, scope: usize, address: Address, value: Var, combine: Combine) {
         for scope in &mut self.scopes {
             scope
                 .known
@@ -257,7 +262,7 @@ impl Writer {
             Combine::Replace => {
                 self.scopes[scope].known.insert((kernel::Expr::Load(address.clone()), self.kernel.vars[value]), value);
             }
-            Combine::Add => self.loaded.push(buffer),
+            Combine::Add => self.loaded.push(Buffer::new(address.array.index())),
         }
         self.scopes[scope].statements.push(Statement::Store(address, value, combine));
     }

@@ -8,7 +8,8 @@ use std::cmp::Reverse;
 use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Shapes, Size};
 
-use crate::index::{Index, Part, separates};
+use crate::columns::by_rows;
+use crate::index::{Index, Part};
 use crate::nest::Nest;
 use crate::order::bytes;
 use crate::task::{Action, Buffers, Task, Tasks, Uses};
@@ -110,14 +111,9 @@ impl Grouping<'_> {
         {
             return None;
         }
-        let (layouts, grid) = self.line_up(sides, link)?;
+        let nests = self.join(sides, link).or_else(|| self.join_columns(sides, link))?;
         let needed = self.needed_between(first, second)?;
-        let [mut nests, more] = [0, 1].map(|side| regrid(sides[side], &layouts[side], grid));
-        if !nests.iter().all(|a| more.iter().all(|b| self.keeps_points_apart(a, b))) {
-            return None;
-        }
-        log::debug!(target: "fusion", "{} nests join {} by {}, on {grid} axes", more.len(), nests.len(), link.buffer);
-        nests.extend(more);
+        log::debug!(target: "fusion", "{} nests share a grid of {:?}, for {}", nests.len(), &nests[0].extents[..nests[0].grid], link.buffer);
         (self.tasks[first].action, self.tasks[second].action) = (Action::Kernel(nests), Action::Nothing);
         self.leader[second] = first;
         let inherited = std::mem::take(&mut self.before[second]);
@@ -127,6 +123,23 @@ impl Grouping<'_> {
             (start..end).for_each(|place| self.position[self.order[place]] = place);
         }
         Some(())
+    }
+
+    fn join(&self, sides: [&[Nest]; 2], link: &Link) -> Option<Vec<Nest>> {
+        let (layouts, grid) = self.line_up(sides, link)?;
+        let [mut nests, more] = [0, 1].map(|side| regrid(sides[side], &layouts[side], grid));
+        nests.iter().all(|a| more.iter().all(|b| a.keeps_apart_from(b, self.shapes))).then(|| {
+            nests.extend(more);
+            nests
+        })
+    }
+
+    fn join_columns(&self, [a, b]: [&[Nest]; 2], link: &Link) -> Option<Vec<Nest>> {
+        match (by_rows(self.shapes, a), by_rows(self.shapes, b)) {
+            (Some(a), None) => self.join([&a, b], link),
+            (None, Some(b)) => self.join([a, &b], link),
+            _ => None,
+        }
     }
 
     /// Which places from `first`'s up to `second`'s hold tasks that `second` waits for, unless those wait for `first`.
@@ -206,13 +219,6 @@ impl Grouping<'_> {
             !nests.iter().any(Nest::reduces) && (is_wide || (has_reduction && work <= SMALL_ELEMENTS))
         };
         (is_link_large || (has_reduction && !link.are_siblings)) && sides.into_iter().zip(demoted).all(can_demote)
-    }
-
-    fn keeps_points_apart(&self, a: &Nest, b: &Nest) -> bool {
-        a.conflicts(b).all(|(ours, theirs)| {
-            (ours == theirs && ours.lookups.is_empty() && a.extents == b.extents)
-                || (0..a.grid).all(|axis| separates(self.shapes, axis, (ours, &a.extents), (theirs, &b.extents)))
-        })
     }
 }
 

@@ -2,7 +2,9 @@
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::schedule::Buffer;
+use firesteel_ir::{Combine, Shapes, Size};
 
+use crate::nest::{Nest, Sink};
 use crate::order::{dependencies, successors};
 use crate::task::{Action, Buffers, Task, Tasks, Uses, same_layout};
 
@@ -10,7 +12,7 @@ use crate::task::{Action, Buffers, Task, Tasks, Uses, same_layout};
 fn whole_copy(task: &Task, buffers: &Buffers) -> Option<(Buffer, Buffer)> {
     let [nest] = task.nests() else { return None };
     let (source, target) = (nest.copied()?, nest.targets[0].buffer);
-    let is_whole = !nest.ordered && firesteel_ir::Size::product(&nest.extents) == buffers[target].numel();
+    let is_whole = !nest.ordered && Size::product(&nest.extents) == buffers[target].numel();
     (is_whole && same_layout(&buffers[source], &buffers[target])).then_some((source, target))
 }
 
@@ -90,4 +92,78 @@ pub fn write_inputs_directly(tasks: &mut Tasks) -> Vec<Vec<usize>> {
     }
     list.iter_mut().for_each(|task| task.rename(|buffer| home[buffer].unwrap_or(buffer)));
     before
+}
+
+/// Stores a kernel's result over an operand that it is the last to read, which is in the cache and needs no new memory.
+pub fn overwrite_dead_operands(
+    shapes: &Shapes,
+    steps: &mut [Task],
+    buffers: &mut Buffers,
+    inputs: &[Buffer],
+    outputs: &mut [Buffer],
+) {
+    let uses = Uses::new(steps);
+    let mut is_kept = SecondaryMap::<Buffer, bool>::new();
+    inputs.iter().chain(&*outputs).for_each(|&buffer| is_kept[buffer] = true);
+    let (mut home, mut is_result) =
+        (SecondaryMap::<Buffer, Option<Buffer>>::new(), SecondaryMap::<Buffer, bool>::new());
+    let is_output: rustc_hash::FxHashSet<Buffer> = outputs.iter().copied().collect();
+    for (id, step) in steps.iter_mut().enumerate() {
+        if let Action::Call { op, results, .. } = &step.action {
+            for &result in results.iter().flatten() {
+                is_result[result] = true;
+                // A user's operator may hold on to what it returns.
+                is_kept[result] |= !op.name.starts_with("aten::");
+            }
+        }
+        let is_dead = |&buffer: &Buffer| {
+            !is_kept[buffer]
+                && uses.readers[buffer].last() == Some(&id)
+                && uses.writers[buffer].last().is_some_and(|&last| last < id)
+        };
+        let is_fresh = |&buffer: &Buffer| {
+            let lives_on = is_output.contains(&buffer) || uses.readers[buffer].last() > Some(&id);
+            lives_on && uses.writers[buffer][0] == id && (!is_kept[buffer] || is_output.contains(&buffer))
+        };
+        let mut dead: Vec<Buffer> =
+            step.reads().into_iter().filter(is_dead).map(|old| home[old].unwrap_or(old)).collect();
+        let fresh: Vec<Buffer> = step.writes().into_iter().filter(is_fresh).collect();
+        step.rename(|buffer| home[buffer].unwrap_or(buffer));
+        let Action::Kernel(nests) = &mut step.action else { continue };
+        for target in fresh {
+            let new = &buffers[target];
+            let fits = |&source: &Buffer| {
+                let (old, is_fixed) = (&buffers[source], is_result[source] && is_output.contains(&target));
+                let has_room =
+                    if is_fixed { same_layout(old, new) } else { (old.dtype, old.span()) == (new.dtype, new.span()) };
+                has_room.then(|| stored_over(shapes, nests, target, source))?
+            };
+            let Some((place, shared)) =
+                dead.iter().enumerate().find_map(|(place, source)| Some((place, fits(source)?)))
+            else {
+                continue;
+            };
+            let source = dead.remove(place);
+            if is_output.contains(&target) {
+                buffers[source] = new.clone();
+            }
+            (*nests, home[target]) = (shared, Some(source));
+        }
+    }
+    outputs.iter_mut().for_each(|output| *output = home[*output].unwrap_or(*output));
+}
+
+/// A kernel's nests with `target` in the memory of `source`, if each element of that is read before it is replaced.
+fn stored_over(shapes: &Shapes, nests: &[Nest], target: Buffer, source: Buffer) -> Option<Vec<Nest>> {
+    let writes = |nest: &Nest| nest.targets.iter().any(|access| access.buffer == target);
+    let [writer, later @ ..] = &nests[nests.iter().position(writes)?..] else { return None };
+    let reads = |nest: &Nest| nest.loads().any(|load| load.buffer == source);
+    let is_plain = matches!(writer.sink, Sink::Store(Combine::Replace)) && writer.may_overwrite(source);
+    if !is_plain || later.iter().any(|nest| writes(nest) || reads(nest)) {
+        return None;
+    }
+    let mut nests = nests.to_vec();
+    nests.iter_mut().for_each(|nest| nest.rename(|buffer| if buffer == target { source } else { buffer }));
+    let writer = &nests[nests.len() - later.len() - 1];
+    nests.iter().all(|nest| nest.keeps_apart_from(writer, shapes)).then_some(nests)
 }

@@ -63,6 +63,11 @@ impl Index {
         index
     }
 
+    /// The addresses in a layout that has one dimension for each axis.
+    pub fn dense(layout: &TensorMeta) -> Index {
+        Index { base: Size::ZERO, steps: layout.strides.clone(), lookups: Vec::new() }
+    }
+
     /// Where the element at these coordinates lies in a layout.
     pub fn address(layout: &TensorMeta, coordinates: &[Index], rank: usize) -> Index {
         let mut address = Index::constant(layout.offset.clone(), rank);

@@ -7,8 +7,10 @@
 //! | `in_place` | lets updates and writes to inputs share memory with what they replace |
 //! | `order` | finds the dependencies, and an order that keeps few buffers alive |
 //! | `group` | merges nests that walk a buffer alike |
+//! | `columns` | lets sums down columns join a kernel over rows |
 //! | `emit` | writes each group as a kernel |
 
+mod columns;
 mod emit;
 mod group;
 mod in_place;
@@ -27,7 +29,7 @@ use firesteel_ir::{Fault, Graph};
 pub use unfused::unfused;
 
 use crate::inline::buffer_of;
-use crate::task::{Action, Tasks, Uses};
+use crate::task::{Action, Buffers, Task, Tasks, Uses};
 
 pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
     let shapes = &graph.shapes;
@@ -43,36 +45,46 @@ pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
     let order = order::order(shapes, &tasks, &before);
     let order = group::group(shapes, &mut tasks, before, order);
 
-    let schedule = assemble(graph, tasks, &order, &inputs, &outputs);
+    let Tasks { mut list, mut buffers, .. } = tasks;
+    let mut steps = Vec::new();
+    for id in order {
+        let actions = match std::mem::take(&mut list[id].action) {
+            Action::Kernel(nests) => columns::kernels(&mut buffers, nests).into_iter().map(Action::Kernel).collect(),
+            action => vec![action],
+        };
+        steps.extend(actions.into_iter().map(|action| Task { action, origin: list[id].origin.clone() }));
+    }
+    in_place::overwrite_dead_operands(shapes, &mut steps, &mut buffers, &inputs, &mut outputs);
+
+    let schedule = assemble(graph, steps, &buffers, &inputs, &outputs);
     log::debug!(target: "schedule", "{schedule}");
     Ok(schedule)
 }
 
 /// Lists the tasks as steps, over buffers that are numbered as they appear.
-fn assemble(graph: &Graph, tasks: Tasks, order: &[usize], inputs: &[Buffer], outputs: &[Buffer]) -> Schedule {
-    let Tasks { mut list, buffers, .. } = tasks;
-    let Uses { readers, mut writers } = Uses::new(&list);
+fn assemble(graph: &Graph, steps: Vec<Task>, buffers: &Buffers, inputs: &[Buffer], outputs: &[Buffer]) -> Schedule {
+    let Uses { readers, mut writers } = Uses::new(&steps);
     inputs.iter().chain(outputs).for_each(|&buffer| writers[buffer].push(usize::MAX));
 
     let mut schedule = Schedule { shapes: graph.shapes.clone(), ..Schedule::default() };
     let mut numbers = SecondaryMap::<Buffer, Option<Buffer>>::new();
     let mut number = |old: Buffer| *numbers[old].get_or_insert_with(|| schedule.buffers.push(buffers[old].clone()));
     schedule.inputs = inputs.iter().copied().map(&mut number).collect();
-    for &id in order {
-        if let Action::Call { .. } = list[id].action {
-            list[id].rename(&mut number);
+    for (id, mut task) in steps.into_iter().enumerate() {
+        if let Action::Call { .. } = task.action {
+            task.rename(&mut number);
         }
-        let work = match std::mem::take(&mut list[id].action) {
+        let work = match task.action {
             Action::Nothing => continue,
             Action::Call { op, args, results } => Work::Call { op, args, results },
             Action::Kernel(nests) => {
                 let is_private = |buffer| readers[buffer].iter().chain(&writers[buffer]).all(|&user| user == id);
-                let (kernel, arguments) = emit::kernel(&graph.shapes, &buffers, nests, is_private);
+                let (kernel, arguments) = emit::kernel(&graph.shapes, buffers, nests, is_private);
                 let arguments = arguments.into_iter().map(|(buffer, start)| (number(buffer), start)).collect();
                 Work::Kernel { kernel, arguments }
             }
         };
-        schedule.steps.push(Step { work, origin: list[id].origin.clone() });
+        schedule.steps.push(Step { work, origin: task.origin });
     }
     schedule.outputs = outputs.iter().copied().map(number).collect();
     schedule

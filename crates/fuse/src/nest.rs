@@ -39,6 +39,8 @@ pub enum Sink {
     Position(Reduce, Index),
     /// It has two targets.
     MaxAndSumExp,
+    /// A sum over the axes of the grid, for each point of the loop. Nothing else in its kernel touches its target.
+    SumOverGrid,
     /// It has no target.
     Check,
 }
@@ -112,6 +114,14 @@ impl Nest {
         let loads = other.targets.iter().flat_map(|theirs| self.loads().map(move |ours| (ours, theirs)));
         let clash = |(ours, theirs): &(&Access, &Access)| ours.buffer == theirs.buffer && self.stage != other.stage;
         stores.chain(loads).filter(clash).map(|(ours, theirs)| (&ours.index, &theirs.index))
+    }
+
+    /// Whether, on a shared grid, all their conflicts lie within single points of it.
+    pub fn keeps_apart_from(&self, other: &Nest, shapes: &Shapes) -> bool {
+        self.conflicts(other).all(|(ours, theirs)| {
+            is_elementwise(self, other, ours, theirs)
+                || (0..self.grid).all(|axis| separates(shapes, axis, (ours, &self.extents), (theirs, &other.extents)))
+        })
     }
 
     pub fn rename(&mut self, mut rename: impl FnMut(Buffer) -> Buffer) {
@@ -226,6 +236,11 @@ impl Nest {
             parts[place..=next].rotate_right(1);
         }
     }
+}
+
+/// Whether a conflict between two nests lies only between their iterations at the same point.
+pub fn is_elementwise(a: &Nest, b: &Nest, ours: &Index, theirs: &Index) -> bool {
+    ours == theirs && ours.lookups.is_empty() && ours.spread() == a.extents.len() && a.extents == b.extents
 }
 
 /// Merges the neighbouring axes of a shared grid that every index walks as one.

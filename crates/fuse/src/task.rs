@@ -299,8 +299,7 @@ impl Builder<'_> {
         for nest in update.iter_mut().filter(|nest| !nest.may_overwrite(buffer_of(base))) {
             let (rank, dtype) = (nest.extents.len(), nest.exprs[nest.value].1);
             let layout = TensorMeta::contiguous(dtype, &nest.extents);
-            let point: Vec<Index> = (0..rank).map(|axis| Index::axis(axis, rank)).collect();
-            let aside = Access { index: Index::address(&layout, &point, rank), buffer: self.buffers.push(layout) };
+            let aside = Access { index: Index::dense(&layout), buffer: self.buffers.push(layout) };
             self.stages += 1;
             let (sink, targets) = (Sink::Store(Combine::Replace), vec![aside.clone()]);
             let mut first = Nest { grid: rank, ordered: false, sink, targets, stage: self.stages, ..nest.clone() };

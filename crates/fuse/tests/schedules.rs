@@ -80,6 +80,14 @@ snapshots! {
         v2: i64[1, 64] = reduce<argmax, 0>(v0)
         return v1, v2"
 
+    a_large_column_sum_rides_along_with_rows: "
+        v0: f32[2048, 1024] = input()
+        v1: f32[2048, 1] = reduce<sum, 1>(v0)
+        v2: f32[2048, 1024]{1, 0} = view(v1)
+        v3: f32[2048, 1024] = mul(v0, v2)
+        v4: f32[1, 1024] = reduce<sum, 0>(v0)
+        return v3, v4"
+
     a_rotation_is_one_pass_without_masks: "
         symbols s0=9
         v0: f32[s0, 64] = input()
@@ -156,7 +164,7 @@ snapshots! {
 }
 
 #[test]
-fn a_long_unrolled_loop_over_slices_shares_one_kernel() {
+fn a_long_unrolled_loop_over_slices_shares_its_kernels() {
     let mut text = "v0: f32[2000, 16] = input()\nv1: f32[16] = input()\n".to_string();
     for step in 0..2000 {
         let [state, slice, sum, next] = [1, 2, 3, 4].map(|offset| format!("v{}", 3 * step + offset));
@@ -166,5 +174,6 @@ fn a_long_unrolled_loop_over_slices_shares_one_kernel() {
     let steps = schedule(&(text + "return v6001")).steps;
     let kernels =
         steps.iter().filter_map(|step| if let Work::Kernel { kernel, .. } = &step.work { Some(kernel) } else { None });
-    assert_eq!((steps.len(), kernels.collect::<std::collections::HashSet<_>>().len()), (4000, 1));
+    // The first step reads an input, and the others work in place.
+    assert_eq!((steps.len(), kernels.collect::<std::collections::HashSet<_>>().len()), (4000, 2));
 }

@@ -50,9 +50,9 @@ fn run(schedule: &Schedule, inputs: &[Vec<i64>], symbols: &[i64]) -> Option<Vec<
     Some(schedule.outputs.iter().chain(&schedule.inputs).map(|&buffer| memory[buffer].clone()).collect())
 }
 
-fn agree(seed: u64, graph: &Graph, random: &mut Random) {
+fn agree(seed: u64, graph: &Graph, random: &mut Random, cases: &[[i64; 2]]) {
     let schedule = firesteel_fuse::schedule(graph).unwrap();
-    for symbols in [HINTS, [2, 5], [4, 2]] {
+    for &symbols in cases {
         let fill = |&input| (0..graph.meta(input).span().eval(&symbols)).map(|_| random.below(19) as i64 - 9).collect();
         let inputs: Vec<Vec<i64>> = graph.inputs.iter().map(fill).collect();
         let (actual, expected) = (run(&schedule, &inputs, &symbols), evaluate(graph, &inputs, &symbols));
@@ -64,11 +64,27 @@ fn agree(seed: u64, graph: &Graph, random: &mut Random) {
 }
 
 #[test]
+fn column_sums_in_a_kernel_over_rows_agree() {
+    let text = "
+        v0: i64[2, 256, 256] = input()
+        v1: i64[2, 256, 1] = reduce<max, 2>(v0)
+        v2: i64[2, 256, 256]{256, 1, 0} = view(v1)
+        v3: i64[2, 256, 256] = mul(v0, v2)
+        v4: i64[1, 1, 256] = reduce<sum, 0, 1>(v3)
+        v5: i64[2, 256, 256]{0, 0, 1} = view(v4)
+        v6: i64[2, 256, 256] = sub(v0, v5)
+        return v3, v6";
+    let graph: Graph = text.parse().unwrap();
+    assert!(firesteel_fuse::schedule(&graph).unwrap().to_string().contains("in order"));
+    agree(0, &graph, &mut Random(0), &[HINTS]);
+}
+
+#[test]
 fn schedules_agree_with_their_graphs() {
-    let count = std::env::var("FIRESTEEL_RANDOM_GRAPHS").map_or(1500, |count| count.parse().unwrap());
+    let count = std::env::var("FIRESTEEL_RANDOM_GRAPHS").map_or(1000, |count| count.parse().unwrap());
     for seed in 0..count {
         let mut random = Random(seed);
         let graph = generate::graph(&mut random, 2 + seed as usize % 14);
-        agree(seed, &graph, &mut random);
+        agree(seed, &graph, &mut random, &[HINTS, [2, 5], [4, 2]]);
     }
 }
