@@ -148,6 +148,10 @@ pub fn overwrite_dead_operands(
                 buffers[source] = new.clone();
             }
             (*nests, home[target]) = (shared, Some(source));
+            nests.retain(|nest| nest.copied() != Some(source) || nest.targets[0].buffer != source);
+        }
+        if nests.is_empty() {
+            step.action = Action::Nothing;
         }
     }
     outputs.iter_mut().for_each(|output| *output = home[*output].unwrap_or(*output));

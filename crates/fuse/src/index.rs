@@ -91,6 +91,12 @@ impl Index {
             .extend(other.lookups.iter().map(|lookup| Lookup { step: &lookup.step * factor, ..lookup.clone() }));
     }
 
+    pub fn scaled(&self, factor: &Size) -> Index {
+        let mut product = Index::constant(Size::ZERO, self.steps.len());
+        product.add(self, factor);
+        product
+    }
+
     pub fn as_constant(&self) -> Option<&Size> {
         (self.lookups.is_empty() && self.steps.iter().all(|step| step.is(0))).then_some(&self.base)
     }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
 use firesteel_ir::schedule::Buffer;
-use firesteel_ir::{Binary, DType, Graph, Literal, Op, Size, TensorMeta, Value};
+use firesteel_ir::{Binary, DType, Graph, Literal, Op, Size, TensorMeta, Unary, Value};
 use rustc_hash::FxHashMap;
 
 use crate::index::{Index, Lookup, Misfit, Part, divide, locate, surely_below};
@@ -174,7 +174,13 @@ impl Inliner<'_> {
             }
             Op::Cast if graph.meta(operands[0]).dtype == dtype => return self.element(operands[0], point),
             Op::Cast => Expr::Cast(self.element(operands[0], point)?),
-            Op::Unary(op) => Expr::Unary(*op, self.element(operands[0], point)?),
+            Op::Unary(op) => {
+                let x = self.element(operands[0], point)?;
+                match self.as_index(x) {
+                    Some(index) if *op == Unary::Neg => return Ok(self.index(index.scaled(&Size::from(-1)))),
+                    _ => Expr::Unary(*op, x),
+                }
+            }
             Op::Binary(op) => {
                 let (a, b) = (self.element(operands[0], point)?, self.element(operands[1], point)?);
                 match self.fold(*op, a, b)? {
@@ -367,14 +373,9 @@ impl Inliner<'_> {
             return Ok([(a, b), (b, a)].into_iter().find_map(decided));
         }
         let (Some(mut x), Some(y)) = (self.as_index(a), self.as_index(b)) else { return Ok(None) };
-        let scaled = |index: &Index, factor: &Size| {
-            let mut product = self.constant(Size::ZERO);
-            product.add(index, factor);
-            product
-        };
         let index = match (op, x.as_constant(), y.as_constant()) {
-            (Binary::Mul, _, Some(factor)) => scaled(&x, factor),
-            (Binary::Mul, Some(factor), _) => scaled(&y, factor),
+            (Binary::Mul, _, Some(factor)) => x.scaled(factor),
+            (Binary::Mul, Some(factor), _) => y.scaled(factor),
             (Binary::Div | Binary::Rem, _, Some(divisor)) if divisor.surely_ge(&2.into()) => {
                 let digits = TensorMeta::contiguous(DType::I64, &[2.into(), divisor.clone()]);
                 let is_natural = x.bounds(self.extents).is_some_and(|(low, _)| low.surely_ge(&Size::ZERO));
