@@ -4,13 +4,13 @@
 
 use std::ops::Range;
 
-use firesteel_ir::Arg;
+use firesteel_ir::{Arg, DType};
 
 use crate::Routine;
 use crate::call::{Call, Input, Tensors};
 use crate::kernels::{Kernels, TILE_ROWS};
 use crate::parallel::{Serial, even_length, for_each, pieces};
-use crate::product::Product;
+use crate::product::{self, Product};
 use crate::scratch::Scratch;
 use crate::view::{View, ViewMut};
 
@@ -34,7 +34,7 @@ struct Arguments {
     value: Input,
     mask: Option<Input>,
     causal: bool,
-    scale: Option<f32>,
+    scale: Option<f64>,
 }
 
 impl Arguments {
@@ -71,7 +71,7 @@ impl Arguments {
             value,
             mask: self.mask.map(|mask| tensors.read(mask).broadcast([batch, heads, queries, keys])),
             causal: self.causal,
-            scale: self.scale.unwrap_or((1.0 / (features as f64).sqrt()) as f32),
+            scale: self.scale.unwrap_or(1.0 / (features as f64).sqrt()),
             group: heads / shared_heads.max(1),
             band: even_length(queries, band, TILE_ROWS),
         }
@@ -85,7 +85,7 @@ struct Attention<'a> {
     value: View<'a, 4>,
     mask: Option<View<'a, 4>>,
     causal: bool,
-    scale: f32,
+    scale: f64,
     /// The query heads to each head of keys.
     group: usize,
     /// The queries in a band.
@@ -96,7 +96,7 @@ impl Attention<'_> {
     /// The cost of `queries` rows of one head's forward pass.
     fn work(&self, queries: usize) -> usize {
         let [_, _, keys, features] = self.key.sizes();
-        Product::work([queries, 2 * features + SOFTMAX_WORK, keys])
+        product::work([queries, 2 * features + SOFTMAX_WORK, keys])
     }
 
     /// The scaled and masked scores of some queries of one head, for the keys that any of them sees.
@@ -120,9 +120,9 @@ impl Attention<'_> {
 
 pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let (arguments, out, logsumexp) = (Arguments::parse(call, 0, 3)?, call.row_major_output(0)?, call.output(1)?);
-    call.routine(4, move |tensors, kernels, threads| {
+    call.routine(DType::F32, 4, move |tensors, kernels, threads| {
         let attention = arguments.bind(tensors, kernels);
-        let (out, logsumexp) = (tensors.write::<4>(out), tensors.write::<3>(logsumexp));
+        let (out, logsumexp) = (tensors.write::<4, f32>(out), tensors.write::<3, f32>(logsumexp));
         let [batches, heads, queries, _] = out.sizes();
         let bands = queries.div_ceil(attention.band);
         let task = |item: usize| {
@@ -147,11 +147,12 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let arguments = Arguments::parse(call, 1, 6)?;
     let (out_gradient, out, logsumexp) = (call.input(0)?, call.input(4)?, call.input(5)?);
     let gradients = [call.row_major_output(0)?, call.row_major_output(1)?, call.row_major_output(2)?];
-    call.routine(4, move |tensors, kernels, threads| {
+    call.routine(DType::F32, 4, move |tensors, kernels, threads| {
         let attention = arguments.bind(tensors, kernels);
-        let (out_gradient, out) = (tensors.read::<4>(out_gradient), tensors.read::<4>(out));
-        let logsumexp = tensors.read::<3>(logsumexp);
-        let [query_gradient, key_gradient, value_gradient] = gradients.map(|gradient| tensors.write::<4>(gradient));
+        let (out_gradient, out) = (tensors.read::<4, f32>(out_gradient), tensors.read::<4, f32>(out));
+        let logsumexp = tensors.read::<3, f32>(logsumexp);
+        let [query_gradient, key_gradient, value_gradient] =
+            gradients.map(|gradient| tensors.write::<4, f32>(gradient));
         let ([batches, shared_heads, ..], queries) = (attention.key.sizes(), out.sizes()[2]);
 
         let band = |[batch, head]: [usize; 2], rows: Range<usize>| {

@@ -14,6 +14,8 @@ pub struct Processor {
     pub kernels: &'static Kernels,
     /// ATen's BLAS is MKL, which is near the peak on large products there and nowhere else.
     pub favours_mkl: bool,
+    /// ATen multiplies `bfloat16` there without widening it.
+    pub has_bf16: bool,
 }
 
 impl Processor {
@@ -25,7 +27,7 @@ impl Processor {
                 Ok("avx2") => kernels::avx2(),
                 _ => kernels::avx512().or_else(kernels::avx2),
             };
-            Some(Processor { kernels: kernels?, favours_mkl: kernels::is_intel() })
+            Some(Processor { kernels: kernels?, favours_mkl: kernels::is_intel(), has_bf16: kernels::has_bf16() })
         })
     }
 }
@@ -68,10 +70,10 @@ impl<'a> Call<'a> {
         })
     }
 
-    pub fn number(&self, position: usize) -> Option<f32> {
+    pub fn number(&self, position: usize) -> Option<f64> {
         match self.args.get(position)? {
-            Arg::Int(value) => Some(value.as_const()? as f32),
-            Arg::Float(value) => Some(value.0 as f32),
+            Arg::Int(value) => Some(value.as_const()? as f64),
+            Arg::Float(value) => Some(value.0),
             _ => None,
         }
     }
@@ -96,14 +98,15 @@ impl<'a> Call<'a> {
         Some(evaluate(&meta.sizes, self.shapes.hints(), 1))
     }
 
-    /// Claims the call, if all of its tensors are `f32` and have at most `rank` dimensions.
+    /// Claims the call, if all of its tensors are of `dtype` and have at most `rank` dimensions.
     pub fn routine(
         &self,
+        dtype: DType,
         rank: usize,
         body: impl Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync + 'static,
     ) -> Option<Box<dyn Routine>> {
         let layouts: Vec<_> = tensors(self.args).into_iter().chain(self.results.iter().flatten()).cloned().collect();
-        let fits = layouts.iter().all(|meta| meta.dtype == DType::F32 && meta.rank() <= rank);
+        let fits = layouts.iter().all(|meta| meta.dtype == dtype && meta.rank() <= rank);
         fits.then(|| Box::new(Claimed { layouts, kernels: self.processor.kernels, body }) as _)
     }
 }
@@ -142,16 +145,17 @@ pub struct Tensors<'a> {
 }
 
 impl Tensors<'_> {
-    pub fn read<const N: usize>(&self, input: Input) -> View<'_, N> {
+    pub fn read<const N: usize, T: Copy>(&self, input: Input) -> View<'_, N, T> {
         self.view(input.0)
     }
 
-    pub fn write<const N: usize>(&self, output: Output) -> ViewMut<'_, N> {
+    pub fn write<const N: usize, T: Copy>(&self, output: Output) -> ViewMut<'_, N, T> {
         self.view(output.0)
     }
 
-    fn view<const N: usize, Access: Copy>(&self, index: usize) -> Strided<'_, N, Access> {
-        let TensorMeta { sizes, strides, .. } = &self.layouts[index];
+    fn view<const N: usize, Access: Copy, T: Copy>(&self, index: usize) -> Strided<'_, N, Access, T> {
+        let TensorMeta { dtype, sizes, strides, .. } = &self.layouts[index];
+        assert_eq!(dtype.bytes(), size_of::<T>());
         let (sizes, strides) = (evaluate(sizes, self.symbols, 1), evaluate(strides, self.symbols, 0));
         // SAFETY: the caller of `Routine::run` vouches for this layout, and only results are written.
         unsafe { Strided::from_raw(self.pointers[index].cast(), sizes, strides) }

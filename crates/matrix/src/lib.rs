@@ -1,4 +1,4 @@
-//! Matrix products, convolution and attention on the CPU, in `f32`.
+//! Matrix products of any floats, and convolution and attention in `f32`, on the CPU.
 //!
 //! [`find`] claims the ATen calls that these routines run faster than ATen does. All of them rest on one matrix
 //! product, and that on the vector loops in `kernels`.

@@ -1,11 +1,12 @@
 //! `mm` and `addmm`, and their batched forms.
 
+use firesteel_ir::DType;
 use firesteel_ir::machine::Threads;
 
 use crate::Routine;
-use crate::call::{Call, Input};
+use crate::call::{Call, Input, Output, Processor, Tensors};
 use crate::parallel::{Serial, for_each, threads_for};
-use crate::product::{FEW_ROWS, Product};
+use crate::product::{self, FEW_ROWS, Product};
 
 /// Below this many multiply-adds, calling ATen costs more than any BLAS could gain.
 const SMALL_PRODUCT: usize = 1 << 20;
@@ -28,29 +29,55 @@ pub fn multiply_and_add(call: &Call) -> Option<Box<dyn Routine>> {
 }
 
 /// The factors are the arguments at `first` and after it.
-fn claim(call: &Call, first: usize, alpha: f32, beta: f32, addend: Option<Input>) -> Option<Box<dyn Routine>> {
+fn claim(call: &Call, first: usize, alpha: f64, beta: f64, addend: Option<Input>) -> Option<Box<dyn Routine>> {
     let (left, right, out) = (call.input(first)?, call.input(first + 1)?, call.row_major_output(0)?);
     let ([batch, rows, depth], [_, _, cols]) = (call.hints(first)?, call.hints(first + 1)?);
-    if call.processor.favours_mkl && rows.min(cols) > FEW_ROWS && rows * depth * cols > SMALL_PRODUCT {
+    let (dtype, Processor { favours_mkl, has_bf16, .. }) = (call.meta(first)?.dtype, call.processor);
+    let large = rows.min(cols) > FEW_ROWS && rows * depth * cols > SMALL_PRODUCT;
+    let tiny = batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT;
+    if tiny || large && (favours_mkl || has_bf16 && dtype == DType::BF16) {
         return None;
     }
-    if batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT {
-        return None;
+    let matmul = Matmul { left, right, addend, out, alpha, beta };
+    match dtype {
+        DType::F32 => call.routine(dtype, 3, move |tensors, kernels, threads| {
+            matmul.run::<f32>(tensors, threads, |product, threads| product.run(kernels, threads));
+        }),
+        DType::F64 => call.routine(dtype, 3, move |tensors, kernels, threads| {
+            matmul.run(tensors, threads, |product, threads| product.run(&kernels.double, threads));
+        }),
+        DType::F16 | DType::BF16 => call.routine(dtype, 3, move |tensors, kernels, threads| {
+            matmul.run::<u16>(tensors, threads, |product, threads| product.run_widened(dtype, kernels, threads));
+        }),
+        _ => None,
     }
-    call.routine(3, move |tensors, kernels, threads| {
-        let (left, right, out) = (tensors.read::<3>(left), tensors.read::<3>(right), tensors.write::<3>(out));
-        let addend = addend.map(|addend| tensors.read(addend).broadcast(out.sizes()));
+}
+
+struct Matmul {
+    left: Input,
+    right: Input,
+    addend: Option<Input>,
+    out: Output,
+    alpha: f64,
+    beta: f64,
+}
+
+impl Matmul {
+    fn run<T: Copy>(&self, tensors: &Tensors, threads: &dyn Threads, run: impl Fn(Product<T>, &dyn Threads)) {
+        let [left, right] = [self.left, self.right].map(|factor| tensors.read::<3, T>(factor));
+        let out = tensors.write::<3, T>(self.out);
+        let addend = self.addend.map(|addend| tensors.read(addend).broadcast(out.sizes()));
         let one = |index: usize, threads: &dyn Threads| {
             let product = Product::new(left.at([index]), right.at([index]), out.at([index]));
-            product.times(alpha).plus(beta, addend.map(|addend| addend.at([index]))).run(kernels, threads);
+            run(product.times(self.alpha).plus(self.beta, addend.map(|addend| addend.at([index]))), threads);
         };
         let [batch, rows, cols] = out.sizes();
-        let work = Product::work([rows, left.sizes()[2], cols]);
+        let work = product::work([rows, left.sizes()[2], cols]);
         if batch == 1 || threads_for(work, threads) > batch {
             (0..batch).for_each(|index| one(index, threads));
         } else {
             // SAFETY: each item writes its own matrix of the batch.
             unsafe { for_each(threads, batch, work, &|index| one(index, &Serial)) }
         }
-    })
+    }
 }

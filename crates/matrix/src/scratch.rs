@@ -2,34 +2,38 @@
 
 use std::cell::RefCell;
 
+use crate::kernels::Real;
 use crate::view::ViewMut;
 
-/// Elements in a cache line.
-pub const LINE: usize = 16;
+pub const LINE_BYTES: usize = 64;
 
-/// A buffer of more elements than this is freed after use.
-const KEPT_AT_MOST: usize = 8 << 20;
+/// The `f32`s in a cache line.
+pub const LINE: usize = LINE_BYTES / size_of::<f32>();
+
+/// A buffer of more bytes than this is freed after use.
+const KEPT_AT_MOST: usize = 32 << 20;
 
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A buffer on loan from this thread's stack of them. Its contents are left over from earlier work.
 #[derive(Default)]
-pub struct Scratch(Vec<f32>);
+pub struct Scratch(Vec<u8>);
 
 impl Scratch {
     /// Row-major, and aligned to a cache line.
-    pub fn view<const N: usize>(&mut self, sizes: [usize; N]) -> ViewMut<'_, N> {
+    pub fn view<const N: usize, T: Real>(&mut self, sizes: [usize; N]) -> ViewMut<'_, N, T> {
         if self.0.is_empty() {
             self.0 = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
-        let length = sizes.iter().product::<usize>() + LINE;
+        let length = sizes.iter().product::<usize>() * size_of::<T>() + LINE_BYTES;
         if self.0.len() < length {
-            self.0 = vec![0.0; length];
+            self.0 = vec![0; length];
         }
-        let start = self.0.as_ptr().align_offset(LINE * size_of::<f32>());
-        ViewMut::dense(&mut self.0[start..], sizes)
+        let start = self.0.as_ptr().align_offset(LINE_BYTES);
+        // SAFETY: any bits make a float.
+        ViewMut::dense(unsafe { self.0[start..].align_to_mut().1 }, sizes)
     }
 
     /// A matrix whose rows each start a cache line.

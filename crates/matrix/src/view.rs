@@ -1,4 +1,4 @@
-//! Strided views of `f32` memory, whose bounds are checked when they are cut.
+//! Strided views of memory, whose bounds are checked when they are cut.
 
 use std::array;
 use std::marker::PhantomData;
@@ -6,8 +6,8 @@ use std::ops::Range;
 
 /// Elements that stay valid for `'a`. `Access` says what may be done with them.
 #[derive(Clone, Copy)]
-pub struct Strided<'a, const N: usize, Access> {
-    first: *mut f32,
+pub struct Strided<'a, const N: usize, Access, T = f32> {
+    first: *mut T,
     sizes: [usize; N],
     strides: [usize; N],
     access: PhantomData<&'a Access>,
@@ -18,22 +18,19 @@ pub struct Read;
 #[derive(Clone, Copy)]
 pub struct Write;
 
-pub type View<'a, const N: usize> = Strided<'a, N, Read>;
+pub type View<'a, const N: usize, T = f32> = Strided<'a, N, Read, T>;
 
 /// Like a `&Cell`, it can be copied and written through, but only [`crate::parallel::spread`] hands it to another thread.
-pub type ViewMut<'a, const N: usize> = Strided<'a, N, Write>;
+pub type ViewMut<'a, const N: usize, T = f32> = Strided<'a, N, Write, T>;
 
-// SAFETY: nothing writes the elements of a `View` while other threads can see it.
-unsafe impl<const N: usize> Sync for View<'_, N> {}
-
-impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
+impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
     /// # Safety
     /// Every element allows `Access` for `'a`, and no other code writes it meanwhile.
-    pub unsafe fn from_raw(first: *mut f32, sizes: [usize; N], strides: [usize; N]) -> Self {
+    pub unsafe fn from_raw(first: *mut T, sizes: [usize; N], strides: [usize; N]) -> Self {
         Strided { first, sizes, strides, access: PhantomData }
     }
 
-    pub fn first(&self) -> *mut f32 {
+    pub fn first(&self) -> *mut T {
         self.first
     }
 
@@ -62,7 +59,7 @@ impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
     }
 
     /// Fixes the leading dimensions.
-    pub fn at<const K: usize, const M: usize>(self, index: [usize; K]) -> Strided<'a, M, Access> {
+    pub fn at<const K: usize, const M: usize>(self, index: [usize; K]) -> Strided<'a, M, Access, T> {
         const { assert!(K + M == N) };
         let first = (0..K).fold(self, |view, dim| view.narrow(dim, index[dim]..index[dim] + 1)).first;
         let (sizes, strides) = (array::from_fn(|dim| self.sizes[K + dim]), array::from_fn(|dim| self.strides[K + dim]));
@@ -75,7 +72,7 @@ impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
     }
 
     /// The matrix whose rows count the dimensions before `split` and whose columns count the rest, if strides allow.
-    pub fn flatten(self, split: usize) -> Option<Strided<'a, 2, Access>> {
+    pub fn flatten(self, split: usize) -> Option<Strided<'a, 2, Access, T>> {
         let merge = |dims: Range<usize>| {
             if self.is_empty() {
                 return Some((self.sizes[dims].iter().product(), 1));
@@ -90,9 +87,9 @@ impl<'a, const N: usize, Access: Copy> Strided<'a, N, Access> {
     }
 }
 
-impl<'a, Access: Copy> Strided<'a, 2, Access> {
+impl<'a, Access: Copy, T: Copy> Strided<'a, 2, Access, T> {
     /// Undoes `flatten(3)`.
-    pub fn unflatten(self, sizes: [usize; 4]) -> Strided<'a, 4, Access> {
+    pub fn unflatten(self, sizes: [usize; 4]) -> Strided<'a, 4, Access, T> {
         assert!(self.sizes == [sizes[0] * sizes[1] * sizes[2], sizes[3]]);
         let [down, across] = self.strides;
         let strides = [sizes[1] * sizes[2] * down, sizes[2] * down, down, across];
@@ -108,12 +105,12 @@ impl<'a, Access: Copy> Strided<'a, 2, Access> {
     }
 
     /// The address of an element, which is valid if the element exists.
-    pub fn address(&self, row: usize, col: usize) -> *mut f32 {
+    pub fn address(&self, row: usize, col: usize) -> *mut T {
         self.first.wrapping_add(row * self.strides[0] + col * self.strides[1])
     }
 }
 
-impl<const N: usize> View<'_, N> {
+impl<const N: usize, T: Copy> View<'_, N, T> {
     /// Repeats dimensions of size 1.
     pub fn broadcast(mut self, sizes: [usize; N]) -> Self {
         for (dim, size) in sizes.into_iter().enumerate() {
@@ -125,34 +122,34 @@ impl<const N: usize> View<'_, N> {
         self
     }
 
-    pub fn filled(value: &'static f32, sizes: [usize; N]) -> Self {
+    pub fn filled(value: &'static T, sizes: [usize; N]) -> Self {
         Strided { first: std::ptr::from_ref(value).cast_mut(), sizes, strides: [0; N], access: PhantomData }
     }
 }
 
-impl View<'_, 1> {
-    pub fn get(&self, index: usize) -> f32 {
+impl<T: Copy> View<'_, 1, T> {
+    pub fn get(&self, index: usize) -> T {
         // SAFETY: `at` checks that the element exists.
         unsafe { *self.at::<1, 0>([index]).first }
     }
 }
 
-impl ViewMut<'_, 1> {
-    pub fn set(&self, index: usize, value: f32) {
+impl<T: Copy> ViewMut<'_, 1, T> {
+    pub fn set(&self, index: usize, value: T) {
         // SAFETY: `at` checks that the element exists.
         unsafe { *self.at::<1, 0>([index]).first = value }
     }
 }
 
-impl<'a, const N: usize> ViewMut<'a, N> {
+impl<'a, const N: usize, T: Copy> ViewMut<'a, N, T> {
     /// A row-major view of the start of `memory`.
-    pub fn dense(memory: &'a mut [f32], sizes: [usize; N]) -> Self {
+    pub fn dense(memory: &'a mut [T], sizes: [usize; N]) -> Self {
         assert!(sizes.iter().product::<usize>() <= memory.len());
         let strides = array::from_fn(|dim| sizes[dim + 1..].iter().product());
         Strided { first: memory.as_mut_ptr(), sizes, strides, access: PhantomData }
     }
 
-    pub fn view(self) -> View<'a, N> {
+    pub fn view(self) -> View<'a, N, T> {
         Strided { first: self.first, sizes: self.sizes, strides: self.strides, access: PhantomData }
     }
 }
@@ -182,21 +179,21 @@ impl Offsets<'_> {
 
 /// A matrix whose element `(i, j)` lies at `first + rows[i] + cols[j]`. The windows of a convolution make one.
 #[derive(Clone, Copy)]
-pub struct Gathered<'a> {
-    first: View<'a, 0>,
+pub struct Gathered<'a, T = f32> {
+    first: View<'a, 0, T>,
     sides: [Offsets<'a>; 2],
 }
 
-impl<'a> From<View<'a, 2>> for Gathered<'a> {
-    fn from(view: View<'a, 2>) -> Self {
+impl<'a, T> From<View<'a, 2, T>> for Gathered<'a, T> {
+    fn from(view: View<'a, 2, T>) -> Self {
         let first = Strided { first: view.first, sizes: [], strides: [], access: PhantomData };
         Gathered { first, sides: [0, 1].map(|dim| Offsets::Even { count: view.sizes[dim], step: view.strides[dim] }) }
     }
 }
 
-impl<'a> Gathered<'a> {
+impl<'a, T: Copy> Gathered<'a, T> {
     /// Panics if an element would lie outside the memory that `source` spans.
-    pub fn new<const N: usize>(source: View<'a, N>, rows: &'a [usize], cols: &'a [usize]) -> Self {
+    pub fn new<const N: usize>(source: View<'a, N, T>, rows: &'a [usize], cols: &'a [usize]) -> Self {
         if let (Some(row), Some(col)) = (rows.iter().max(), cols.iter().max()) {
             assert!(!source.is_empty());
             assert!(row + col <= (0..N).map(|dim| (source.sizes[dim] - 1) * source.strides[dim]).sum());
@@ -205,7 +202,7 @@ impl<'a> Gathered<'a> {
         Gathered { first, sides: [Offsets::Listed(rows), Offsets::Listed(cols)] }
     }
 
-    pub fn first(&self) -> *const f32 {
+    pub fn first(&self) -> *const T {
         self.first.first
     }
 
@@ -229,7 +226,7 @@ impl<'a> Gathered<'a> {
         self
     }
 
-    pub fn as_strided(&self) -> Option<View<'a, 2>> {
+    pub fn as_strided(&self) -> Option<View<'a, 2, T>> {
         let [Offsets::Even { step: down, .. }, Offsets::Even { step: across, .. }] = self.sides else { return None };
         Some(Strided { first: self.first.first, sizes: self.sizes(), strides: [down, across], access: PhantomData })
     }

@@ -57,13 +57,17 @@ fn eager_layouts_are_restored_once_where_they_can_be_seen() {
 
 #[test]
 fn symbolic_views_are_restated_without_conditions() {
-    let graph = chosen("symbols s0=5, s1=7", "2, 4, s0, s1", "
+    let graph = chosen(
+        "symbols s0=5, s1=7",
+        "2, 4, s0, s1",
+        "
         tokens: f32[2, s0*s1, 4]{4*s0*s1, 1, s0*s1} = view(y)
         crop: f32[2, 2, s0-1, s1]{4*s0*s1, s0*s1, s1, 1}@2*s0*s1+s1 = view(y)
         a: f32[2, s0*s1, 4] = neg(tokens)
         b: f32[2, 2, s0-1, s1] = neg(crop)
         return a, b
-    ");
+    ",
+    );
     assert_eq!(graph.shapes.conditions(), []);
     assert_snapshot!(graph, @"
     symbols s0=5, s1=7
@@ -97,7 +101,8 @@ fn every_view_picks_the_same_elements() {
             let operand = graph.producer(graph.outputs[0]).operands()[0];
             let base = graph.base(operand);
             let places = addresses(graph.meta(base));
-            let picked = addresses(graph.meta(operand)).into_iter().map(|at| places.iter().position(|&place| place == at));
+            let picked =
+                addresses(graph.meta(operand)).into_iter().map(|at| places.iter().position(|&place| place == at));
             let wanted = (0..rows * cols).map(|index| Some(offset + index / cols * down + index % cols * across));
             assert!(picked.eq(wanted), "{view}\n{graph}");
             *if graph.producer(base).op == Op::Cast { &mut restored } else { &mut restated } += 1;

@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use super::forward::Convolution;
+use firesteel_ir::DType;
+
 use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
 use crate::parallel::{Serial, even_length, part, pieces, spread, threads_for};
-use crate::product::Product;
+use crate::product::{self, Product};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
 
@@ -29,7 +31,7 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     if !suits || call.output(2).is_some() != for_bias.is_some() {
         return None;
     }
-    call.routine(4, move |tensors, kernels, threads| {
+    call.routine(DType::F32, 4, move |tensors, kernels, threads| {
         let (machine, mut scratch) = (Machine { kernels, threads }, Scratch::default());
         let out_gradient = geometry.images(tensors.read(out_gradient));
         let gradients = Gradients {
@@ -66,7 +68,7 @@ struct Gradients<'a> {
 impl Gradients<'_> {
     fn parts(&self) -> usize {
         let [outputs, inputs, rows, cols] = self.filters.sizes();
-        let work = Product::work([self.out_gradient.sizes()[0], outputs / self.geometry.groups, inputs * rows * cols]);
+        let work = product::work([self.out_gradient.sizes()[0], outputs / self.geometry.groups, inputs * rows * cols]);
         threads_for(work, self.machine.threads)
     }
 

@@ -1,5 +1,7 @@
 //! Convolution as a product of the images' windows, which are never gathered, with the filters as they lie.
 
+use firesteel_ir::DType;
+
 use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
@@ -21,7 +23,7 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     if !depthwise && !geometry.suits_products(call, call.results.first()?.as_ref()?, 1) {
         return None;
     }
-    call.routine(4, move |tensors, kernels, threads| {
+    call.routine(DType::F32, 4, move |tensors, kernels, threads| {
         let out = geometry.images(tensors.write(out));
         if out.is_empty() {
             return;

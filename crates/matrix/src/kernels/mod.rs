@@ -8,6 +8,7 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
+mod halves;
 mod multiply;
 mod softmax;
 mod transfer;
@@ -23,38 +24,59 @@ mod x86 {
         None
     }
     pub use avx512 as avx2;
+    pub use is_intel as has_bf16;
     pub fn is_intel() -> bool {
         false
     }
-    pub fn prefetch<const LEVEL: i32>(_: *const f32) {}
+    pub fn prefetch<const LEVEL: i32>(_: *const u8) {}
 }
 
+use halves::Widen;
 use multiply::{Dots, Tile};
 pub use multiply::{Finish, Lookahead, MAX_DEPTH, Panels, TILE_ROWS};
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
+pub use vector::Real;
 pub use window::Depthwise;
 use window::Scatter;
 pub use winograd::Square;
 use winograd::Transform;
 use x86::prefetch;
-pub use x86::{avx2, avx512, is_intel};
+pub use x86::{avx2, avx512, has_bf16, is_intel};
 
 /// The levels of the cache that `prefetch` can fill: the first and the second.
 const NEAR: i32 = 3;
 const FAR: i32 = 2;
 
-/// The kernels of one instruction set. One can be had only on a processor that runs it.
-pub struct Kernels {
+/// The kernels that products of one type need.
+pub struct Multiplier<T: 'static> {
     pub lanes: usize,
     /// By vectors and by rows, each counted from 1.
-    tiles: &'static [[unsafe fn(&mut Tile); TILE_ROWS]],
+    tiles: &'static [[TileKernel<T>; TILE_ROWS]],
     /// By rows, counted from 1.
-    dots: &'static [unsafe fn(&mut Dots)],
-    transfer: unsafe fn(&mut Transfer),
+    dots: &'static [unsafe fn(&mut Dots<T>)],
+    transfer: unsafe fn(&mut Transfer<T>),
+}
+
+type TileKernel<T> = unsafe fn(&mut Tile<T>);
+
+/// The kernels of one instruction set. They can be had only on a processor that runs them.
+pub struct Kernels {
+    single: Multiplier<f32>,
+    pub double: Multiplier<f64>,
+    widen: unsafe fn(&mut Widen),
     softmax: unsafe fn(&mut Softmax),
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
     depthwise: unsafe fn(&mut Depthwise),
     scatter: unsafe fn(&mut Scatter),
     transform: unsafe fn(&mut Transform),
+}
+
+/// All but plain products work in `f32`.
+impl std::ops::Deref for Kernels {
+    type Target = Multiplier<f32>;
+
+    fn deref(&self) -> &Multiplier<f32> {
+        &self.single
+    }
 }

@@ -1,9 +1,9 @@
 //! The inner loops of matrix products.
 
-use super::vector::Vector;
-use super::{FAR, Kernels, NEAR, prefetch};
+use super::vector::{Real, Vector};
+use super::{FAR, Multiplier, NEAR, prefetch};
 use crate::parallel::pieces;
-use crate::scratch::LINE;
+use crate::scratch::LINE_BYTES;
 use crate::view::{Gathered, Offsets, View, ViewMut};
 
 pub const TILE_ROWS: usize = 6;
@@ -16,11 +16,11 @@ const STRETCH: usize = 16;
 
 /// How the sums of a product become its result: `alpha * sum + beta * addend`.
 #[derive(Clone, Copy)]
-pub struct Finish<'a> {
-    pub alpha: f32,
-    pub beta: f32,
+pub struct Finish<'a, T> {
+    pub alpha: f64,
+    pub beta: f64,
     /// It has the result's sizes, and may be the result itself.
-    pub addend: Option<View<'a, 2>>,
+    pub addend: Option<View<'a, 2, T>>,
 }
 
 /// A walk over the cache lines of the operand that is needed next, spread over the work on the present one.
@@ -36,7 +36,7 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// Covers `next` in the course of `tiles` tiles of `depth` terms.
-    pub fn new(next: Option<View<2>>, tiles: usize, depth: usize) -> Self {
+    pub fn new<T: Copy>(next: Option<View<2, T>>, tiles: usize, depth: usize) -> Self {
         let Some(next) = next else { return Self::default() };
         let next = if next.strides()[1] == 1 { next } else { next.transposed() };
         let ([rows, length], [step, 1]) = (next.sizes(), next.strides()) else { return Self::default() };
@@ -44,10 +44,10 @@ impl Lookahead {
         Lookahead {
             row: next.first() as usize,
             column: 0,
-            row_bytes: length * size_of::<f32>(),
-            row_step: step * size_of::<f32>(),
+            row_bytes: length * size_of::<T>(),
+            row_step: step * size_of::<T>(),
             rows_left: rows,
-            lines_per_round: (rows * length.div_ceil(LINE)).div_ceil(rounds),
+            lines_per_round: (rows * (length * size_of::<T>()).div_ceil(LINE_BYTES)).div_ceil(rounds),
         }
     }
 
@@ -57,8 +57,8 @@ impl Lookahead {
             return;
         }
         for _ in 0..self.lines_per_round {
-            prefetch::<FAR>((self.row + self.column) as *const f32);
-            self.column += LINE * size_of::<f32>();
+            prefetch::<FAR>((self.row + self.column) as *const u8);
+            self.column += LINE_BYTES;
             if self.column >= self.row_bytes {
                 (self.row, self.column) = (self.row + self.row_step, 0);
                 self.rows_left = self.rows_left.saturating_sub(1);
@@ -68,24 +68,24 @@ impl Lookahead {
 }
 
 /// A few rows by a few vectors of a product, which stay in registers while each term is added.
-pub struct Tile<'a> {
-    left_rows: [*const f32; TILE_ROWS],
+pub struct Tile<'a, T> {
+    left_rows: [*const T; TILE_ROWS],
     left_cols: &'a [usize],
-    right: *const f32,
+    right: *const T,
     right_step: usize,
     /// The lanes of the last vector that are in use.
     last_lanes: usize,
-    out: *mut f32,
+    out: *mut T,
     out_step: usize,
-    addend: *const f32,
+    addend: *const T,
     addend_step: usize,
-    alpha: f32,
-    beta: f32,
+    alpha: T,
+    beta: T,
     ahead: Lookahead,
 }
 
 #[inline(always)]
-unsafe fn load_row<V: Vector, const VECTORS: usize>(from: *const f32, last_lanes: usize) -> [V; VECTORS] {
+unsafe fn load_row<V: Vector, const VECTORS: usize>(from: *const V::Lane, last_lanes: usize) -> [V; VECTORS] {
     let mut row = [V::load_first(from.add((VECTORS - 1) * V::LANES), last_lanes); VECTORS];
     for vector in 0..VECTORS - 1 {
         row[vector] = V::load(from.add(vector * V::LANES));
@@ -94,14 +94,14 @@ unsafe fn load_row<V: Vector, const VECTORS: usize>(from: *const f32, last_lanes
 }
 
 #[inline(always)]
-pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut Tile) {
+pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut Tile<V::Lane>) {
     let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
     for row in 0..ROWS {
-        for line in 0..(VECTORS * V::LANES).div_ceil(LINE) {
-            prefetch::<NEAR>(out.wrapping_add(row * out_step + line * LINE));
+        for line in 0..(VECTORS * size_of::<V>()).div_ceil(LINE_BYTES) {
+            prefetch::<NEAR>(out.wrapping_add(row * out_step).wrapping_byte_add(line * LINE_BYTES).cast());
         }
     }
-    let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+    let mut sums = [[V::zero(); VECTORS]; ROWS];
     for stretch in left_cols.chunks(STRETCH) {
         job.ahead.advance();
         for &col in stretch {
@@ -138,24 +138,24 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     }
 }
 
-/// The right operand of a product, as panels of [`Kernels::panel_width`] columns with their rows contiguous.
+/// The right operand of a product, as panels of [`Multiplier::panel_width`] columns with their rows contiguous.
 #[derive(Clone, Copy)]
-pub enum Panels<'a> {
-    InPlace(View<'a, 2>),
+pub enum Panels<'a, T> {
+    InPlace(View<'a, 2, T>),
     /// By panel, row and column.
-    Packed(View<'a, 3>),
+    Packed(View<'a, 3, T>),
 }
 
 /// Dot products of a few rows with four columns, all contiguous.
-pub struct Dots<'a> {
-    left: View<'a, 2>,
-    right: View<'a, 2>,
-    finish: Finish<'a>,
-    out: ViewMut<'a, 2>,
+pub struct Dots<'a, T> {
+    left: View<'a, 2, T>,
+    right: View<'a, 2, T>,
+    finish: Finish<'a, T>,
+    out: ViewMut<'a, 2, T>,
 }
 
 #[inline(always)]
-pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
+pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots<V::Lane>) {
     let Dots { left, right, finish, out } = *job;
     let [depth, cols] = right.sizes();
     // The next four columns are prefetched meanwhile: as one stream if they adjoin, which memory serves fastest.
@@ -165,15 +165,15 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
     for col in 0..4 {
         columns[col] = right.address(0, col.min(cols - 1));
     }
-    let mut sums = [[V::splat(0.0); 4]; ROWS];
+    let mut sums = [[V::zero(); 4]; ROWS];
     macro_rules! add_terms {
         ($at:expr, $load:ident $(, $count:expr)?) => {{
-            let mut lefts = [V::splat(0.0); ROWS];
+            let mut lefts = [V::zero(); ROWS];
             for row in 0..ROWS {
                 lefts[row] = V::$load(left.address(row, 0).add($at) $(, $count)?);
             }
             for col in 0..4 {
-                prefetch::<NEAR>(next.wrapping_add($at * pace + col * spacing));
+                prefetch::<NEAR>(next.wrapping_add($at * pace + col * spacing).cast());
                 let factor = V::$load(columns[col].add($at) $(, $count)?);
                 for row in 0..ROWS {
                     sums[row][col] = lefts[row].mul_add(factor, sums[row][col]);
@@ -188,34 +188,42 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots) {
         add_terms!(depth - depth % V::LANES, load_first, depth % V::LANES);
     }
     for row in 0..ROWS {
-        let mut results = V::sums(sums[row]).mul(V::splat(finish.alpha));
+        let mut results = V::sums(sums[row]).mul(V::splat(Real::from_f64(finish.alpha)));
         if let Some(addend) = finish.addend {
-            results = V::load_first(addend.address(row, 0), cols).mul_add(V::splat(finish.beta), results);
+            results =
+                V::load_first(addend.address(row, 0), cols).mul_add(V::splat(Real::from_f64(finish.beta)), results);
         }
         results.store_first(out.address(row, 0), cols);
     }
 }
 
-impl<'a> Finish<'a> {
+impl<'a, T: Copy> Finish<'a, T> {
     pub const PLAIN: Self = Finish { alpha: 1.0, beta: 1.0, addend: None };
 
-    pub fn map(self, cut: impl FnOnce(View<'a, 2>) -> View<'a, 2>) -> Self {
+    pub fn map(self, cut: impl FnOnce(View<'a, 2, T>) -> View<'a, 2, T>) -> Self {
         Finish { addend: self.addend.map(cut), ..self }
     }
 
     /// Whether the kernels can apply it to `out`.
-    fn fits(&self, out: ViewMut<2>) -> bool {
+    fn fits(&self, out: ViewMut<2, T>) -> bool {
         out.runs_along(1) && self.addend.is_none_or(|addend| addend.sizes() == out.sizes() && addend.runs_along(1))
     }
 }
 
-impl Kernels {
+impl<T: Real> Multiplier<T> {
     pub fn panel_width(&self) -> usize {
         self.lanes * self.tiles.len()
     }
 
     /// Multiplies tile by tile, a band of rows at a time. `left` has at most [`MAX_DEPTH`] columns.
-    pub fn multiply(&self, left: Gathered, right: Panels, finish: Finish, out: ViewMut<2>, ahead: Lookahead) {
+    pub fn multiply(
+        &self,
+        left: Gathered<T>,
+        right: Panels<T>,
+        finish: Finish<T>,
+        out: ViewMut<2, T>,
+        ahead: Lookahead,
+    ) {
         static CONSECUTIVE: [usize; MAX_DEPTH] = {
             let (mut offsets, mut index) = ([0; MAX_DEPTH], 0);
             while index < MAX_DEPTH {
@@ -256,8 +264,8 @@ impl Kernels {
             out_step: out.strides()[0],
             addend: std::ptr::null(),
             addend_step: finish.addend.map_or(0, |addend| addend.strides()[0]),
-            alpha: finish.alpha,
-            beta: finish.beta,
+            alpha: T::from_f64(finish.alpha),
+            beta: T::from_f64(finish.beta),
             ahead,
         };
         let mut top = 0;
@@ -284,7 +292,7 @@ impl Kernels {
     }
 
     /// Multiplies by dot products, where the rows of `left` and the columns of `right` are contiguous.
-    pub fn multiply_by_dots(&self, left: View<2>, right: View<2>, finish: Finish, out: ViewMut<2>) {
+    pub fn multiply_by_dots(&self, left: View<2, T>, right: View<2, T>, finish: Finish<T>, out: ViewMut<2, T>) {
         let ([rows, depth], cols) = (left.sizes(), out.sizes()[1]);
         assert!(rows == out.sizes()[0] && right.sizes() == [depth, cols]);
         assert!(left.runs_along(1) && right.runs_along(0) && finish.fits(out));

@@ -1,7 +1,7 @@
 //! The softmax of one row of attention scores, and its gradient.
 
 use super::Kernels;
-use super::vector::Vector;
+use super::vector::Single;
 use crate::view::ViewMut;
 
 pub struct Softmax<'a> {
@@ -10,7 +10,7 @@ pub struct Softmax<'a> {
 }
 
 #[inline(always)]
-pub unsafe fn softmax<V: Vector>(job: &mut Softmax) {
+pub unsafe fn softmax<V: Single>(job: &mut Softmax) {
     let (row, [length]) = (job.row.first(), job.row.sizes());
     let (zero, lowest) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
     let (whole, rest) = (length - length % V::LANES, length % V::LANES);
@@ -50,7 +50,7 @@ pub struct SoftmaxGradient<'a> {
 }
 
 #[inline(always)]
-pub unsafe fn gradient<V: Vector>(job: &mut SoftmaxGradient) {
+pub unsafe fn gradient<V: Single>(job: &mut SoftmaxGradient) {
     let [length] = job.scores.sizes();
     for at in (0..length).step_by(V::LANES) {
         let count = (length - at).min(V::LANES);

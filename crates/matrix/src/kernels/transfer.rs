@@ -1,19 +1,19 @@
 //! Copies between layouts.
 
-use super::Kernels;
-use super::vector::{MAX_LANES, Vector};
+use super::Multiplier;
+use super::vector::{MAX_LANES, Real, Vector};
 use crate::view::{View, ViewMut};
 
 /// Matrices of equal sizes, which are not empty.
-pub struct Transfer<'a> {
-    from: View<'a, 2>,
-    to: ViewMut<'a, 2>,
+pub struct Transfer<'a, T> {
+    from: View<'a, 2, T>,
+    to: ViewMut<'a, 2, T>,
 }
 
 /// The columns of a square of up to `LANES` rows and columns, whose further lanes repeat the last row.
 #[inline(always)]
-pub unsafe fn load_columns<V: Vector>(from: *const f32, step: usize, rows: usize, cols: usize) -> [V; MAX_LANES] {
-    let mut square = [V::splat(0.0); MAX_LANES];
+pub unsafe fn load_columns<V: Vector>(from: *const V::Lane, step: usize, rows: usize, cols: usize) -> [V; MAX_LANES] {
+    let mut square = [V::zero(); MAX_LANES];
     for row in 0..V::LANES {
         square[row] = V::load_first(from.add(row.min(rows - 1) * step), cols);
     }
@@ -21,7 +21,7 @@ pub unsafe fn load_columns<V: Vector>(from: *const f32, step: usize, rows: usize
 }
 
 #[inline(always)]
-pub unsafe fn transfer<V: Vector>(job: &mut Transfer) {
+pub unsafe fn transfer<V: Vector>(job: &mut Transfer<V::Lane>) {
     let Transfer { from, to } = *job;
     let [rows, cols] = to.sizes();
     let last = (cols - 1) / V::LANES * V::LANES;
@@ -76,8 +76,8 @@ pub unsafe fn transfer<V: Vector>(job: &mut Transfer) {
     }
 }
 
-impl Kernels {
-    pub fn copy(&self, from: View<2>, to: ViewMut<2>) {
+impl<T: Real> Multiplier<T> {
+    pub fn copy(&self, from: View<2, T>, to: ViewMut<2, T>) {
         assert!(from.sizes() == to.sizes());
         if !to.is_empty() {
             let (from, to) = if to.strides()[1] == 1 { (from, to) } else { (from.transposed(), to.transposed()) };
@@ -87,7 +87,7 @@ impl Kernels {
     }
 
     /// Copies in as few matrices as it can, each of which has the last dimension for its columns.
-    pub fn copy_all(&self, from: View<4>, to: ViewMut<4>) {
+    pub fn copy_all(&self, from: View<4, T>, to: ViewMut<4, T>) {
         if let (Some(from), Some(to)) = (from.flatten(3), to.flatten(3)) {
             return self.copy(from, to);
         }
@@ -101,7 +101,9 @@ impl Kernels {
             }
         }
     }
+}
 
+impl Multiplier<f32> {
     pub fn clear(&self, to: ViewMut<2>) {
         self.copy(View::filled(&0.0, to.sizes()), to);
     }

@@ -3,36 +3,50 @@
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
-/// A register of `f32` lanes, made of groups of four. Each method needs the processor to have its instruction set.
+/// A type that products are computed in.
+pub trait Real: Copy + 'static {
+    fn from_f64(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    fn from_f64(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    fn from_f64(value: f64) -> Self {
+        value
+    }
+}
+
+/// A register of lanes, made of groups of four. Each method needs the processor to have its instruction set.
 pub trait Vector: Copy {
+    type Lane: Real;
     const LANES: usize;
 
-    unsafe fn splat(value: f32) -> Self;
-    unsafe fn load(from: *const f32) -> Self;
-    unsafe fn store(self, to: *mut f32);
+    unsafe fn splat(value: Self::Lane) -> Self;
+    unsafe fn load(from: *const Self::Lane) -> Self;
+    unsafe fn store(self, to: *mut Self::Lane);
     /// Touches only the first `count <= LANES` elements. The other lanes are zero.
-    unsafe fn load_first(from: *const f32, count: usize) -> Self;
-    unsafe fn store_first(self, to: *mut f32, count: usize);
-    /// The first `count` lanes of `self`, and the rest of `other`.
-    unsafe fn first_or(self, count: usize, other: Self) -> Self;
-    unsafe fn first_lane(self) -> f32;
+    unsafe fn load_first(from: *const Self::Lane, count: usize) -> Self;
+    unsafe fn store_first(self, to: *mut Self::Lane, count: usize);
 
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn sub(self, other: Self) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
     /// `self * factor + addend`, rounded once.
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `other` where either is NaN.
-    unsafe fn max(self, other: Self) -> Self;
-    /// `other` where either is NaN.
-    unsafe fn min(self, other: Self) -> Self;
-    /// Moves the lowest bits of each lane into its exponent.
-    unsafe fn shift_into_exponent(self) -> Self;
 
     /// `[a0 b0 a1 b1]` and `[a2 b2 a3 b3]` within each group.
     unsafe fn interleave(self, other: Self) -> (Self, Self);
     /// The even groups of `self` then `other`, and the odd ones.
     unsafe fn deal(self, other: Self) -> (Self, Self);
+
+    #[inline(always)]
+    unsafe fn zero() -> Self {
+        Self::splat(Real::from_f64(0.0))
+    }
 
     /// Transposes each 4x4 square that the groups of four vectors make.
     #[inline(always)]
@@ -74,6 +88,21 @@ pub trait Vector: Copy {
         }
         sums
     }
+}
+
+/// What only the kernels for `f32` need.
+pub trait Single: Vector<Lane = f32> {
+    unsafe fn load_f16(from: *const u16) -> Self;
+    unsafe fn load_bf16(from: *const u16) -> Self;
+    /// The first `count` lanes of `self`, and the rest of `other`.
+    unsafe fn first_or(self, count: usize, other: Self) -> Self;
+    unsafe fn first_lane(self) -> f32;
+    /// `other` where either is NaN.
+    unsafe fn max(self, other: Self) -> Self;
+    /// `other` where either is NaN.
+    unsafe fn min(self, other: Self) -> Self;
+    /// Moves the lowest bits of each lane into its exponent.
+    unsafe fn shift_into_exponent(self) -> Self;
 
     /// The greatest lane, of which none may be NaN.
     #[inline(always)]

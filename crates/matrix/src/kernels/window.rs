@@ -2,7 +2,7 @@
 
 use super::Kernels;
 use super::transfer::load_columns;
-use super::vector::Vector;
+use super::vector::Single;
 use crate::view::{View, ViewMut};
 
 /// The pixels that share each load of the weights.
@@ -24,7 +24,7 @@ pub struct Depthwise<'a> {
 }
 
 #[inline(always)]
-unsafe fn depthwise_pixels<V: Vector, const COUNT: usize>(job: &Depthwise, first: usize) {
+unsafe fn depthwise_pixels<V: Single, const COUNT: usize>(job: &Depthwise, first: usize) {
     let Depthwise { image, stride, dilation, weights, bias, out } = *job;
     let ([rows, cols, channels], [weight_row, weight_col, _]) = (weights.sizes(), weights.strides());
     let [image_row, image_col, _] = image.strides();
@@ -49,7 +49,7 @@ unsafe fn depthwise_pixels<V: Vector, const COUNT: usize>(job: &Depthwise, first
 }
 
 #[inline(always)]
-pub unsafe fn depthwise<V: Vector>(job: &mut Depthwise) {
+pub unsafe fn depthwise<V: Single>(job: &mut Depthwise) {
     let (job, mut first) = (*job, 0);
     loop {
         match job.out.sizes()[0] - first {
@@ -75,7 +75,7 @@ pub struct Scatter<'a> {
 }
 
 #[inline(always)]
-pub unsafe fn scatter<V: Vector>(job: &mut Scatter) {
+pub unsafe fn scatter<V: Single>(job: &mut Scatter) {
     let Scatter { terms, targets, out } = *job;
     let channels = out.sizes()[1];
     for channel in (0..channels).step_by(V::LANES) {

@@ -3,7 +3,7 @@
 //! Each maps a square of vectors to another by applying one small matrix down its columns and then along its rows.
 
 use super::Kernels;
-use super::vector::Vector;
+use super::vector::Single;
 use crate::view::{View, ViewMut};
 
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ pub struct Transform<'a> {
 
 /// One of the three matrices, which differ in shape, applied to a line of vectors.
 #[inline(always)]
-unsafe fn apply<V: Vector, const IN: usize, const OUT: usize>(line: [V; IN]) -> [V; 4] {
+unsafe fn apply<V: Single, const IN: usize, const OUT: usize>(line: [V; IN]) -> [V; 4] {
     let (a, b, c, d) = (line[0], line[1], line[2], line[IN - 1]);
     match (IN, OUT) {
         (4, 4) => [a.sub(c), b.add(c), c.sub(b), b.sub(d)],
@@ -40,7 +40,7 @@ unsafe fn apply<V: Vector, const IN: usize, const OUT: usize>(line: [V; IN]) -> 
 
 /// Transforms a square of `IN` to one of `OUT`. `start` and `bias` are as in [`Square`].
 #[inline(always)]
-unsafe fn both_ways<V: Vector, const IN: usize, const OUT: usize>(
+unsafe fn both_ways<V: Single, const IN: usize, const OUT: usize>(
     job: &mut Transform,
     start: Option<[usize; 2]>,
     flipped: bool,
@@ -90,7 +90,7 @@ unsafe fn both_ways<V: Vector, const IN: usize, const OUT: usize>(
 }
 
 #[inline(always)]
-pub unsafe fn transform<V: Vector>(job: &mut Transform) {
+pub unsafe fn transform<V: Single>(job: &mut Transform) {
     match job.square {
         Square::Patch(start) => both_ways::<V, 4, 4>(job, Some(start), false, None),
         Square::Filter { flipped } => both_ways::<V, 3, 4>(job, None, flipped, None),

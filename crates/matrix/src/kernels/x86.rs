@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::vector::Vector;
+use super::vector::{Single, Vector};
 use super::*;
 
 /// Methods that are one expression each.
@@ -18,6 +18,7 @@ fn bit_mask(count: usize) -> __mmask16 {
 }
 
 impl Vector for __m512 {
+    type Lane = f32;
     const LANES: usize = 16;
 
     methods! {
@@ -26,19 +27,50 @@ impl Vector for __m512 {
         fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self);
         fn load_first(from: *const f32, count: usize) -> Self = _mm512_maskz_loadu_ps(bit_mask(count), from);
         fn store_first(self, to: *mut f32, count: usize) = _mm512_mask_storeu_ps(to, bit_mask(count), self);
-        fn first_or(self, count: usize, other: Self) -> Self = _mm512_mask_blend_ps(bit_mask(count), other, self);
-        fn first_lane(self) -> f32 = _mm512_cvtss_f32(self);
         fn add(self, other: Self) -> Self = _mm512_add_ps(self, other);
         fn sub(self, other: Self) -> Self = _mm512_sub_ps(self, other);
         fn mul(self, other: Self) -> Self = _mm512_mul_ps(self, other);
         fn mul_add(self, factor: Self, addend: Self) -> Self = _mm512_fmadd_ps(self, factor, addend);
-        fn max(self, other: Self) -> Self = _mm512_max_ps(self, other);
-        fn min(self, other: Self) -> Self = _mm512_min_ps(self, other);
-        fn shift_into_exponent(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self)));
         fn interleave(self, other: Self) -> (Self, Self) =
             (_mm512_unpacklo_ps(self, other), _mm512_unpackhi_ps(self, other));
         fn deal(self, other: Self) -> (Self, Self) =
             (_mm512_shuffle_f32x4::<0x88>(self, other), _mm512_shuffle_f32x4::<0xdd>(self, other));
+    }
+}
+
+impl Single for __m512 {
+    methods! {
+        fn load_f16(from: *const u16) -> Self = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn load_bf16(from: *const u16) -> Self =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        fn first_or(self, count: usize, other: Self) -> Self = _mm512_mask_blend_ps(bit_mask(count), other, self);
+        fn first_lane(self) -> f32 = _mm512_cvtss_f32(self);
+        fn max(self, other: Self) -> Self = _mm512_max_ps(self, other);
+        fn min(self, other: Self) -> Self = _mm512_min_ps(self, other);
+        fn shift_into_exponent(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self)));
+    }
+}
+
+impl Vector for __m512d {
+    type Lane = f64;
+    const LANES: usize = 8;
+
+    methods! {
+        fn splat(value: f64) -> Self = _mm512_set1_pd(value);
+        fn load(from: *const f64) -> Self = _mm512_loadu_pd(from);
+        fn store(self, to: *mut f64) = _mm512_storeu_pd(to, self);
+        fn load_first(from: *const f64, count: usize) -> Self = _mm512_maskz_loadu_pd(bit_mask(count) as u8, from);
+        fn store_first(self, to: *mut f64, count: usize) = _mm512_mask_storeu_pd(to, bit_mask(count) as u8, self);
+        fn add(self, other: Self) -> Self = _mm512_add_pd(self, other);
+        fn sub(self, other: Self) -> Self = _mm512_sub_pd(self, other);
+        fn mul(self, other: Self) -> Self = _mm512_mul_pd(self, other);
+        fn mul_add(self, factor: Self, addend: Self) -> Self = _mm512_fmadd_pd(self, factor, addend);
+        fn interleave(self, other: Self) -> (Self, Self) = (
+            _mm512_permutex2var_pd(self, _mm512_setr_epi64(0, 8, 1, 9, 4, 12, 5, 13), other),
+            _mm512_permutex2var_pd(self, _mm512_setr_epi64(2, 10, 3, 11, 6, 14, 7, 15), other),
+        );
+        fn deal(self, other: Self) -> (Self, Self) =
+            (_mm512_shuffle_f64x2::<0x44>(self, other), _mm512_shuffle_f64x2::<0xee>(self, other));
     }
 }
 
@@ -48,6 +80,7 @@ unsafe fn lane_mask(count: usize) -> __m256i {
 }
 
 impl Vector for __m256 {
+    type Lane = f32;
     const LANES: usize = 8;
 
     methods! {
@@ -58,16 +91,10 @@ impl Vector for __m256 {
         // Masked stores are slow on older AMD processors.
         fn store_first(self, to: *mut f32, count: usize) =
             if count == 8 { self.store(to) } else { _mm256_maskstore_ps(to, lane_mask(count), self) };
-        fn first_or(self, count: usize, other: Self) -> Self =
-            _mm256_blendv_ps(other, self, _mm256_castsi256_ps(lane_mask(count)));
-        fn first_lane(self) -> f32 = _mm256_cvtss_f32(self);
         fn add(self, other: Self) -> Self = _mm256_add_ps(self, other);
         fn sub(self, other: Self) -> Self = _mm256_sub_ps(self, other);
         fn mul(self, other: Self) -> Self = _mm256_mul_ps(self, other);
         fn mul_add(self, factor: Self, addend: Self) -> Self = _mm256_fmadd_ps(self, factor, addend);
-        fn max(self, other: Self) -> Self = _mm256_max_ps(self, other);
-        fn min(self, other: Self) -> Self = _mm256_min_ps(self, other);
-        fn shift_into_exponent(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self)));
         fn interleave(self, other: Self) -> (Self, Self) =
             (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
         fn deal(self, other: Self) -> (Self, Self) =
@@ -75,47 +102,102 @@ impl Vector for __m256 {
     }
 }
 
-/// Compiles every kernel for one instruction set. The lists give the shapes of tiles that fit its registers.
-macro_rules! kernels {
-    ($vector:ty, $features:literal, tile_vectors: [$($vectors:literal),*], dot_rows: [$($rows:literal),*]) => {{
-        macro_rules! compiled {
-            ($kernel:expr, $job:ty) => {{
-                #[target_feature(enable = $features)]
-                unsafe fn compiled(job: &mut $job) {
-                    $kernel(job)
-                }
-                compiled
-            }};
+impl Single for __m256 {
+    methods! {
+        fn load_f16(from: *const u16) -> Self = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn load_bf16(from: *const u16) -> Self =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
+        fn first_or(self, count: usize, other: Self) -> Self =
+            _mm256_blendv_ps(other, self, _mm256_castsi256_ps(lane_mask(count)));
+        fn first_lane(self) -> f32 = _mm256_cvtss_f32(self);
+        fn max(self, other: Self) -> Self = _mm256_max_ps(self, other);
+        fn min(self, other: Self) -> Self = _mm256_min_ps(self, other);
+        fn shift_into_exponent(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self)));
+    }
+}
+
+impl Vector for __m256d {
+    type Lane = f64;
+    const LANES: usize = 4;
+
+    methods! {
+        fn splat(value: f64) -> Self = _mm256_set1_pd(value);
+        fn load(from: *const f64) -> Self = _mm256_loadu_pd(from);
+        fn store(self, to: *mut f64) = _mm256_storeu_pd(to, self);
+        fn load_first(from: *const f64, count: usize) -> Self = _mm256_maskload_pd(from, lane_mask(2 * count));
+        fn store_first(self, to: *mut f64, count: usize) = _mm256_castpd_ps(self).store_first(to.cast(), 2 * count);
+        fn add(self, other: Self) -> Self = _mm256_add_pd(self, other);
+        fn sub(self, other: Self) -> Self = _mm256_sub_pd(self, other);
+        fn mul(self, other: Self) -> Self = _mm256_mul_pd(self, other);
+        fn mul_add(self, factor: Self, addend: Self) -> Self = _mm256_fmadd_pd(self, factor, addend);
+        fn interleave(self, other: Self) -> (Self, Self) = {
+            let (even, odd) = (_mm256_unpacklo_pd(self, other), _mm256_unpackhi_pd(self, other));
+            (_mm256_permute2f128_pd::<0x20>(even, odd), _mm256_permute2f128_pd::<0x31>(even, odd))
+        };
+        fn deal(self, other: Self) -> (Self, Self) = (self, other);
+    }
+}
+
+/// A kernel, compiled for an instruction set.
+macro_rules! compiled {
+    ($features:literal, $kernel:expr, $job:ty) => {{
+        #[target_feature(enable = $features)]
+        unsafe fn compiled(job: &mut $job) {
+            $kernel(job)
         }
-        Kernels {
-            lanes: <$vector>::LANES,
-            tiles: &[$([
-                compiled!(multiply::tile::<$vector, 1, $vectors>, Tile),
-                compiled!(multiply::tile::<$vector, 2, $vectors>, Tile),
-                compiled!(multiply::tile::<$vector, 3, $vectors>, Tile),
-                compiled!(multiply::tile::<$vector, 4, $vectors>, Tile),
-                compiled!(multiply::tile::<$vector, 5, $vectors>, Tile),
-                compiled!(multiply::tile::<$vector, 6, $vectors>, Tile),
-            ]),*],
-            dots: &[$(compiled!(multiply::dots::<$vector, $rows>, Dots)),*],
-            transfer: compiled!(transfer::transfer::<$vector>, Transfer),
-            softmax: compiled!(softmax::softmax::<$vector>, Softmax),
-            softmax_gradient: compiled!(softmax::gradient::<$vector>, SoftmaxGradient),
-            depthwise: compiled!(window::depthwise::<$vector>, Depthwise),
-            scatter: compiled!(window::scatter::<$vector>, Scatter),
-            transform: compiled!(winograd::transform::<$vector>, Transform),
-        }
+        compiled
     }};
 }
 
+macro_rules! multiplier {
+    ($features:literal, $vector:ty, $lane:ty, [$($vectors:literal),*], [$($rows:literal),*]) => {
+        Multiplier {
+            lanes: <$vector>::LANES,
+            tiles: &[$([
+                compiled!($features, multiply::tile::<$vector, 1, $vectors>, Tile<$lane>),
+                compiled!($features, multiply::tile::<$vector, 2, $vectors>, Tile<$lane>),
+                compiled!($features, multiply::tile::<$vector, 3, $vectors>, Tile<$lane>),
+                compiled!($features, multiply::tile::<$vector, 4, $vectors>, Tile<$lane>),
+                compiled!($features, multiply::tile::<$vector, 5, $vectors>, Tile<$lane>),
+                compiled!($features, multiply::tile::<$vector, 6, $vectors>, Tile<$lane>),
+            ]),*],
+            dots: &[$(compiled!($features, multiply::dots::<$vector, $rows>, Dots<$lane>)),*],
+            transfer: compiled!($features, transfer::transfer::<$vector>, Transfer<$lane>),
+        }
+    };
+}
+
+/// Every kernel for one instruction set. The lists give the shapes of tiles that fit its registers.
+macro_rules! kernels {
+    ($features:literal, $single:ty, $double:ty, tile_vectors: $vectors:tt, dot_rows: $rows:tt) => {
+        Kernels {
+            single: multiplier!($features, $single, f32, $vectors, $rows),
+            double: multiplier!($features, $double, f64, $vectors, $rows),
+            widen: compiled!($features, halves::widen::<$single>, Widen),
+            softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
+            softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
+            depthwise: compiled!($features, window::depthwise::<$single>, Depthwise),
+            scatter: compiled!($features, window::scatter::<$single>, Scatter),
+            transform: compiled!($features, winograd::transform::<$single>, Transform),
+        }
+    };
+}
+
 pub fn avx512() -> Option<&'static Kernels> {
-    static KERNELS: Kernels = kernels!(__m512, "avx512f", tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
+    static KERNELS: Kernels =
+        kernels!("avx512f", __m512, __m512d, tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
     is_x86_feature_detected!("avx512f").then_some(&KERNELS)
 }
 
 pub fn avx2() -> Option<&'static Kernels> {
-    static KERNELS: Kernels = kernels!(__m256, "avx2,fma", tile_vectors: [1, 2], dot_rows: [1, 2, 3]);
-    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(&KERNELS)
+    static KERNELS: Kernels = kernels!("avx2,fma,f16c", __m256, __m256d, tile_vectors: [1, 2], dot_rows: [1, 2, 3]);
+    let runs = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+    runs.then_some(&KERNELS)
+}
+
+/// Whether it multiplies pairs of `bfloat16` in one instruction.
+pub fn has_bf16() -> bool {
+    is_x86_feature_detected!("avx512bf16")
 }
 
 pub fn is_intel() -> bool {
@@ -127,7 +209,7 @@ pub fn is_intel() -> bool {
 
 /// Starts to load a cache line. Any address will do.
 #[inline(always)]
-pub fn prefetch<const LEVEL: i32>(address: *const f32) {
+pub fn prefetch<const LEVEL: i32>(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe { _mm_prefetch::<LEVEL>(address.cast()) }
 }

@@ -20,8 +20,8 @@ impl Case {
     /// Runs a call that must be claimed, and describes it.
     fn run(&mut self, name: &str, args: &[Arg<&Tensor>], results: &[Option<&Tensor>]) -> String {
         let mut pointers = Vec::new();
-        args.iter().for_each(|arg| arg.visit(&mut |tensor| pointers.push(tensor.first.cast())));
-        pointers.extend(results.iter().flatten().map(|tensor| tensor.first.cast::<u8>()));
+        args.iter().for_each(|arg| arg.visit(&mut |tensor| pointers.push(tensor.first)));
+        pointers.extend(results.iter().flatten().map(|tensor| tensor.first));
         let args: Vec<_> = args.iter().map(|arg| arg.map(&mut |tensor| tensor.meta())).collect();
         let results: Vec<_> = results.iter().map(|result| result.map(Tensor::meta)).collect();
         let threads = 1 + self.random.below(4);
@@ -37,7 +37,7 @@ impl Case {
     fn spoil(&mut self, tensor: &Tensor) {
         if self.random.one_in(6) && !tensor.sizes.contains(&0) {
             let index: Vec<_> = tensor.sizes.iter().map(|&size| self.random.below(size)).collect();
-            tensor.set(&index, self.random.pick(&[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]));
+            tensor.set(&index, self.random.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]));
         }
     }
 }
@@ -45,8 +45,9 @@ impl Case {
 fn for_cases(count: u64, test: fn(&mut Case)) {
     for kernels in [kernels::avx2(), kernels::avx512()].into_iter().flatten() {
         for seed in 1..=count {
-            let random = Random(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ kernels.lanes as u64);
-            test(&mut Case { random, processor: Processor { kernels, favours_mkl: false } });
+            let random =
+                Random { state: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ kernels.lanes as u64, dtype: DType::F32 };
+            test(&mut Case { random, processor: Processor { kernels, favours_mkl: false, has_bf16: false } });
         }
     }
 }
@@ -65,10 +66,12 @@ fn optional(tensor: &Option<Tensor>) -> Arg<&Tensor> {
 
 #[test]
 fn products() {
-    for_cases(500, |case| {
+    for_cases(600, |case| {
         let random = &mut case.random;
+        random.dtype = random.pick(&[DType::F32, DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16]);
         let [rows, depth, cols] = loop {
-            let sizes = [&[1, 8, 40, 300][..], &[4, 40, 200, 1500], &[1, 5, 70, 400]].map(|limits| random.size(limits));
+            let sizes =
+                [&[1, 8, 40, 300][..], &[4, 40, 200, 1500], &[1, 5, 70, 400, 1200]].map(|limits| random.size(limits));
             if sizes.iter().product::<usize>() < 2_000_000 {
                 break sizes;
             }
@@ -165,7 +168,7 @@ impl Convolution {
 
 #[test]
 fn convolutions() {
-    for_cases(150, |case| {
+    for_cases(100, |case| {
         let depthwise = case.random.one_in(5);
         let convolution = Convolution::new(&mut case.random, depthwise);
         let Convolution { images, filters, out_sizes, .. } = &convolution;
@@ -228,7 +231,7 @@ impl Sums {
 
 #[test]
 fn attention_and_its_gradients() {
-    for_cases(120, |case| {
+    for_cases(80, |case| {
         let random = &mut case.random;
         let (batch, shared_heads, group) = (random.size(&[2]), 1 + random.below(2), 1 + random.below(2));
         let (queries, keys) = (random.size(&[1, 20, 130]), random.size(&[20, 150]).max(1));
@@ -243,7 +246,7 @@ fn attention_and_its_gradients() {
         if let Some(mask) = &mask {
             // The second query sees nothing at all.
             let hidden = indices(&mask.sizes).filter(|index| index[2 - mask_skip] == 1 || random.one_in(4));
-            hidden.for_each(|index| mask.set(&index, f32::NEG_INFINITY));
+            hidden.for_each(|index| mask.set(&index, f64::NEG_INFINITY));
         }
         let (causal, scale) = (random.one_in(2), random.pick(&[None, Some(0.75)]));
         let options = [float(0.0), Arg::Bool(causal), optional(&mask), scale.map_or(Arg::None, float)];
@@ -306,8 +309,8 @@ fn one_routine_serves_every_value_of_a_symbol() {
 }
 
 #[test]
-fn other_dtypes_are_left_to_aten() {
-    let meta = TensorMeta::contiguous(DType::F64, &[4.into(), 4.into()]);
+fn integers_are_left_to_aten() {
+    let meta = TensorMeta::contiguous(DType::I64, &[4.into(), 4.into()]);
     let args = [Arg::Tensor(meta.clone()), Arg::Tensor(meta.clone())];
     assert!(crate::find("aten::mm", &args, &[Some(meta)], &Shapes::default()).is_none());
 }

@@ -3,16 +3,21 @@
 use std::alloc::{Layout, alloc, dealloc};
 
 use firesteel_ir::{DType, Size, TensorMeta};
+use half::{bf16, f16};
 
 /// A xorshift generator.
-pub struct Random(pub u64);
+pub struct Random {
+    pub state: u64,
+    /// Of the tensors that it makes.
+    pub dtype: DType,
+}
 
 impl Random {
     pub fn below(&mut self, bound: usize) -> usize {
-        self.0 ^= self.0 << 13;
-        self.0 ^= self.0 >> 7;
-        self.0 ^= self.0 << 17;
-        (self.0 >> 16) as usize % bound
+        self.state ^= self.state << 13;
+        self.state ^= self.state >> 7;
+        self.state ^= self.state << 17;
+        (self.state >> 16) as usize % bound
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -44,21 +49,21 @@ impl Random {
     pub fn input(&mut self, sizes: &[usize]) -> Tensor {
         let order = self.order(sizes.len());
         let spacing = if self.one_in(12) { 2 } else { 1 };
-        let tensor = Tensor::new(sizes, &order, spacing, self.pick(&[0, 0, 0, 3]));
+        let tensor = Tensor::new(self.dtype, sizes, &order, spacing, self.pick(&[0, 0, 0, 3]));
         for index in indices(sizes) {
-            tensor.set(&index, self.below(2001) as f32 / 1000.0 - 1.0);
+            tensor.set(&index, self.below(2001) as f64 / 1000.0 - 1.0);
         }
         tensor
     }
 
     pub fn output(&mut self, sizes: &[usize]) -> Tensor {
-        Tensor::new(sizes, &self.order(sizes.len()), 1, self.pick(&[0, 0, 0, 3]))
+        Tensor::new(self.dtype, sizes, &self.order(sizes.len()), 1, self.pick(&[0, 0, 0, 3]))
     }
 
     pub fn row_major_output(&mut self, sizes: &[usize]) -> Tensor {
         let mut order = self.order(sizes.len() - 1);
         order.push(sizes.len() - 1);
-        Tensor::new(sizes, &order, 1, self.pick(&[0, 0, 0, 3]))
+        Tensor::new(self.dtype, sizes, &order, 1, self.pick(&[0, 0, 0, 3]))
     }
 }
 
@@ -75,8 +80,8 @@ pub fn indices(sizes: &[usize]) -> impl Iterator<Item = [usize; 4]> {
 
 const PAGE: usize = 4096;
 
-/// A NaN that no arithmetic makes, which fills all memory that holds no value.
-const UNSET: u32 = 0x7fa0_dead;
+/// It fills all memory that holds no value, and makes a NaN in every dtype that no arithmetic gives.
+const UNSET: u8 = 0xff;
 
 unsafe extern "C" {
     fn mprotect(address: *mut u8, length: usize, protection: i32) -> i32;
@@ -84,16 +89,17 @@ unsafe extern "C" {
 
 /// Its last element is followed by a page that faults when touched.
 pub struct Tensor {
+    dtype: DType,
     pub sizes: Vec<usize>,
     strides: Vec<usize>,
     memory: *mut u8,
     bytes: usize,
-    pub first: *mut f32,
+    pub first: *mut u8,
 }
 
 impl Tensor {
     /// `gap` elements are left after each run along the innermost dimension.
-    fn new(sizes: &[usize], order: &[usize], spacing: usize, mut gap: usize) -> Tensor {
+    fn new(dtype: DType, sizes: &[usize], order: &[usize], spacing: usize, mut gap: usize) -> Tensor {
         let (mut strides, mut step) = (vec![0; sizes.len()], spacing);
         for &dim in order.iter().rev() {
             strides[dim] = step;
@@ -101,48 +107,79 @@ impl Tensor {
         }
         let last = || sizes.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>();
         let span = if sizes.contains(&0) { 0 } else { last() + 1 };
-        let bytes = (4 * span + 64).next_multiple_of(PAGE);
+        let bytes = (dtype.bytes() * span + 64).next_multiple_of(PAGE);
         // SAFETY: the allocation has `bytes` for elements, and one more page.
         unsafe {
             let memory = alloc(Layout::from_size_align_unchecked(bytes + PAGE, PAGE));
-            std::slice::from_raw_parts_mut(memory.cast(), bytes / 4).fill(UNSET);
+            std::slice::from_raw_parts_mut(memory, bytes).fill(UNSET);
             assert_eq!(mprotect(memory.add(bytes), PAGE, 0), 0);
-            Tensor { sizes: sizes.into(), strides, memory, bytes, first: memory.add(bytes - 4 * span).cast() }
+            Tensor {
+                dtype,
+                sizes: sizes.into(),
+                strides,
+                memory,
+                bytes,
+                first: memory.add(bytes - dtype.bytes() * span),
+            }
         }
     }
 
     pub fn meta(&self) -> TensorMeta {
         let sizes = |values: &[usize]| values.iter().map(|&value| Size::Const(value as i64)).collect();
-        TensorMeta { dtype: DType::F32, sizes: sizes(&self.sizes), strides: sizes(&self.strides), offset: Size::ZERO }
+        TensorMeta { dtype: self.dtype, sizes: sizes(&self.sizes), strides: sizes(&self.strides), offset: Size::ZERO }
     }
 
     /// Dimensions of size 1 are broadcast.
-    fn address(&self, index: &[usize]) -> *mut f32 {
+    fn address(&self, index: &[usize]) -> *mut u8 {
         let along = |dim: usize| index[dim].min(self.sizes[dim] - 1) * self.strides[dim];
-        self.first.wrapping_add((0..self.sizes.len()).map(along).sum())
+        self.first.wrapping_add(self.dtype.bytes() * (0..self.sizes.len()).map(along).sum::<usize>())
     }
 
     pub fn get(&self, index: &[usize]) -> f64 {
+        let address = self.address(index);
         // SAFETY: the index is clamped to the sizes.
-        unsafe { *self.address(index) }.into()
+        unsafe {
+            match self.dtype {
+                DType::F16 => (*address.cast::<f16>()).into(),
+                DType::BF16 => (*address.cast::<bf16>()).into(),
+                DType::F32 => (*address.cast::<f32>()).into(),
+                _ => *address.cast(),
+            }
+        }
     }
 
-    pub fn set(&self, index: &[usize], value: f32) {
+    pub fn set(&self, index: &[usize], value: f64) {
+        let address = self.address(index);
         // SAFETY: the index is clamped to the sizes.
-        unsafe { *self.address(index) = value }
+        unsafe {
+            match self.dtype {
+                DType::F16 => *address.cast() = f16::from_f64(value),
+                DType::BF16 => *address.cast() = bf16::from_f64(value),
+                DType::F32 => *address.cast() = value as f32,
+                _ => *address.cast() = value,
+            }
+        }
     }
 
     /// Checks each element against the sum of its terms, within a bound that grows with their magnitudes, and that
     /// nothing between the elements was written.
     pub fn check(&self, case: &str, mut expected: impl FnMut([usize; 4]) -> Sum) {
+        let (summing, rounding) = match self.dtype {
+            DType::F16 => (2e-6, 0.5f64.powi(11)),
+            DType::BF16 => (2e-6, 0.5f64.powi(8)),
+            DType::F32 => (2e-6, 0.0),
+            _ => (1e-14, 0.0),
+        };
         for index in indices(&self.sizes) {
             let (got, Sum { value, magnitude }) = (self.get(&index), expected(index));
-            let close = value.is_finite() && (got - value).abs() <= 2e-6 * magnitude;
+            let close =
+                value.is_finite() && (got - value).abs() <= summing * magnitude + rounding * value.abs().max(1e-4);
             assert!(close || got == value || got.is_nan() && value.is_nan(), "{case}: {got} for {value} at {index:?}");
         }
         // SAFETY: this is the part of the allocation before its last page.
-        let words = unsafe { std::slice::from_raw_parts(self.memory.cast::<u32>(), self.bytes / 4) };
-        let written = words.iter().filter(|&&word| word != UNSET).count();
+        let bytes = unsafe { std::slice::from_raw_parts(self.memory, self.bytes) };
+        let written =
+            bytes.chunks(self.dtype.bytes()).filter(|element| element.iter().any(|&byte| byte != UNSET)).count();
         assert_eq!(written, self.sizes.iter().product(), "{case}: the number of elements written");
     }
 }

@@ -4,11 +4,13 @@
 //! holds, unless it is small or used by few rows. While one block is multiplied the next is prefetched, so weights
 //! arrive from memory behind the arithmetic.
 
+mod halves;
+
 use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
 
-use crate::kernels::{Finish, Kernels, Lookahead, MAX_DEPTH, Panels, TILE_ROWS};
+use crate::kernels::{Finish, Lookahead, MAX_DEPTH, Multiplier, Panels, Real, TILE_ROWS};
 use crate::parallel::{even_length, part, pieces, spread, threads_for};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
@@ -22,62 +24,59 @@ const MANY_ROWS: usize = 160;
 /// Fetching and packing the right operand costs about as much as multiplying it by this many rows.
 const PACKING_ROWS: usize = 16;
 
-/// A right operand of no more elements than this stays in the first-level cache as it lies.
-const SMALL_OPERAND: usize = 8 << 10;
+/// A right operand of no more bytes than this stays in the first-level cache as it lies.
+const SMALL_OPERAND: usize = 32 << 10;
+
+/// The cost of a product in multiply-adds.
+pub fn work([rows, depth, cols]: [usize; 3]) -> usize {
+    (rows + PACKING_ROWS) * depth * cols
+}
 
 /// `out = alpha * left @ right + beta * addend`, where the rows of `out` are contiguous.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
-    left: Gathered<'a>,
-    right: View<'a, 2>,
-    finish: Finish<'a>,
-    out: ViewMut<'a, 2>,
+pub struct Product<'a, T = f32> {
+    left: Gathered<'a, T>,
+    right: View<'a, 2, T>,
+    finish: Finish<'a, T>,
+    out: ViewMut<'a, 2, T>,
 }
 
-impl<'a> Product<'a> {
-    pub fn new(left: impl Into<Gathered<'a>>, right: View<'a, 2>, out: ViewMut<'a, 2>) -> Self {
+impl<'a, T: Copy> Product<'a, T> {
+    pub fn new(left: impl Into<Gathered<'a, T>>, right: View<'a, 2, T>, out: ViewMut<'a, 2, T>) -> Self {
         Product { left: left.into(), right, finish: Finish::PLAIN, out }
     }
 
-    pub fn times(mut self, alpha: f32) -> Self {
+    pub fn times(mut self, alpha: f64) -> Self {
         self.finish.alpha = alpha;
         self
     }
 
     /// The addend is broadcast, and may be the result itself.
-    pub fn plus(mut self, beta: f32, addend: Option<View<'a, 2>>) -> Self {
+    pub fn plus(mut self, beta: f64, addend: Option<View<'a, 2, T>>) -> Self {
         self.finish.beta = beta;
         self.finish.addend = addend.map(|addend| addend.broadcast(self.out.sizes()));
         self
     }
 
-    /// Its cost in multiply-adds.
-    pub fn work([rows, depth, cols]: [usize; 3]) -> usize {
-        (rows + PACKING_ROWS) * depth * cols
-    }
-
-    pub fn run(mut self, kernels: &Kernels, threads: &dyn Threads) {
+    /// Cuts the result into a block for each thread that the work deserves, and has `run` compute those not empty.
+    fn share(&self, panel_width: usize, threads: &dyn Threads, run: &impl Fn(Self)) {
+        let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
         if self.out.is_empty() {
             return;
         }
-        if let Some(left) = self.left.as_strided().filter(|_| self.out.sizes()[1] == 1 && self.out.runs_along(0)) {
-            // A single column would fill one lane, where a single row fills them all.
-            let (finish, out) = (self.finish.map(View::transposed), self.out.transposed());
-            self = Product { left: self.right.transposed().into(), right: left.transposed(), finish, out };
-        }
-        let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
-        let parts = threads_for(Self::work([rows, depth, cols]), threads);
+        let parts = threads_for(work([rows, depth, cols]), threads);
         if parts == 1 {
-            return self.run_here(kernels);
+            return run(*self);
         }
-        let slowest = |down: &usize| {
-            (rows.div_ceil(*down) + PACKING_ROWS) * cols.div_ceil(parts / down).max(kernels.panel_width())
-        };
+        let slowest =
+            |down: &usize| (rows.div_ceil(*down) + PACKING_ROWS) * cols.div_ceil(parts / down).max(panel_width);
         let down = (1..=parts).min_by_key(slowest).unwrap_or(1);
         let across = parts / down;
         let task = |index: usize| {
             let (rows, cols) = (part(rows, 1, down, index / across), part(cols, LINE, across, index % across));
-            self.block(rows, 0..depth, cols).run_here(kernels);
+            if !rows.is_empty() && !cols.is_empty() {
+                run(self.block(rows, 0..depth, cols));
+            }
         };
         // SAFETY: each part has its own block of the result.
         unsafe { spread(threads, down * across, &task) }
@@ -93,15 +92,26 @@ impl<'a> Product<'a> {
         let left = self.left.narrow(0, rows).narrow(1, terms.clone());
         Product { left, right: self.right.block(terms, cols), finish, out }
     }
+}
 
-    fn run_here(mut self, kernels: &Kernels) {
+impl<T: Real> Product<'_, T> {
+    pub fn run(mut self, kernels: &Multiplier<T>, threads: &dyn Threads) {
+        if let Some(left) = self.left.as_strided().filter(|_| self.out.sizes()[1] == 1 && self.out.runs_along(0)) {
+            // A single column would fill one lane, where a single row fills them all.
+            let (finish, out) = (self.finish.map(View::transposed), self.out.transposed());
+            self = Product { left: self.right.transposed().into(), right: left.transposed(), finish, out };
+        }
+        self.share(kernels.panel_width(), threads, &|part| part.run_here(kernels));
+    }
+
+    fn run_here(mut self, kernels: &Multiplier<T>) {
         if let Some(addend) = self.finish.addend.filter(|addend| !addend.runs_along(1)) {
             kernels.copy(addend, self.out);
             self.finish.addend = Some(self.out.view());
         }
         let Product { left, right, finish, out } = self;
         let (rows, [depth, cols]) = (out.sizes()[0], right.sizes());
-        let small = depth * cols <= SMALL_OPERAND;
+        let small = depth * cols * size_of::<T>() <= SMALL_OPERAND;
         let by_dots = right.runs_along(0) && depth >= kernels.lanes && (rows <= FEW_ROWS || cols <= 4);
         if let Some(left) = left.as_strided().filter(|left| by_dots && left.runs_along(1)) {
             kernels.multiply_by_dots(left, right, finish, out);
@@ -116,20 +126,19 @@ impl<'a> Product<'a> {
             self.run_blocks(kernels, 16, false);
         } else if rows <= MANY_ROWS {
             // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
-            let aligned = [right.first() as usize / size_of::<f32>(), right.strides()[0]]
-                .iter()
-                .all(|at| at % kernels.lanes == 0);
+            let aligned =
+                [right.first() as usize / size_of::<T>(), right.strides()[0]].iter().all(|at| at % kernels.lanes == 0);
             self.run_blocks(kernels, 128, !aligned);
         } else {
             self.run_blocks(kernels, MAX_DEPTH / 2, true);
         }
     }
 
-    fn run_blocks(&self, kernels: &Kernels, most_terms: usize, pack: bool) {
+    fn run_blocks(&self, kernels: &Multiplier<T>, most_terms: usize, pack: bool) {
         let (rows, [depth, cols], width) = (self.out.sizes()[0], self.right.sizes(), kernels.panel_width());
         let block_depth = even_length(depth, most_terms, LINE);
         // Nothing hides the wait for the first block, so blocks are large only where many rows repay it.
-        let elements = (rows * 256).clamp(16 << 10, 96 << 10);
+        let elements = (rows << 10).clamp(64 << 10, 384 << 10) / size_of::<T>();
         let panels = (elements / (block_depth * width)).clamp(1, cols.div_ceil(width).max(1));
         let mut scratch = Scratch::default();
         let packed = pack.then(|| scratch.view([panels, block_depth, width]));
