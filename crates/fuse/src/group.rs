@@ -15,7 +15,7 @@ use crate::order::bytes;
 use crate::task::{Action, Buffers, Task, Tasks, Uses};
 
 /// Limits on one kernel, beyond which it would run out of registers and prefetch streams.
-const MAX_NESTS: usize = 24;
+const MAX_NESTS: usize = 48;
 const MAX_EXPRS: usize = 512;
 /// How many of a buffer's earlier readers and writers a task is tried with.
 const MAX_PARTNERS: usize = 4;

@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::{Binary, DType, Graph, Node, Op, Reduce, Size, Unary, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 /// The longest chain of operations in one nest, which bounds recursion and the size of a kernel.
 const MAX_DEPTH: u32 = 96;
@@ -32,25 +32,38 @@ pub struct Plan {
     pub sum_exp: FxHashMap<Value, Value>,
 }
 
+/// Keys for a nest that needs a value at one set of coordinates.
+#[derive(Clone, Copy, PartialEq)]
+struct User {
+    nest: u64,
+    /// Equal for nests that are sure to be able to share a loop, in which a value is computed once.
+    family: u64,
+    /// The family, whatever the coordinates.
+    root: u64,
+}
+
 /// How a value would be evaluated if it were inlined.
 #[derive(Clone, Default)]
 struct Demand {
-    /// A key for each nest that needs it, and for each further set of coordinates within a nest.
-    users: SmallVec<[u64; MAX_USERS]>,
+    users: SmallVec<[User; MAX_USERS]>,
     /// Some user needs each element several times.
     repeated: bool,
+    /// Its users are not all of one family.
+    scattered: bool,
+    /// The most users for which something that is made from it was found cheap enough to compute again.
+    accepted: usize,
     depth: u32,
 }
 
 impl Demand {
-    fn root(key: impl std::hash::Hash) -> Demand {
-        Demand { users: [FxBuildHasher.hash_one(key)].into_iter().collect(), repeated: false, depth: 0 }
-    }
-
     /// The same users, at other coordinates.
     fn moved(&self, value: Value, repeats: bool) -> Demand {
-        let users = self.users.iter().map(|user| FxBuildHasher.hash_one((user, value))).collect();
-        Demand { users, repeated: self.repeated || repeats, depth: self.depth }
+        let users = self.users.iter().map(|user| User {
+            nest: key((user.nest, value)),
+            family: key((user.family, value)),
+            ..*user
+        });
+        Demand { users: users.collect(), repeated: self.repeated || repeats, ..*self }
     }
 
     fn add(&mut self, other: &Demand) {
@@ -60,8 +73,19 @@ impl Demand {
             }
         }
         self.repeated |= other.repeated;
+        self.scattered |= other.scattered || other.users.iter().any(|user| user.root != self.users[0].root);
+        self.accepted = self.accepted.max(other.accepted);
         self.depth = self.depth.max(other.depth + 1);
     }
+
+    fn is_single(&self) -> bool {
+        self.users.len() < MAX_USERS && self.users.iter().all(|user| user.family == self.users[0].family)
+    }
+}
+
+/// A collision could only cost speed.
+fn key(parts: impl std::hash::Hash) -> u64 {
+    FxBuildHasher.hash_one(parts)
 }
 
 struct Planner<'a> {
@@ -69,11 +93,13 @@ struct Planner<'a> {
     plan: Plan,
     /// The cost of each value that reads no memory.
     formulas: SecondaryMap<Value, Option<u32>>,
+    /// The most operations that are not element-wise on a path to each value.
+    levels: SecondaryMap<Value, u32>,
 }
 
 pub fn plan(graph: &Graph) -> Plan {
     let plan = Plan { stored: SecondaryMap::new(), sum_exp: FxHashMap::default() };
-    let mut planner = Planner { graph, plan, formulas: SecondaryMap::new() };
+    let mut planner = Planner { graph, plan, formulas: SecondaryMap::new(), levels: SecondaryMap::new() };
     graph.nodes.values().for_each(|node| planner.require(node));
     for &value in graph.outputs.iter().chain(graph.writes.iter().map(|(_, value)| value)) {
         planner.plan.stored[graph.base(value)] = true;
@@ -94,7 +120,10 @@ impl Planner<'_> {
             Op::Cat(_) => operands.len() > MAX_INLINED_PARTS,
             _ => false,
         };
-        node.results.iter().flatten().for_each(|&result| stored[result] = is_stored);
+        let level = operands.iter().map(|&x| self.levels[x]).max().unwrap_or(0) + u32::from(!is_elementwise(node));
+        for &result in node.results.iter().flatten() {
+            (stored[result], self.levels[result]) = (is_stored, level);
+        }
         match &node.op {
             Op::Call(foreign) => {
                 let read = node.args.iter().enumerate().filter(|(position, _)| !foreign.writes.contains(position));
@@ -115,15 +144,24 @@ impl Planner<'_> {
         let graph = self.graph;
         let mut demands = SecondaryMap::<Value, Demand>::new();
         for (id, node) in graph.nodes.iter().rev() {
-            let mut demand = Demand::root(id);
             let result = node.results.first().copied().flatten();
+            let family =
+                result.filter(|_| is_elementwise(node)).map(|value| (self.levels[value], &graph.meta(value).sizes));
+            let family = family.map_or(key(id), key);
+            let user = User { nest: key(id), family, root: family };
+            let mut demand = Demand { users: smallvec![user], ..Demand::default() };
             if let Some(value) = result.filter(|&value| !self.plan.stored[value]) {
                 match self.reason_to_store(value, &demands[value]) {
                     Some(reason) => {
                         log::debug!(target: "fusion", "{value} is not inlined: {reason}");
                         self.plan.stored[value] = true;
                     }
-                    None => demand = std::mem::take(&mut demands[value]),
+                    None => {
+                        demand = std::mem::take(&mut demands[value]);
+                        if node.op != Op::View && !demand.is_single() {
+                            demand.accepted = demand.users.len();
+                        }
+                    }
                 }
             }
             if let Some((max, sum)) = result.and_then(|sum| Some((self.long_row_maximum(sum)?, sum)))
@@ -151,16 +189,18 @@ impl Planner<'_> {
 
     fn reason_to_store(&self, value: Value, demand: &Demand) -> Option<&'static str> {
         let node = self.graph.producer(value);
-        let (users, is_formula) = (demand.users.len() as i64, self.formulas[value].is_some());
         if node.op == Op::View || node.args.is_empty() {
             return None;
         } else if demand.depth > MAX_DEPTH {
             return Some("the chain is long");
-        } else if is_formula || (users <= 1 && !demand.repeated) {
+        } else if self.formulas[value].is_some() {
             return None;
         } else if demand.repeated {
             return Some("it is broadcast");
+        } else if demand.is_single() || demand.users.len() <= demand.accepted {
+            return None;
         }
+        let users = demand.users.len() as i64;
         let (mut cost, mut read, mut seen) = (0, 0, vec![value]);
         let mut next = 0;
         while let Some(&part) = seen.get(next) {
@@ -172,7 +212,7 @@ impl Planner<'_> {
             } else if self.plan.stored[base] || (base != part && self.repeats(part, base)) {
                 read += self.bytes(part).min(self.bytes(base));
             } else {
-                cost += self.cost(node);
+                cost += if !demand.scattered && self.is_large_padding(node) { 1 } else { self.cost(node) };
                 for operand in node.operands() {
                     if !seen.contains(&operand) {
                         seen.push(operand);
@@ -218,7 +258,6 @@ impl Planner<'_> {
             Op::Unary(Unary::Sqrt) | Op::Binary(Binary::Div | Binary::Rem) | Op::Gather(_) => 6,
             Op::Unary(Unary::Neg | Unary::Abs | Unary::Not) => 1,
             Op::Unary(Unary::Floor | Unary::Ceil | Unary::Trunc | Unary::Round) => 1,
-            Op::Cat(_) | Op::Overlay(_) if self.is_large_padding(node) => 1,
             Op::Unary(_) | Op::Binary(Binary::Pow) | Op::Cat(_) | Op::Overlay(_) | Op::Reduce(..) => 20,
             _ => 1,
         }
@@ -226,7 +265,8 @@ impl Planner<'_> {
 
     fn is_large_padding(&self, node: &Node) -> bool {
         let is_large = |value: &Value| self.bytes(*value) >= MIN_INLINED_PADDING_BYTES;
-        node.operands().into_iter().filter(|&part| !is_constant(self.graph, part)).count() == 1
+        is_pieced(node)
+            && node.operands().into_iter().filter(|&part| !is_constant(self.graph, part)).count() == 1
             && node.results.iter().flatten().all(is_large)
     }
 
@@ -263,6 +303,10 @@ pub fn unrolled(graph: &Graph, node: &Node) -> Option<(Binary, i64)> {
 
 fn is_constant(graph: &Graph, value: Value) -> bool {
     matches!(graph.producer(graph.base(value)).op, Op::Full(_) | Op::Empty)
+}
+
+fn is_elementwise(node: &Node) -> bool {
+    matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast)
 }
 
 fn is_pieced(node: &Node) -> bool {
