@@ -5,7 +5,7 @@
 use std::hash::BuildHasher;
 
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::{Binary, DType, Graph, Node, Op, Reduce, Size, Unary, Value};
+use firesteel_ir::{Binary, DType, Graph, Node, NodeId, Op, Reduce, Size, Unary, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::{SmallVec, smallvec};
 
@@ -21,7 +21,7 @@ const MAX_USERS: usize = 4;
 const MAX_INLINED_PARTS: usize = 4;
 /// A reduction of no more elements is written out as element-wise work.
 const MAX_UNROLLED: i64 = 4;
-/// Padding is inlined into several users only if a copy would be large enough to matter, as each border takes code.
+/// Each border of inlined padding takes code, so several users get it only in a nest or two, and if it is this large.
 const MIN_INLINED_PADDING_BYTES: i64 = 256 << 10;
 /// A row of more bytes is no longer in the nearer caches when a second pass comes to it.
 const CACHED_ROW_BYTES: i64 = 256 << 10;
@@ -38,8 +38,6 @@ struct User {
     nest: u64,
     /// Equal for nests that are sure to be able to share a loop, in which a value is computed once.
     family: u64,
-    /// The family, whatever the coordinates.
-    root: u64,
 }
 
 /// How a value would be evaluated if it were inlined.
@@ -48,8 +46,8 @@ struct Demand {
     users: SmallVec<[User; MAX_USERS]>,
     /// Some user needs each element several times.
     repeated: bool,
-    /// Its users are not all of one family.
-    scattered: bool,
+    /// The nests that its users are in.
+    nests: SmallVec<[NodeId; MAX_USERS]>,
     /// The most users for which something that is made from it was found cheap enough to compute again.
     accepted: usize,
     depth: u32,
@@ -58,22 +56,22 @@ struct Demand {
 impl Demand {
     /// The same users, at other coordinates.
     fn moved(&self, value: Value, repeats: bool) -> Demand {
-        let users = self.users.iter().map(|user| User {
-            nest: key((user.nest, value)),
-            family: key((user.family, value)),
-            ..*user
-        });
-        Demand { users: users.collect(), repeated: self.repeated || repeats, ..*self }
+        let users =
+            self.users.iter().map(|user| User { nest: key((user.nest, value)), family: key((user.family, value)) });
+        Demand { users: users.collect(), repeated: self.repeated || repeats, ..self.clone() }
     }
 
     fn add(&mut self, other: &Demand) {
-        for user in &other.users {
-            if self.users.len() < MAX_USERS && !self.users.contains(user) {
-                self.users.push(*user);
+        fn unite<T: Copy + PartialEq>(ours: &mut SmallVec<[T; MAX_USERS]>, theirs: &[T]) {
+            for item in theirs {
+                if ours.len() < MAX_USERS && !ours.contains(item) {
+                    ours.push(*item);
+                }
             }
         }
+        unite(&mut self.users, &other.users);
+        unite(&mut self.nests, &other.nests);
         self.repeated |= other.repeated;
-        self.scattered |= other.scattered || other.users.iter().any(|user| user.root != self.users[0].root);
         self.accepted = self.accepted.max(other.accepted);
         self.depth = self.depth.max(other.depth + 1);
     }
@@ -147,9 +145,8 @@ impl Planner<'_> {
             let result = node.results.first().copied().flatten();
             let family =
                 result.filter(|_| is_elementwise(node)).map(|value| (self.levels[value], &graph.meta(value).sizes));
-            let family = family.map_or(key(id), key);
-            let user = User { nest: key(id), family, root: family };
-            let mut demand = Demand { users: smallvec![user], ..Demand::default() };
+            let user = User { nest: key(id), family: family.map_or(key(id), key) };
+            let mut demand = Demand { users: smallvec![user], nests: smallvec![id], ..Demand::default() };
             if let Some(value) = result.filter(|&value| !self.plan.stored[value]) {
                 match self.reason_to_store(value, &demands[value]) {
                     Some(reason) => {
@@ -212,7 +209,7 @@ impl Planner<'_> {
             } else if self.plan.stored[base] || (base != part && self.repeats(part, base)) {
                 read += self.bytes(part).min(self.bytes(base));
             } else {
-                cost += if !demand.scattered && self.is_large_padding(node) { 1 } else { self.cost(node) };
+                cost += if demand.nests.len() <= 2 && self.is_large_padding(node) { 1 } else { self.cost(node) };
                 for operand in node.operands() {
                     if !seen.contains(&operand) {
                         seen.push(operand);
