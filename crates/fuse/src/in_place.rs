@@ -16,6 +16,15 @@ fn whole_copy(task: &Task, buffers: &Buffers) -> Option<(Buffer, Buffer)> {
     (is_whole && same_layout(&buffers[source], &buffers[target])).then_some((source, target))
 }
 
+/// The buffers whose contents must stay: those given, and those that a user's operator sees and may hold on to.
+fn kept<'a>(tasks: &[Task], given: impl Iterator<Item = &'a Buffer>) -> SecondaryMap<Buffer, bool> {
+    let is_users = |task: &&Task| matches!(&task.action, Action::Call { op, .. } if !op.name.starts_with("aten::"));
+    let seen = tasks.iter().filter(is_users).flat_map(|task| task.reads().into_iter().chain(task.writes()));
+    let mut is_kept = SecondaryMap::new();
+    given.copied().chain(seen).for_each(|buffer| is_kept[buffer] = true);
+    is_kept
+}
+
 /// Those of `writers` that make up the first of their stages.
 fn first_stage<'a>(tasks: &[Task], writers: &'a [usize]) -> &'a [usize] {
     let stage = |id: usize| tasks[id].nests().first().map(|nest| nest.stage);
@@ -26,9 +35,7 @@ fn first_stage<'a>(tasks: &[Task], writers: &'a [usize]) -> &'a [usize] {
 pub fn reuse_dead_buffers(tasks: &mut Tasks, inputs: &[Buffer], outputs: &mut [Buffer]) {
     let Tasks { list, buffers, writes } = tasks;
     let uses = Uses::new(list);
-    let mut is_kept = SecondaryMap::<Buffer, bool>::new();
-    let finals = writes.iter().map(|(_, source)| source);
-    inputs.iter().chain(&*outputs).chain(finals).for_each(|&buffer| is_kept[buffer] = true);
+    let is_kept = kept(list, inputs.iter().chain(&*outputs).chain(writes.iter().map(|(_, source)| source)));
     let mut home = SecondaryMap::<Buffer, Option<Buffer>>::new();
     for id in 0..list.len() {
         let Some((source, target)) = whole_copy(&list[id], buffers) else { continue };
@@ -103,18 +110,13 @@ pub fn overwrite_dead_operands(
     outputs: &mut [Buffer],
 ) {
     let uses = Uses::new(steps);
-    let mut is_kept = SecondaryMap::<Buffer, bool>::new();
-    inputs.iter().chain(&*outputs).for_each(|&buffer| is_kept[buffer] = true);
+    let is_kept = kept(steps, inputs.iter().chain(&*outputs));
     let (mut home, mut is_result) =
         (SecondaryMap::<Buffer, Option<Buffer>>::new(), SecondaryMap::<Buffer, bool>::new());
     let is_output: rustc_hash::FxHashSet<Buffer> = outputs.iter().copied().collect();
     for (id, step) in steps.iter_mut().enumerate() {
-        if let Action::Call { op, results, .. } = &step.action {
-            for &result in results.iter().flatten() {
-                is_result[result] = true;
-                // A user's operator may hold on to what it returns.
-                is_kept[result] |= !op.name.starts_with("aten::");
-            }
+        if let Action::Call { results, .. } = &step.action {
+            results.iter().flatten().for_each(|&result| is_result[result] = true);
         }
         let is_dead = |&buffer: &Buffer| {
             !is_kept[buffer]

@@ -181,12 +181,17 @@ pub fn locate(shapes: &Shapes, address: &Index, extents: &[Size], layout: &Tenso
         coordinates[dim].base = &coordinates[dim].base + digit;
         lowest = rest;
     }
-    // With the inner coordinates in range, the outermost one cannot be out of it.
+    // With the inner coordinates in range, that of a dimension which steps over all the others cannot be out of it.
+    let steps_over = |outer: usize, inner: usize| {
+        let (stride, span) = (&layout.strides[outer], &layout.strides[inner] * &layout.sizes[inner]);
+        stride.exact_div(&span).is_some() || stride.surely_ge(&span)
+    };
+    let exempt = usize::from(dims.iter().skip(1).all(|&inner| steps_over(dims[0], inner)));
     let in_range = |&dim: &usize| {
         let fits = |(low, high): (Size, Size)| low.surely_ge(&Size::ZERO) && surely_below(&high, &layout.sizes[dim]);
         coordinates[dim].bounds(extents).is_some_and(fits)
     };
-    if lowest.is(0) && dims.iter().skip(1).all(in_range) { Ok(coordinates) } else { Err(Misfit::Irregular) }
+    if lowest.is(0) && dims.iter().skip(exempt).all(in_range) { Ok(coordinates) } else { Err(Misfit::Irregular) }
 }
 
 /// Whether two addresses, each with the extents of its own axes, can be equal only where they agree on `axis`.

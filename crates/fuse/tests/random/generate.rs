@@ -201,7 +201,8 @@ impl Maker<'_> {
             }
             17 => {
                 let writes = (0..self.random.below(2)).collect();
-                let op = Foreign { name: "test::call".into(), writes, effect: None, may_fail: false };
+                let name = self.random.pick(&["aten::call", "aten::call", "user::call"]).into();
+                let op = Foreign { name, writes, effect: None, may_fail: false };
                 let y = self.partner(&sizes);
                 self.push(Op::Call(op), &[x, y], I64, &sizes)
             }
