@@ -169,3 +169,19 @@ fn symbols_that_are_known_equal_become_one() {
     return
     ");
 }
+
+#[test]
+fn the_gradient_of_cross_entropy_needs_no_reduction() {
+    let graph = optimised(
+        "
+        symbols s0=9
+        y: f32[4, s0] = input()
+        labels: i64[4] = input()
+        one: f32[] = input()
+        picked: f32[4, s0] = aten::nll_loss_backward<fallible>(one, y, labels, none, 1, -100, one)
+        grad: f32[4, s0] = aten::_log_softmax_backward_data(picked, y, 1, dtype f32)
+        return grad
+        ",
+    );
+    assert!(graph.contains("exp(") && !graph.contains("reduce") && !graph.contains("scatter"), "{graph}");
+}

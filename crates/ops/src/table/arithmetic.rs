@@ -6,7 +6,7 @@ use firesteel_ir::{DType, TensorMeta};
 
 use crate::builder::{Tensor, working_dtype};
 use crate::elementwise::{Promotion, common_dtype, map, result_layout};
-use crate::entry::{Exact, Output};
+use crate::entry::{Exact, Output, Outputs};
 use crate::{Result, Unsupported, layout, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;
@@ -113,6 +113,11 @@ operators! { b;
     "bitwise_right_shift.Tensor" | "bitwise_right_shift.Tensor_Scalar" | "bitwise_right_shift.Scalar_Tensor"
         | "__rshift__.Tensor" | "__rshift__.Scalar" (x, y) => map!(Common: x, y => x >> y);
 
+    #[Fallible] "_assert_async" | "_assert_async.msg" (x) => {
+        require(x.numel().is(1), "not one element")?;
+        x.truth().check();
+        Outputs::new()
+    };
     "where.self" (condition, x, y) => {
         let dtype = common_dtype(&[x, y]);
         let (x, y) = (x.cast(dtype), y.cast(dtype));
@@ -187,10 +192,9 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
             require(exponent > 0.0, "a negative power of an integer")?;
             integer_power(base, exponent as u64)
         }
-        Some(exponent @ (1.0 | 2.0 | 3.0)) => integer_power(base, exponent as u64),
-        Some(exponent @ (-1.0 | -2.0)) => 1.0 / integer_power(base, -exponent as u64),
         Some(0.5) => base.sqrt(),
         Some(-0.5) => base.rsqrt(),
+        Some(exponent) if exponent.abs() <= 4.0 && (exponent * 2.0).fract() == 0.0 => small_power(base, exponent),
         _ if meta.dtype.is_float() => base.pow(y.cast(meta.dtype).cast(working_dtype(meta.dtype))),
         _ => {
             require(y.integer().is_none_or(|y| x.shapes().le(&0.into(), &y)), "a negative power of an integer")?;
@@ -198,6 +202,15 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
         }
     };
     Ok(Output::Exact(power.laid_out(&meta).0))
+}
+
+/// A whole or half power, by so few products that their roundings stay small.
+fn small_power(x: Tensor, exponent: f64) -> Tensor {
+    let mut power = integer_power(x, exponent.abs() as u64);
+    if exponent.fract() != 0.0 {
+        power = x.eq(f64::NEG_INFINITY).select(power, power * x.sqrt()).abs();
+    }
+    if exponent < 0.0 { 1.0 / power } else { power }
 }
 
 fn integer_power(x: Tensor, exponent: u64) -> Tensor {

@@ -2,7 +2,7 @@
 //!
 //! None may lose a NaN, an infinity, the sign of a zero or the rounding of a cast: `x * 0` and `x + 0.0` stay.
 
-use firesteel_ir::{Arg, Binary, DType, Graph, Op, TensorMeta, Unary, Value};
+use firesteel_ir::{Arg, Binary, DType, Graph, Literal, Node, Op, Reduce, TensorMeta, Unary, Value};
 use smallvec::SmallVec;
 
 use super::constant::Constant;
@@ -22,8 +22,16 @@ struct Site<'a> {
     meta: &'a TensorMeta,
 }
 
-const RULES: &[fn(&Site) -> Option<Rewrite>] =
-    &[fold_constants, neutral_operand, known_choice, double_negation, needless_copy, cast_of_exact_cast, whole_window];
+const RULES: &[fn(&Site) -> Option<Rewrite>] = &[
+    fold_constants,
+    neutral_operand,
+    known_choice,
+    double_negation,
+    needless_copy,
+    cast_of_exact_cast,
+    whole_window,
+    sum_of_one_hot,
+];
 
 pub fn apply(graph: &Graph, draft: &Draft) -> Option<Rewrite> {
     let mut operands = SmallVec::<[Value; 4]>::new();
@@ -103,9 +111,8 @@ fn double_negation(site: &Site) -> Option<Rewrite> {
 fn needless_copy(site: &Site) -> Option<Rewrite> {
     let (Op::Cast, &[x]) = (site.op, site.operands) else { return None };
     let (from, to) = (site.graph.meta(x), site.meta);
-    let lies_alike = (0..to.rank()).all(|dim| from.strides[dim] == to.strides[dim] || to.sizes[dim].is(1));
     let view = || site.node(Op::View, &[site.graph.base(x)], TensorMeta { offset: from.offset.clone(), ..to.clone() });
-    (from.dtype == to.dtype && lies_alike).then(view)
+    (from.dtype == to.dtype && lies_alike(from, to)).then(view)
 }
 
 fn cast_of_exact_cast(site: &Site) -> Option<Rewrite> {
@@ -114,6 +121,36 @@ fn cast_of_exact_cast(site: &Site) -> Option<Rewrite> {
     let (from, via) = (site.graph.meta(source).dtype, site.graph.meta(site.operands[0]).dtype);
     let widens = from.is_float() == via.is_float() && from.bytes() < via.bytes();
     (from == via || from == DType::Bool || widens).then(|| site.same_as(source))
+}
+
+/// A sum along which `select(position == index, value, 0)` picks one element, as in the gradient of cross-entropy.
+fn sum_of_one_hot(site: &Site) -> Option<Rewrite> {
+    let (graph, Op::Reduce(Reduce::Sum, dims)) = (site.graph, site.op) else { return None };
+    let &[dim] = &dims[..] else { return None };
+    let made_by = |value, op| Some(graph.producer(value)).filter(|node| node.op == op).map(Node::operands);
+    let [hit, value, zero] = made_by(site.operands[0], Op::Select)?[..] else { return None };
+    let [position, index] = made_by(hit, Op::Binary(Binary::Eq))?[..] else { return None };
+    let (length, positions) = (&graph.meta(hit).sizes[dim], graph.meta(position));
+    let [above_zero, last] = made_by(graph.base(index), Op::Binary(Binary::Min))?[..] else { return None };
+    let [_, first] = made_by(above_zero, Op::Binary(Binary::Max))?[..] else { return None };
+
+    let counts_along_dim = graph.producer(graph.base(position)).op == Op::Iota(dim)
+        && graph.meta(graph.base(position)).numel() == *length
+        && graph.meta(graph.base(position)).sizes[dim] == *length
+        && positions.strides[dim].is(1);
+    let is_in_range =
+        Constant::of(graph, first)?.is(0.0) && graph.producer(last).op == Op::Full(Literal::Int(length - 1));
+    let is_level = [index, value].iter().all(|&operand| graph.meta(operand).strides[dim].is(0));
+    if !(counts_along_dim && is_in_range && is_level && Constant::of(graph, zero)?.is(0.0)) {
+        return None;
+    }
+    let picked = TensorMeta { sizes: site.meta.sizes.clone(), ..graph.meta(value).clone() };
+    lies_alike(&picked, site.meta)
+        .then(|| site.node(Op::View, &[graph.base(value)], TensorMeta { offset: picked.offset, ..site.meta.clone() }))
+}
+
+fn lies_alike(a: &TensorMeta, b: &TensorMeta) -> bool {
+    (0..b.rank()).all(|dim| a.strides[dim] == b.strides[dim] || b.sizes[dim].is(1))
 }
 
 fn whole_window(site: &Site) -> Option<Rewrite> {
