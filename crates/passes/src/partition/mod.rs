@@ -36,9 +36,8 @@ pub enum Source {
 pub struct Backward {
     pub graph: Graph,
     pub sources: Vec<Source>,
-    /// For each gradient that was asked for, its place among the outputs or else among the sources.
-    /// `None` where no defined tangent reaches it.
-    pub gradients: Vec<Option<Port>>,
+    /// For each gradient that was asked for, its place among the outputs. `None` where no defined tangent reaches it.
+    pub gradients: Vec<Option<usize>>,
 }
 
 pub struct Split {
@@ -56,7 +55,7 @@ enum Reach {
 }
 
 impl Joint {
-    /// The inputs and results that the backward reads as it stands.
+    /// The inputs and results that the backward reads as it stands, and that the forward does not overwrite.
     pub fn ports_read(&self) -> Vec<Port> {
         let graph = &self.graph;
         let mut read = EntitySet::new();
@@ -67,11 +66,12 @@ impl Joint {
                 todo.extend(node.operands());
             }
         }
-        self.ports().filter(|(_, value)| read.contains(*value)).map(|(port, _)| port).collect()
+        let written: Vec<_> = graph.writes.iter().map(|write| Port::Input(write.0)).collect();
+        self.ports().filter(|(port, value)| read.contains(*value) && !written.contains(port)).map(|it| it.0).collect()
     }
 
-    /// Gives the forward, whose further outputs are saved values. The caller must copy a saved input or result that is
-    /// not in `shared`, so those are avoided. A `budget` below 1 trades time for that share of the usual memory.
+    /// Gives the forward, whose further outputs are saved values. The user may overwrite the inputs and results that
+    /// are not in `shared`, so those are saved as copies. A `budget` below 1 trades time for that share of the memory.
     pub fn split(self, shared: &[Port], budget: f64) -> (Graph, Split) {
         let graph = &self.graph;
         let reach = self.reach(&|_| true);
@@ -93,16 +93,15 @@ impl Joint {
             forward.input(input);
         }
         self.forward_nodes(&reach, &chosen).iter().for_each(|id| forward.node(id));
-        let mut outputs = graph.outputs[..self.results].to_vec();
+        forward.to.outputs = graph.outputs[..self.results].iter().map(|&value| forward.get(value)).collect();
         let (mut ports, mut saved) = (SecondaryMap::new(), SecondaryMap::new());
         self.ports().for_each(|(port, value)| ports[value] = Some(port));
         for value in chosen {
-            saved[value] = ports[value].or_else(|| {
-                outputs.push(value);
-                Some(Port::Output(outputs.len() - 1))
+            saved[value] = Some(match ports[value] {
+                Some(port) if shared_values.contains(value) => port,
+                port => Port::Output(forward.output(value, port.is_some())),
             });
         }
-        forward.to.outputs = outputs.iter().map(|&value| forward.get(value)).collect();
         forward.to.writes = graph.writes.iter().map(|&(position, value)| (position, forward.get(value))).collect();
         (forward.to, Split { joint: self, saved })
     }
@@ -194,19 +193,12 @@ impl Split {
         roots.splice(0..0, in_order);
         roots.into_iter().for_each(|value| excerpt.with_ancestors(value));
 
-        let mut deliver = |value: Value| {
-            let copy = excerpt.get(value);
-            if let Some(position) = excerpt.to.inputs.iter().position(|&input| input == copy) {
-                return Port::Input(position);
-            }
-            let outputs = &mut excerpt.to.outputs;
-            Port::Output(outputs.iter().position(|&output| output == copy).unwrap_or_else(|| {
-                outputs.push(copy);
-                outputs.len() - 1
-            }))
+        let mut outputs = SecondaryMap::<Value, Option<usize>>::new();
+        let deliver = |&value: &Value| {
+            let output = || excerpt.output(value, source(value).is_some());
+            (reach[value] != Reach::Undefined).then(|| *outputs[value].get_or_insert_with(output))
         };
-        let gradients =
-            values.iter().map(|&value| (reach[value] != Reach::Undefined).then(|| deliver(value))).collect();
+        let gradients = values.iter().map(deliver).collect();
         Backward { graph: excerpt.to, sources, gradients }
     }
 }
@@ -239,6 +231,17 @@ impl<'a> Excerpt<'a> {
 
     fn input(&mut self, value: Value) {
         self.copies[value] = Some(self.to.input(self.from.meta(value).clone()));
+    }
+
+    /// Appends an output, and gives its position.
+    fn output(&mut self, value: Value, needs_copy: bool) -> usize {
+        let mut output = self.get(value);
+        if needs_copy {
+            let (meta, origin) = (self.from.meta(value).clone(), &self.from.producer(value).origin);
+            output = self.to.push_one(Op::Cast, &[output], meta, origin);
+        }
+        self.to.outputs.push(output);
+        self.to.outputs.len() - 1
     }
 
     fn node(&mut self, id: NodeId) {

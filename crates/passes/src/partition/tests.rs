@@ -47,6 +47,12 @@ fn pointwise_work_is_repeated_from_the_input() {
 }
 
 #[test]
+fn an_input_that_eager_does_not_save_is_not_saved_by_reference() {
+    let (_, split) = joint(CHAIN, 1, 1).split(&[], 1.0);
+    assert!(!split.backward(&[0], &|_| true).sources.contains(&Source::Saved(Port::Input(0))));
+}
+
+#[test]
 fn a_product_is_saved() {
     assert_eq!(saved(joint(PRODUCT, 2, 1), 1.0), [Port::Output(1)]);
 }
@@ -87,6 +93,6 @@ fn an_undefined_tangent_gives_no_gradient_and_runs_nothing() {
         return y, both, steep";
     let (_, split) = joint(text, 1, 1).split(&[], 1.0);
     let backward = split.backward(&[0, 1], &|tangent| tangent == 0);
-    assert_eq!(backward.gradients, [Some(Port::Output(0)), None]);
+    assert_eq!(backward.gradients, [Some(0), None]);
     assert!(!backward.graph.to_string().contains("div"));
 }

@@ -54,6 +54,12 @@ pub fn duplicate<'py>(object: &Object<'py>) -> PyResult<Object<'py>> {
     copy(object, &SmallVec::<[i64; 6]>::from(borrow(object)?.strides()))
 }
 
+/// A tensor on the same memory, of which autograd knows nothing.
+pub fn window<'py>(object: &Object<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
+    let (sizes, strides) = (evaluate(&meta.sizes, symbols), evaluate(&meta.strides, symbols));
+    borrow(object)?.window(&sizes, &strides, meta.offset.eval(symbols))?.get().to_python(object.py())
+}
+
 /// A tensor on the same memory and with the same version counter, which autograd does not take for a view.
 pub fn alias<'py>(object: &Object<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
     let (py, offset) = (object.py(), borrow(object)?.offset() + meta.offset.eval(symbols));

@@ -33,6 +33,8 @@ objects! {
     pop_mode = "_C._pop_torch_dispatch_stack";
     top_hooks = "_C._autograd._top_saved_tensors_default_hooks";
     keeps_graph = "_C._autograd._get_current_graph_task_keep_graph";
+    set_compiler = "_C._dynamo.compiled_autograd.set_autograd_compiler";
+    function_base = "_C._FunctionBase";
     python_kernels = "library._impls";
     composite_key = "_C.DispatchKey.CompositeExplicitAutograd";
     overload_type = "_ops.OpOverload";
@@ -88,10 +90,11 @@ impl Drop for Intercept<'_> {
     }
 }
 
-/// While it lives, neither the user's saved-tensor hooks nor autocast's cache see the tensors that autograd handles.
+/// While it lives, autograd runs without saved-tensor hooks, autocast's cache or a compiler of backward passes.
 pub struct Seclusion<'py> {
     was_tracing: Object<'py>,
     was_caching: Object<'py>,
+    compiler: Object<'py>,
 }
 
 impl<'py> Seclusion<'py> {
@@ -99,10 +102,12 @@ impl<'py> Seclusion<'py> {
         let was_caching = core(py)?.call_method0(intern!(py, "is_autocast_cache_enabled"))?;
         core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (false,))?;
         let was_tracing = autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (true,))?;
-        Ok(Seclusion { was_tracing, was_caching })
+        let compiler = set_compiler(py)?.call1((py.None(), false))?;
+        Ok(Seclusion { was_tracing, was_caching, compiler })
     }
 
     fn restore(&self, py: Python<'py>) -> PyResult<()> {
+        set_compiler(py)?.call1(self.compiler.cast::<PyTuple>()?)?;
         core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (&self.was_caching,))?;
         autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (&self.was_tracing,)).map(drop)
     }
@@ -171,6 +176,11 @@ pub fn base<'py>(tensor: &Object<'py>) -> PyResult<Option<Object<'py>>> {
 pub fn gradient_form<'py>(node: &Object<'py>, position: usize) -> PyResult<(Object<'py>, Object<'py>)> {
     let metadata = node.getattr("_input_metadata")?.get_item(position)?;
     Ok((metadata.getattr("shape")?, metadata.getattr("dtype")?))
+}
+
+/// Whether an autograd node runs an `autograd.Function`.
+pub fn is_python_node(node: &Object<'_>) -> PyResult<bool> {
+    node.is_instance(function_base(node.py())?)
 }
 
 /// Whether an autograd node keeps tensors, which its first run frees.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use firesteel_capture::trace::{Slot, Step};
 use firesteel_ir::events::Phase;
 use firesteel_ir::{Graph, Origin, Size, TensorMeta};
-use firesteel_passes::functional::Storage;
+use firesteel_passes::functional::{Place, Storage};
 use firesteel_passes::partition::{Joint, Port, Source, Split};
 pub use node::attach_spent;
 use pyo3::prelude::*;
@@ -34,12 +34,10 @@ pub struct Training {
     options: Options,
     parts: Vec<Part>,
     split: Split,
-    /// The inputs and results that eager saves too, and that the user therefore must not overwrite.
-    shared: FxHashSet<Port>,
     /// How many of the forward's outputs the user sees.
     visible: usize,
-    /// The slot of each input that the region overwrites.
-    written: FxHashMap<usize, Slot>,
+    /// The inputs that the region overwrites.
+    written: Vec<Slot>,
     script: Arc<Script>,
     steps: Range<usize>,
     /// The slots from outside that the steps read.
@@ -55,15 +53,17 @@ struct Part {
     inputs: Vec<(End, Parcel)>,
     /// Its tangents are the joint graph's from this one on.
     first_tangent: usize,
-    /// For each input, the joint graph's gradient whose memory holds its own, and the layout in that memory.
-    gradients: Vec<Option<(usize, TensorMeta)>>,
+    /// Its distinct gradients: the joint graph's gradient whose memory holds each, and the layout in that memory.
+    gradients: Vec<(usize, TensorMeta)>,
+    /// For each input, one of `gradients`. Inputs that share one must get one object, or each would keep it as `.grad`.
+    gradient_of: Vec<Option<usize>>,
     saved: Vec<Port>,
     programs: Mutex<Vec<Arc<BackwardProgram>>>,
 }
 
 impl Part {
     fn gradient_positions(&self) -> Vec<usize> {
-        self.gradients.iter().flatten().map(|gradient| gradient.0).collect()
+        self.gradients.iter().map(|gradient| gradient.0).collect()
     }
 }
 
@@ -133,19 +133,24 @@ impl Differentiation {
         }
         let (mut parts, mut first_tangent, mut positions) = (Vec::new(), 0, FxHashMap::<Storage, usize>::default());
         for part in &found {
+            let (mut distinct, mut places) = (Vec::new(), FxHashMap::default());
             let mut gradient = |fake: Object<'py>| {
-                let place = tracer.place(&fake)?.clone();
-                let position =
-                    positions.entry(place.storage).or_insert_with(|| add_output(&mut tracer.builder, place.storage));
-                Ok((*position - visible, place.meta))
+                let Place { storage, meta } = tracer.place(&fake)?.clone();
+                let position = *positions.entry(storage).or_insert_with(|| add_output(&mut tracer.builder, storage));
+                Ok(*places.entry((position - visible, meta)).or_insert_with_key(|gradient| {
+                    distinct.push(gradient.clone());
+                    distinct.len() - 1
+                }))
             };
-            let gradients = gradients.by_ref().take(part.inputs.len()).map(|fake| fake.map(&mut gradient).transpose());
+            let gradients = gradients.by_ref().take(part.inputs.len());
+            let gradient_of = gradients.map(|fake| fake.map(&mut gradient).transpose()).collect::<PyResult<_>>()?;
             let ends = |ends: &[(End, Edge<'_>)]| ends.iter().map(|(end, _)| (*end, parcels[end])).collect();
             parts.push(Part {
                 outputs: ends(&part.outputs),
                 inputs: ends(&part.inputs),
                 first_tangent,
-                gradients: gradients.collect::<PyResult<_>>()?,
+                gradients: distinct,
+                gradient_of,
                 saved: Vec::new(),
                 programs: Mutex::default(),
             });
@@ -165,9 +170,12 @@ impl Differentiation {
         let Differentiation { mut parts, primals, visible, inputs, results } = self;
         let options = lowering.plan.options;
         let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
-        let written: FxHashMap<_, _> = feeds.map(|feed| (feed.position, feed.slot)).collect();
+        let written = feeds.map(|feed| feed.slot).collect();
         let mut joint = Joint { graph, primals, results: visible };
-        let shared = joint.ports_read();
+        let mut shared = joint.ports_read();
+        // Autograd saves only tensors, which is what a copy of a float is.
+        let floats: Vec<_> = lowering.feeds.iter().filter(|feed| feed.fake.is_none()).collect();
+        shared.retain(|&port| floats.iter().all(|float| port != Port::Input(float.position)));
         joint.graph = options.optimise(joint.graph)?;
         let _phase = Phase::begin("autograd", "partition", joint.graph.nodes.len());
         let (forward, split) = joint.split(&shared, options.memory_budget);
@@ -188,11 +196,8 @@ impl Differentiation {
                 }
             }
         }
-        let (script, shared) = (lowering.plan.script.clone(), shared.into_iter().collect());
-        Ok((
-            forward,
-            Training { options, parts, split, shared, visible, written, script, steps, reads, inputs, results },
-        ))
+        let script = lowering.plan.script.clone();
+        Ok((forward, Training { options, parts, split, visible, written, script, steps, reads, inputs, results }))
     }
 }
 

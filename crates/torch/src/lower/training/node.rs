@@ -9,14 +9,15 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyTuple};
+use pyo3::types::PyTuple;
+use rustc_hash::FxHashMap;
 
 use super::{Part, Snapshot, Training};
 use crate::host::Compiled;
 use crate::lower::compile::{catching_panics, fall_back};
 use crate::lower::delivery::{Parcel, Unpacker};
 use crate::lower::entry::SymbolValues;
-use crate::lower::tensors::{self, Object, borrow};
+use crate::lower::tensors::{self, Object};
 use crate::private::lower as private;
 use crate::private::shim::{self, TensorRef};
 
@@ -27,8 +28,8 @@ pub struct BackwardProgram {
     /// Which of the part's tangents it takes.
     defined: Vec<bool>,
     sources: Vec<(Source, TensorMeta)>,
-    /// With the layout of the tensor at each port.
-    gradients: Vec<Option<(Port, Option<TensorMeta>)>>,
+    /// For each of the part's gradients, the output that holds it, and whether that has its layout.
+    gradients: Vec<Option<(usize, bool)>>,
     /// `None` if it could not be compiled.
     program: Option<Compiled>,
 }
@@ -39,8 +40,6 @@ struct Memory {
     training: Arc<Training>,
     part: usize,
     symbols: SymbolValues,
-    /// For each saved port, its value if that is a float.
-    floats: Vec<Option<f64>>,
     snapshot: Mutex<Option<Arc<Snapshot>>>,
 }
 
@@ -51,34 +50,19 @@ impl Training {
         let (py, snapshot) = (unpacker.py, Arc::new(snapshot));
         let apply = APPLY.get_or_try_init(py, || define("Compiled", wrap_pyfunction!(backward, py)?.as_any()))?;
         for (index, part) in self.parts.iter().enumerate() {
-            let saved = part.saved.iter().map(|&port| self.keep(port, &snapshot, unpacker));
-            let mut saved: Vec<_> = saved.collect::<PyResult<_>>()?;
-            let floats = saved.iter().map(|object| Some(object.cast::<PyFloat>().ok()?.value())).collect();
-            saved.retain(|object| !object.is_instance_of::<PyFloat>());
-            let (training, symbols, snapshot) =
-                (self.clone(), unpacker.symbols.into(), Mutex::new(Some(snapshot.clone())));
-            let memory = Bound::new(py, Memory { training, part: index, symbols, floats, snapshot })?.into_any();
+            let save = |&port: &Port| match port {
+                // A result may yet get a later node as its history, which would make a cycle.
+                Port::Output(at) if at < self.visible => unpacker.port(port).call_method0(intern!(py, "detach")),
+                _ => Ok(unpacker.port(port).clone()),
+            };
+            let saved = part.saved.iter().map(save).collect::<PyResult<_>>()?;
+            let (symbols, snapshot) = (unpacker.symbols.into(), Mutex::new(Some(snapshot.clone())));
+            let memory = Bound::new(py, Memory { training: self.clone(), part: index, symbols, snapshot })?.into_any();
             let inputs = part.inputs.iter().map(|input| unpacker.get(input.1)).collect::<PyResult<_>>()?;
             let outputs: Vec<_> = part.outputs.iter().map(|output| output.1).collect();
             add_node(apply.bind(py), memory, saved, inputs, &outputs, unpacker)?;
         }
         Ok(())
-    }
-
-    /// The object to save for a port. The user may overwrite what eager would not have saved, so that is copied.
-    fn keep<'py>(&self, port: Port, snapshot: &Snapshot, unpacker: &Unpacker<'_, 'py>) -> PyResult<Object<'py>> {
-        let (py, object) = (unpacker.py, unpacker.port(port));
-        match port {
-            Port::Input(position) if self.written.contains_key(&position) => {
-                snapshot.earlier(py, self.written[&position])
-            }
-            Port::Output(position) if position >= self.visible => Ok(object.clone()),
-            _ if object.is_instance_of::<PyFloat>() => Ok(object.clone()),
-            _ if !self.shared.contains(&port) => tensors::duplicate(object),
-            Port::Input(_) => Ok(object.clone()),
-            // A result may yet get a later node as its history, which would make a cycle.
-            Port::Output(_) => object.call_method0(intern!(py, "detach")),
-        }
     }
 
     fn program(
@@ -107,9 +91,10 @@ impl Training {
         let program = catching_panics(|| self.options.build(py, &graph));
         let program = program.map_err(|fault: Fault| fall_back(py, &fault.0)).ok();
         let sources = sources.into_iter().zip(graph.inputs.iter().map(|&input| graph.meta(input).clone())).collect();
-        let layout =
-            |port| if let Port::Output(at) = port { Some(graph.meta(graph.outputs[at]).clone()) } else { None };
-        let gradients = gradients.into_iter().map(|port| port.map(|port| (port, layout(port)))).collect();
+        let place = |(output, (_, meta)): (Option<usize>, &(usize, TensorMeta))| {
+            output.map(|output| (output, graph.meta(graph.outputs[output]) == meta))
+        };
+        let gradients = gradients.into_iter().zip(&part.gradients).map(place).collect();
         let program = Arc::new(BackwardProgram { defined, sources, gradients, program });
         programs().push(program.clone());
         Some(program)
@@ -126,16 +111,7 @@ impl Memory {
         // This raises where the graph has been freed, or a saved tensor overwritten.
         let saved: Vec<Object<'py>> = context.getattr(intern!(py, "saved_tensors"))?.extract()?;
         let is_last_use = !saved.is_empty() && !private::is_graph_kept(py)?;
-        let mut snapshot = self.snapshot.lock().unwrap_or_else(PoisonError::into_inner);
-        let snapshot = if is_last_use {
-            let taken = snapshot.take();
-            drop(snapshot);
-            taken
-        } else {
-            let kept = snapshot.clone();
-            drop(snapshot);
-            kept
-        };
+        let snapshot = self.snapshot(is_last_use);
         if tangents.iter().all(Option::is_none) {
             return Ok(vec![None; part.inputs.len()]);
         }
@@ -148,50 +124,39 @@ impl Memory {
         drop(snapshot);
         private::release_saved(context)?;
 
-        let mut saved = saved.into_iter();
-        let floats =
-            self.floats.iter().map(|float| float.map(|it| PyFloat::new(py, it).into_any()).or_else(|| saved.next()));
-        let mut saved: rustc_hash::FxHashMap<_, _> = part.saved.iter().zip(floats).collect();
+        let mut saved: FxHashMap<_, _> = part.saved.iter().zip(saved).collect();
         let mut inputs = Objects::new();
         for (source, meta) in &backward.sources {
             let object = match source {
-                Source::Saved(port) => saved.remove(port).flatten(),
+                Source::Saved(port) => saved.remove(port),
                 Source::Tangent(position) => tangents[position - part.first_tangent].clone(),
                 Source::Zeros(meta) => Some(tensors::zeros(py, meta, symbols)?),
             };
             inputs.push(conform(object.ok_or_else(freed)?, meta, symbols)?);
         }
         drop(saved);
-        let copies = backward.gradients.iter().map(|gradient| match gradient {
-            Some((Port::Input(position), _)) => tensors::duplicate(&inputs[*position]).map(Some),
-            _ => Ok(None),
-        });
-        let copies: Vec<_> = copies.collect::<PyResult<_>>()?;
         // SAFETY: `conform` has seen to the layouts, and `Training::program` to the conditions.
         let outputs = unsafe { program.run(py, inputs, symbols) }?;
 
-        let mut found = backward.gradients.iter().zip(copies);
-        let gradient = |wanted: &Option<(usize, TensorMeta)>| {
-            let Some((_, meta)) = wanted else { return Ok(None) };
-            let memory = match found.next() {
-                Some((Some((Port::Output(at), layout)), _)) if layout.as_ref() == Some(meta) => {
-                    return Ok(Some(outputs[*at].clone()));
-                }
-                Some((Some((Port::Output(at), _)), _)) => outputs[*at].clone(),
-                Some((_, Some(copy))) => copy,
-                _ => return Ok(None),
-            };
-            let (sizes, strides) = (tensors::evaluate(&meta.sizes, symbols), tensors::evaluate(&meta.strides, symbols));
-            borrow(&memory)?.window(&sizes, &strides, meta.offset.eval(symbols))?.get().to_python(py).map(Some)
+        let gradient = |(place, (_, meta)): (&Option<(usize, bool)>, &(usize, TensorMeta))| match *place {
+            None => Ok(None),
+            Some((output, true)) => Ok(Some(outputs[output].clone())),
+            Some((output, false)) => tensors::window(&outputs[output], meta, symbols).map(Some),
         };
-        part.gradients.iter().map(gradient).collect()
+        let gradients: Vec<_> =
+            backward.gradients.iter().zip(&part.gradients).map(gradient).collect::<PyResult<_>>()?;
+        Ok(part.gradient_of.iter().map(|&position| gradients[position?].clone()).collect())
+    }
+
+    fn snapshot(&self, is_last_use: bool) -> Option<Arc<Snapshot>> {
+        let mut snapshot = self.snapshot.lock().unwrap_or_else(PoisonError::into_inner);
+        if is_last_use { snapshot.take() } else { snapshot.clone() }
     }
 }
 
 /// Gradients arrive in any layout, and saved-tensor hooks may change what they are given.
 fn conform<'py>(object: Object<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
     match TensorRef::plain(&object) {
-        None if object.is_instance_of::<PyFloat>() => Ok(object),
         Some(tensor) if tensors::has_form(tensor, meta, symbols) => match tensors::has_strides(tensor, meta, symbols) {
             true => Ok(object),
             false => tensors::copy(&object, &tensors::evaluate(&meta.strides, symbols)),

@@ -29,16 +29,9 @@ impl Snapshot {
         let copy = |&slot: &Slot| Ok((slot, tensors::duplicate(replay.get(slot)?)?.unbind()));
         Ok(Snapshot {
             reads: training.reads.iter().map(read).collect::<PyResult<_>>()?,
-            earlier: training.written.values().map(copy).collect::<PyResult<_>>()?,
+            earlier: training.written.iter().map(copy).collect::<PyResult<_>>()?,
             generator: generator.map(|state| state.clone().unbind()),
         })
-    }
-
-    pub fn earlier<'py>(&self, py: Python<'py>, slot: Slot) -> PyResult<Object<'py>> {
-        let found = self.earlier.iter().find(|earlier| earlier.0 == slot);
-        found
-            .map(|earlier| earlier.1.bind(py).clone())
-            .ok_or_else(|| PyRuntimeError::new_err("an input was not copied"))
     }
 
     /// The gradients for the inputs of one part, as differentiable functions of the region's inputs and the tangents.
@@ -89,7 +82,7 @@ impl Snapshot {
 
     /// A copy, where the second run must not write to the original or the engine must not go on into its history.
     fn stand_in<'py>(&self, slot: Slot, object: &Object<'py>, recorded: Option<u32>) -> PyResult<Object<'py>> {
-        let earlier = self.earlier(object.py(), slot).ok();
+        let earlier = self.earlier.iter().find(|earlier| earlier.0 == slot).map(|earlier| &earlier.1);
         if earlier.is_none() && version(object) != recorded {
             let message = "an input of compiled code that is needed for a second derivative has been modified by an inplace operation";
             return Err(PyRuntimeError::new_err(message));

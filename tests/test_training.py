@@ -1,0 +1,262 @@
+"""Autograd through compiled regions."""
+
+import copy
+import gc
+import weakref
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import aten_ops, count
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(params=["aot_eager", "native"])
+def backend(request):
+    return request.param
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def agree(fn, experiment, cases=(5, 5, 5), tolerance=1e-4, **options):
+    """Compares what `experiment(fn, case)` returns, compiled and not."""
+    compiled = firesteel.compile(fn, **options)
+    for case in cases:
+        results = []
+        for callee in (compiled, fn):
+            torch.manual_seed(case)
+            results.append(experiment(callee, case))
+        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    assert count("compiled_runs") > 0
+    return compiled
+
+
+def attention(x, w):
+    batch, length, _ = x.shape
+    heads = F.linear(F.layer_norm(x, (8,), w[0]), w).view(batch, length, 2, 4).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
+    logits = F.linear(F.gelu(mixed) + x, w)
+    return F.cross_entropy(logits.flatten(0, 1), x.flatten(0, 1).argmax(1)), logits, heads
+
+
+def writes_to_views(x, w):
+    hidden = F.linear(x, w).relu_()
+    row = hidden[0]
+    hidden[:, 1:].mul_(w[1])
+    return row, hidden.sum(-1)
+
+
+def residual_stream(x, w):
+    states, shift = [], w.sin()
+    for _ in range(3):
+        x = x + (x @ shift).tanh()
+        states.append(x)
+    return states
+
+
+def split_and_dropout(x, w):
+    first, second = F.dropout(x @ w, 0.5).chunk(2, -1)
+    return first, first.exp() * second
+
+
+def input_views(x, w):
+    turned = w.t()
+    return turned, (x @ turned).sigmoid(), x.detach() * 2
+
+
+def without_a_rule(x, w):
+    return [(x.abs() + 1).digamma().cumsum(1) @ w]
+
+
+PROGRAMS = [attention, writes_to_views, residual_stream, split_and_dropout, input_views]
+
+
+def gradients(fn, length):
+    inputs = leaves((3, length, 8), (8, 8))
+    results = [result for result in fn(*inputs) if result.requires_grad]
+    return results, torch.autograd.grad(sum(result.sin().sum() for result in results), inputs + results)
+
+
+@pytest.mark.parametrize("fn", [*PROGRAMS, without_a_rule])
+def test_gradients_of_inputs_and_of_every_result(fn, backend):
+    agree(fn, gradients, backend=backend, fullgraph=True)
+    assert count("opaque_calls") == 0
+
+
+@pytest.mark.parametrize("fn", PROGRAMS)
+def test_gradients_with_varying_sizes(fn):
+    agree(fn, gradients, (5, 6, 7, 1, 9, 9), fullgraph=True)
+    assert count("opaque_calls") == 0
+
+
+@pytest.mark.parametrize("fn", PROGRAMS[1:])
+def test_second_derivatives(fn):
+    def experiment(fn, length):
+        inputs = leaves((3, length, 8), (8, 8))
+        slopes = torch.autograd.grad(sum(r.sin().sum() for r in fn(*inputs)), inputs, create_graph=True)
+        return torch.autograd.grad(sum(slope.sin().sum() for slope in slopes), inputs), torch.rand(1)
+
+    agree(fn, experiment, tolerance=2e-2)
+
+
+def test_batched_gradients():
+    def experiment(fn, rows):
+        (x,) = leaves((rows,))
+        return torch.autograd.grad(fn(x), x, torch.eye(rows), is_grads_batched=True)
+
+    agree(lambda x: x.sin().cumsum(0), experiment)
+
+
+def test_parameters_with_one_gradient_do_not_share_it(backend):
+    def experiment(fn, rows):
+        a, b = leaves((rows, 3), (rows, 3))
+        fn(a, b).sum().backward()
+        a.grad.zero_()
+        return b.grad
+
+    agree(lambda a, b: F.linear(torch.ones(2, 3), a + b).sin(), experiment, backend=backend)
+
+
+def test_running_statistics_and_gradients_of_a_convolutional_net(backend):
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+    twin = copy.deepcopy(net)
+    compiled = firesteel.compile(net, backend=backend, fullgraph=True)
+    for x in torch.randn(4, 2, 3, 8, 8):
+        for model in (compiled, twin):
+            model(x).square().mean().backward()
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (net, twin)), rtol=1e-3, atol=1e-4)
+
+
+def test_autocast(backend):
+    def fn(x, w):
+        with torch.autocast("cpu"):
+            return [F.linear(F.linear(x, w).relu(), w).float().softmax(-1)]
+
+    agree(fn, gradients, backend=backend, tolerance=5e-2)
+    assert count("opaque_calls") == 0
+
+
+def test_a_varying_float_reaches_the_backward(backend):
+    def experiment(fn, case):
+        (x,) = leaves((4,))
+        return torch.autograd.grad(fn(x, case / 4).sum(), x)
+
+    agree(lambda x, gain: (x * gain).sin(), experiment, range(1, 7), backend=backend)
+    assert count("opaque_calls") == 0
+
+
+def test_overwriting_a_result_is_refused_only_where_eager_saved_it(backend):
+    def fn(x):
+        total = x + 1
+        return total, (total * 2).sin(), x.exp()
+
+    compiled = firesteel.compile(fn, backend=backend)
+    for _ in range(3):
+        (x,) = leaves((4,))
+        total, wave, growth = compiled(x)
+        total.detach().zero_(), growth.detach().zero_()
+        torch.testing.assert_close(torch.autograd.grad(wave.sum(), x)[0], 2 * (2 * x + 2).cos())
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            growth.sum().backward()
+
+
+def saved_elements(fn, *args, **options):
+    compiled = firesteel.compile(fn, fullgraph=True, **options)
+    for _ in range(3):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            loss = compiled(*args)
+        got = torch.autograd.grad(loss, args)
+    torch.testing.assert_close(got, torch.autograd.grad(fn(*args), args), rtol=1e-3, atol=1e-3)
+    return sum(tensor.numel() for tensor in saved if not any(tensor is arg for arg in args))
+
+
+def layers(x, w, depth=6):
+    for _ in range(depth):
+        x = F.gelu(x @ w * 0.25)
+    return x
+
+
+def test_pointwise_results_are_computed_again_rather_than_saved():
+    x, w = leaves((64, 16), (16, 16))
+    assert saved_elements(lambda x, w: layers(x, w).sum(), x, w) == 6 * x.numel()
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_memory_budget(budget):
+    x, w = leaves((64, 16), (16, 16))
+    options = {"activation_memory_budget": budget}
+    assert saved_elements(lambda x, w: layers(x, w).sum(), x, w, options=options) <= budget * 6 * x.numel()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_keep_only_what_passes_between_them(reentrant):
+    def fn(x, w):
+        for _ in range(3):
+            x = checkpoint(layers, x, w, 3, use_reentrant=reentrant)
+        return x.sum()
+
+    def experiment(fn, _):
+        x, w = leaves((64, 16), (16, 16))
+        fn(x, w).backward()
+        return x.grad, w.grad
+
+    agree(fn, experiment)
+    if not reentrant:
+        assert saved_elements(fn, *leaves((64, 16), (16, 16))) == 2 * 64 * 16
+
+
+def test_an_eager_checkpoint_around_a_compiled_function():
+    def experiment(fn, _):
+        x, w = leaves((4, 16), (16, 16))
+        return torch.autograd.grad(checkpoint(fn, x, w, use_reentrant=False).sum(), (x, w))
+
+    agree(layers, experiment)
+
+
+def test_a_backward_lets_go_of_the_inputs():
+    compiled, (w,) = firesteel.compile(lambda x, w: (x * w).sin().sum()), leaves((4,))
+    for _ in range(3):
+        x = torch.randn(4)
+        loss, alive = compiled(x, w), weakref.ref(x)
+        del x
+        loss.backward()
+        gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+def test_a_whole_step_under_a_schedule_is_one_region(kind, foreach):
+    def train(compile):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+        optimizer = kind(net.parameters(), lr=1e-2, weight_decay=0.1, foreach=foreach)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            loss = net(x).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+            optimizer.step()
+            return loss
+
+        losses = []
+        for x in torch.randn(8, 3, 4):
+            losses.append(step(x))
+            schedule.step()
+        return step, losses, list(net.parameters())
+
+    step, *got = train(firesteel.compile)
+    torch.testing.assert_close(got, list(train(lambda fn: fn)[1:]), rtol=1e-4, atol=1e-5)
+    assert count("graph_breaks") == count("opaque_calls") == 0 and count("captures") <= 3
+    assert not aten_ops(step, torch.randn(3, 4)) & {"tanh_backward", "mul", "mul_", "add_", "sqrt", "addcdiv_"}
+    with pytest.raises(RuntimeError, match="a second time"):
+        got[0][-1].backward()
