@@ -19,7 +19,7 @@ def backend(request):
 
 
 def leaves(*shapes):
-    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+    return [(torch.randn(shape) / 2).requires_grad_() for shape in shapes]
 
 
 def agree(fn, experiment, cases=(5, 5, 5), tolerance=1e-4, **options):
@@ -44,9 +44,9 @@ def attention(x, w):
 
 
 def writes_to_views(x, w):
-    hidden = F.linear(x, w).relu_()
+    hidden = F.linear(x, w).add_(1)
     row = hidden[0]
-    hidden[:, 1:].mul_(w[1])
+    hidden[:, 1:].mul_(3).add_(w[1]).relu_()
     return row, hidden.sum(-1)
 
 
@@ -60,7 +60,7 @@ def residual_stream(x, w):
 
 def split_and_dropout(x, w):
     first, second = F.dropout(x @ w, 0.5).chunk(2, -1)
-    return first, first.exp() * second
+    return first, first.tanh() * second
 
 
 def input_views(x, w):

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
 
 use crate::modes::ModeSwitch;
+use crate::private::lower::ends_recomputation;
 use crate::private::shim::TensorRef;
 use crate::undo::UndoLog;
 
@@ -152,7 +153,7 @@ impl<'a, 'py> Replay<'a, 'py> {
     }
 
     pub fn fail(&mut self, error: PyErr) -> Stop {
-        if error.is_instance_of::<PyException>(self.py) {
+        if error.is_instance_of::<PyException>(self.py) && !ends_recomputation(self.py, &error) {
             self.unwind(Stop::Failed, error)
         } else {
             Stop::Raised(error)

@@ -55,11 +55,11 @@ enum Reach {
 }
 
 impl Joint {
-    /// The inputs and results that the backward reads as it stands, and that the forward does not overwrite.
-    pub fn ports_read(&self) -> Vec<Port> {
+    /// The inputs and results that these gradients read as the graph stands, and that the forward does not overwrite.
+    pub fn ports_read(&self, gradients: &[usize]) -> Vec<Port> {
         let graph = &self.graph;
-        let mut read = EntitySet::new();
-        let (forward, mut todo) = (self.forward_nodes(&self.reach(&|_| true), &[]), self.gradients().to_vec());
+        let (mut read, forward) = (EntitySet::new(), self.forward_nodes(&self.reach(&|_| true), &[]));
+        let mut todo: Vec<_> = gradients.iter().map(|&position| self.gradients()[position]).collect();
         while let Some(value) = todo.pop() {
             let node = graph.producer(value);
             if read.insert(value) && (node.op == Op::View || !forward.contains(graph.values[value].node)) {

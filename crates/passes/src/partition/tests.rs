@@ -77,8 +77,8 @@ fn a_random_draw_is_saved_whatever_the_budget() {
 
 #[test]
 fn only_what_the_backward_reads_counts_as_shared() {
-    assert_eq!(joint(CHAIN, 1, 1).ports_read(), [Port::Input(0)]);
-    assert_eq!(joint(PRODUCT, 2, 1).ports_read(), []);
+    assert_eq!(joint(CHAIN, 1, 1).ports_read(&[0]), [Port::Input(0)]);
+    assert_eq!(joint(PRODUCT, 2, 1).ports_read(&[0]), []);
 }
 
 #[test]

@@ -71,6 +71,11 @@ impl Tracer {
     ) -> PyResult<Object<'py>> {
         let schema = Schema::of(overload)?;
         this.borrow_mut().calls += 1;
+        if schema.name.starts_with("aten::_foreach_") && schema.parameters[0].is_written {
+            // These leave it to their kernels to advance the versions.
+            let targets: Vec<Object<'py>> = args.get_item(0)?.extract()?;
+            targets.iter().filter_map(TensorRef::of).for_each(TensorRef::bump_version);
+        }
         if let Rule::Composite = schema.rule {
             let _intercept = Intercept::new(this)?;
             return private::run_composite(overload, args, kwargs);

@@ -133,6 +133,11 @@ pub fn is_inside_checkpoint(py: Python<'_>) -> PyResult<bool> {
     hooks.get_item(0)?.getattr("__module__").map_or(Ok(false), |module| module.eq("torch.utils.checkpoint"))
 }
 
+/// Whether `checkpoint` raised it, to end a recomputation that has saved all that the backward needs.
+pub fn ends_recomputation(py: Python<'_>, error: &PyErr) -> bool {
+    error.get_type(py).name().is_ok_and(|name| name == "_StopRecomputationError")
+}
+
 /// Whether the running backward was asked to retain its graph.
 pub fn is_graph_kept(py: Python<'_>) -> PyResult<bool> {
     keeps_graph(py)?.call0()?.is_truthy()

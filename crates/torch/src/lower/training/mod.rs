@@ -172,18 +172,26 @@ impl Differentiation {
         let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
         let written = feeds.map(|feed| feed.slot).collect();
         let mut joint = Joint { graph, primals, results: visible };
-        let mut shared = joint.ports_read();
         // Autograd saves only tensors, which is what a copy of a float is.
-        let floats: Vec<_> = lowering.feeds.iter().filter(|feed| feed.fake.is_none()).collect();
-        shared.retain(|&port| floats.iter().all(|float| port != Port::Input(float.position)));
+        let floats = lowering.feeds.iter().filter(|feed| feed.fake.is_none());
+        let floats: Vec<_> = floats.map(|float| Port::Input(float.position)).collect();
+        // What eager saves is saved here too, needed or not, so that autograd notices if it is overwritten.
+        for part in &mut parts {
+            part.saved = joint.ports_read(&part.gradient_positions());
+            part.saved.retain(|port| !floats.contains(port));
+        }
+        let shared: Vec<_> = parts.iter().flat_map(|part| &part.saved).copied().collect();
         joint.graph = options.optimise(joint.graph)?;
         let _phase = Phase::begin("autograd", "partition", joint.graph.nodes.len());
         let (forward, split) = joint.split(&shared, options.memory_budget);
         log::debug!(target: "aot_graphs", "{forward}");
         for part in &mut parts {
-            let sources = split.backward(&part.gradient_positions(), &|_| true).sources.into_iter();
-            part.saved =
-                sources.filter_map(|source| if let Source::Saved(port) = source { Some(port) } else { None }).collect();
+            let mut saved: FxHashSet<_> = part.saved.iter().copied().collect();
+            for source in split.backward(&part.gradient_positions(), &|_| true).sources {
+                if let Source::Saved(port) = source {
+                    part.saved.extend(saved.insert(port).then_some(port));
+                }
+            }
         }
 
         let (mut reads, mut seen) = (Vec::new(), FxHashSet::default());
