@@ -16,7 +16,7 @@ use crate::lower::lower;
 use crate::nest::{Nest, Stages};
 use crate::plan::{Plan, typical};
 use crate::walk::{points, work};
-use crate::{Target, x86};
+use crate::{Target, arm, x86};
 
 /// The least work, in the units of [`work`], that is worth waking a thread for: a few microseconds.
 const TASK_WORK: i64 = 300_000;
@@ -120,7 +120,8 @@ impl Stage {
         }
         let divisible: Vec<_> = kernel.grid.iter().copied().filter(|&axis| grain(axis).is_some()).collect();
         let lowered = lower(&nest, &plan, &divisible, target);
-        let bytes = x86::emit(&lowered.function, target)?;
+        let bytes =
+            if target == Target::Neon { arm::emit(&lowered.function) } else { x86::emit(&lowered.function, target) }?;
         let pages = executable(&bytes).map_err(|error| Fault(format!("no memory for machine code: {error}")))?;
         Ok(Self {
             grid,
@@ -203,6 +204,15 @@ impl Stage {
 fn executable(bytes: &[u8]) -> std::io::Result<Mmap> {
     let mut pages = MmapMut::map_anon(bytes.len())?;
     pages.copy_from_slice(bytes);
+    #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+    {
+        unsafe extern "C" {
+            fn __clear_cache(start: *const u8, end: *const u8);
+        }
+        let range = pages.as_ptr_range();
+        // SAFETY: the range is mapped. Instruction fetches on AArch64 do not see stores until it has been cleared.
+        unsafe { __clear_cache(range.start, range.end) };
+    }
     pages.make_exec()
 }
 

@@ -8,11 +8,12 @@ pub enum Target {
     Portable,
     Avx2,
     Avx512,
+    Neon,
 }
 
 impl Target {
-    /// From the slowest to the fastest.
-    pub const ALL: [Target; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
+    /// Of those that one processor runs, the fastest comes last.
+    pub const ALL: [Target; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Neon];
 
     /// The one that `FIRESTEEL_ISA` names, or else the fastest that this processor runs.
     pub fn detect() -> Self {
@@ -29,7 +30,7 @@ impl Target {
     }
 
     pub const fn name(self) -> &'static str {
-        ["portable", "avx2", "avx512"][self as usize]
+        ["portable", "avx2", "avx512", "neon"][self as usize]
     }
 
     /// Whether this processor runs it.
@@ -43,12 +44,16 @@ impl Target {
                 _ => {}
             }
         }
-        self == Self::Portable
+        self == Self::Portable || (self == Self::Neon && cfg!(all(target_arch = "aarch64", target_os = "linux")))
     }
 
     /// How many 32-bit lanes a register holds.
     pub(crate) const fn lanes(self) -> usize {
-        if matches!(self, Self::Avx512) { 16 } else { 8 }
+        match self {
+            Self::Avx512 => 16,
+            Self::Neon => 4,
+            _ => 8,
+        }
     }
 
     pub(crate) const fn register_bytes(self) -> usize {
@@ -70,10 +75,10 @@ impl Target {
 
     /// Whether loads and stores of elements of this size take a mask.
     pub(crate) const fn can_mask(self, bytes: usize) -> bool {
-        matches!(self, Self::Avx512) || bytes >= 4
+        matches!((self, bytes), (Self::Avx512, _) | (Self::Avx2, 4..))
     }
 
     pub(crate) const fn can_gather(self, bytes: usize) -> bool {
-        bytes >= 4
+        matches!((self, bytes), (Self::Avx2 | Self::Avx512, 4..))
     }
 }

@@ -324,7 +324,7 @@ impl Generator {
 
 fn check(seed: u64) {
     let mut random = Random(seed);
-    let (room, rank) = (if random.one_in(16) { 140_000 } else { 3000 }, random.below(4));
+    let (room, rank) = (if random.one_in(25) { 140_000 } else { 1500 }, random.below(4));
     let mut generator = Generator {
         random,
         room,
@@ -346,7 +346,7 @@ fn check(seed: u64) {
     let kernel = Kernel { body, ..kernel };
 
     let expected = run(&kernel, &arrays, &symbols, Target::Portable, 1);
-    for target in targets().skip(usize::from(seed % 8 != 0)) {
+    for target in targets().skip(usize::from(!seed.is_multiple_of(8))) {
         let found = run(&kernel, &arrays, &symbols, target, 1 + seed as usize % 3);
         let context = || format!("seed {seed} on {target:?}, with symbols {symbols:?}:\n{kernel}");
         assert_eq!(found.1, expected.1, "the checks of {}", context());

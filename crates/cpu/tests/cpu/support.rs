@@ -106,5 +106,5 @@ pub fn floats(bytes: &[u8], dtype: DType) -> impl Iterator<Item = f64> {
 
 /// How many cases a test takes, which `FIRESTEEL_TEST_SCALE` multiplies.
 pub fn cases(usual: usize) -> usize {
-    usual * std::env::var("FIRESTEEL_TEST_SCALE").map_or(1, |scale| scale.parse().unwrap())
+    (usual as f64 * std::env::var("FIRESTEEL_TEST_SCALE").map_or(1.0, |scale| scale.parse().unwrap())) as usize
 }
