@@ -105,9 +105,9 @@ impl<'a> Call<'a> {
         rank: usize,
         body: impl Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync + 'static,
     ) -> Option<Box<dyn Routine>> {
-        let layouts: Vec<_> = tensors(self.args).into_iter().chain(self.results.iter().flatten()).cloned().collect();
-        let fits = layouts.iter().all(|meta| meta.dtype == dtype && meta.rank() <= rank);
-        fits.then(|| Box::new(Claimed { layouts, kernels: self.processor.kernels, body }) as _)
+        let metas = tensors(self.args).into_iter().chain(self.results.iter().flatten());
+        let layouts = metas.map(|meta| (meta.dtype == dtype && meta.rank() <= rank).then(|| Layout::of(meta)));
+        Some(Box::new(Claimed { layouts: layouts.collect::<Option<_>>()?, kernels: self.processor.kernels, body }))
     }
 }
 
@@ -125,8 +125,27 @@ fn evaluate<const N: usize>(sizes: &[Size], symbols: &[i64], filler: usize) -> [
     values
 }
 
+const MAX_RANK: usize = 4;
+
+struct Layout {
+    meta: TensorMeta,
+    /// The sizes and strides if all are constant. Evaluating them would take a fifth of a tiny product's time.
+    constant: Option<[[usize; MAX_RANK]; 2]>,
+}
+
+impl Layout {
+    fn of(meta: &TensorMeta) -> Layout {
+        let is_constant = meta.sizes.iter().chain(&meta.strides).all(|size| size.as_const().is_some());
+        Layout { meta: meta.clone(), constant: is_constant.then(|| Self::evaluate(meta, &[])) }
+    }
+
+    fn evaluate(meta: &TensorMeta, symbols: &[i64]) -> [[usize; MAX_RANK]; 2] {
+        [evaluate(&meta.sizes, symbols, 1), evaluate(&meta.strides, symbols, 0)]
+    }
+}
+
 struct Claimed<Body> {
-    layouts: Vec<TensorMeta>,
+    layouts: Vec<Layout>,
     kernels: &'static Kernels,
     body: Body,
 }
@@ -139,24 +158,29 @@ impl<Body: Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync> Routine for Claim
 
 /// The tensors of one run. Views of them are filled out with leading dimensions of size 1.
 pub struct Tensors<'a> {
-    layouts: &'a [TensorMeta],
+    layouts: &'a [Layout],
     pointers: &'a [*mut u8],
     symbols: &'a [i64],
 }
 
 impl Tensors<'_> {
+    #[inline(always)]
     pub fn read<const N: usize, T: Copy>(&self, input: Input) -> View<'_, N, T> {
         self.view(input.0)
     }
 
+    #[inline(always)]
     pub fn write<const N: usize, T: Copy>(&self, output: Output) -> ViewMut<'_, N, T> {
         self.view(output.0)
     }
 
+    #[inline(always)]
     fn view<const N: usize, Access: Copy, T: Copy>(&self, index: usize) -> Strided<'_, N, Access, T> {
-        let TensorMeta { dtype, sizes, strides, .. } = &self.layouts[index];
-        assert_eq!(dtype.bytes(), size_of::<T>());
-        let (sizes, strides) = (evaluate(sizes, self.symbols, 1), evaluate(strides, self.symbols, 0));
+        let Layout { meta, constant } = &self.layouts[index];
+        assert!(meta.dtype.bytes() == size_of::<T>());
+        let [sizes, strides] = constant.unwrap_or_else(|| Layout::evaluate(meta, self.symbols));
+        let last = |all: [usize; MAX_RANK]| std::array::from_fn(|dim| all[MAX_RANK - N + dim]);
+        let (sizes, strides) = (last(sizes), last(strides));
         // SAFETY: the caller of `Routine::run` vouches for this layout, and only results are written.
         unsafe { Strided::from_raw(self.pointers[index].cast(), sizes, strides) }
     }

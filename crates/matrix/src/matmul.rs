@@ -64,7 +64,7 @@ struct Matmul {
 
 impl Matmul {
     fn run<T: Copy>(&self, tensors: &Tensors, threads: &dyn Threads, run: impl Fn(Product<T>, &dyn Threads)) {
-        let [left, right] = [self.left, self.right].map(|factor| tensors.read::<3, T>(factor));
+        let (left, right) = (tensors.read::<3, T>(self.left), tensors.read::<3, T>(self.right));
         let out = tensors.write::<3, T>(self.out);
         let addend = self.addend.map(|addend| tensors.read(addend).broadcast(out.sizes()));
         let one = |index: usize, threads: &dyn Threads| {

@@ -10,6 +10,9 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::{Arg, DType, Graph, Node, Op, Shapes, Size, TensorMeta, Value};
 use rustc_hash::FxHashSet;
 
+/// With fewer channels than this innermost, vectors would be mostly empty.
+const FEWEST_CHANNELS: i64 = 8;
+
 /// How an operation treats layouts.
 #[derive(Clone, Copy, PartialEq)]
 enum Manner {
@@ -103,19 +106,22 @@ impl Layouts<'_> {
         }
         match manner(&node.op) {
             Manner::Strict | Manner::Tolerant => None,
-            Manner::Leading => {
-                let suits = meta.dtype == DType::F32 && matches!(meta.rank(), 3 | 4);
-                suits.then(|| [0].into_iter().chain(2..meta.rank()).chain([1]).collect())
+            Manner::Leading if self.suits_channels_last(meta) => {
+                Some([0].into_iter().chain(2..meta.rank()).chain([1]).collect())
             }
             // Only the first result and its companions are images: the gradient of filters stays like its parameter.
             Manner::Following if position > 0 && self.old.meta(node.results[0]?).sizes != meta.sizes => None,
-            Manner::Following => node.operands().into_iter().find_map(|operand| {
+            Manner::Leading | Manner::Following => node.operands().into_iter().find_map(|operand| {
                 let leader = self.new.meta(self.chosen[operand]?);
                 let repeats = (0..leader.rank()).any(|dim| leader.strides[dim].is(0) && !leader.sizes[dim].is(1));
                 let leads = leader.rank() == meta.rank() && !repeats && differs(leader, self.old.meta(operand));
                 leads.then(|| outermost_first(leader, &self.new.shapes))
             }),
         }
+    }
+
+    fn suits_channels_last(&self, meta: &TensorMeta) -> bool {
+        meta.dtype == DType::F32 && matches!(meta.rank(), 3 | 4) && self.new.shapes.hint(&meta.sizes[1]) >= FEWEST_CHANNELS
     }
 
     /// A value in whatever layout is at hand.

@@ -9,7 +9,7 @@ fn chosen(symbols: &str, sizes: &str, rest: &str) -> Graph {
     let text = format!(
         "{symbols}
         x: f32[{sizes}] = input()
-        w: f32[4, 4, 1, 1] = input()
+        w: f32[8, 8, 1, 1] = input()
         y: f32[{sizes}] = aten::convolution(x, w, none, [1], [0], [1], false, [0], 1)
         {rest}"
     );
@@ -20,37 +20,37 @@ fn chosen(symbols: &str, sizes: &str, rest: &str) -> Graph {
 
 #[test]
 fn activations_stay_channels_last_until_an_output() {
-    assert_snapshot!(chosen("", "2, 4, 3, 5", "
-        a: f32[2, 4, 3, 5] = add(x, y)
-        b: f32[2, 4, 3, 5] = aten::convolution(a, w, none, [1], [0], [1], false, [0], 1)
-        c: f32[2, 4, 3, 5] = neg(b)
+    assert_snapshot!(chosen("", "2, 8, 3, 5", "
+        a: f32[2, 8, 3, 5] = add(x, y)
+        b: f32[2, 8, 3, 5] = aten::convolution(a, w, none, [1], [0], [1], false, [0], 1)
+        c: f32[2, 8, 3, 5] = neg(b)
         return c
     "), @"
-    v0: f32[2, 4, 3, 5] = input()
-    v1: f32[4, 4, 1, 1] = input()
-    v2: f32[2, 4, 3, 5]{60, 1, 20, 4} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
-    v3: f32[2, 4, 3, 5]{60, 1, 20, 4} = add(v0, v2)
-    v4: f32[2, 4, 3, 5]{60, 1, 20, 4} = aten::convolution(v3, v1, none, [1], [0], [1], false, [0], 1)
-    v5: f32[2, 4, 3, 5] = neg(v4)
+    v0: f32[2, 8, 3, 5] = input()
+    v1: f32[8, 8, 1, 1] = input()
+    v2: f32[2, 8, 3, 5]{120, 1, 40, 8} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
+    v3: f32[2, 8, 3, 5]{120, 1, 40, 8} = add(v0, v2)
+    v4: f32[2, 8, 3, 5]{120, 1, 40, 8} = aten::convolution(v3, v1, none, [1], [0], [1], false, [0], 1)
+    v5: f32[2, 8, 3, 5] = neg(v4)
     return v5
     ");
 }
 
 #[test]
 fn eager_layouts_are_restored_once_where_they_can_be_seen() {
-    assert_snapshot!(chosen("", "2, 4, 3, 5", "
-        flat: f32[2, 60] = view(y)
-        a: f32[2, 60] = neg(flat)
-        b: f32[2, 4, 3, 5] = user::inspect(y)
+    assert_snapshot!(chosen("", "2, 8, 3, 5", "
+        flat: f32[2, 120] = view(y)
+        a: f32[2, 120] = neg(flat)
+        b: f32[2, 8, 3, 5] = user::inspect(y)
         return a, b
     "), @"
-    v0: f32[2, 4, 3, 5] = input()
-    v1: f32[4, 4, 1, 1] = input()
-    v2: f32[2, 4, 3, 5]{60, 1, 20, 4} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
-    v3: f32[2, 4, 3, 5] = cast(v2)
-    v4: f32[2, 60] = view(v3)
-    v5: f32[2, 60] = neg(v4)
-    v6: f32[2, 4, 3, 5] = user::inspect(v3)
+    v0: f32[2, 8, 3, 5] = input()
+    v1: f32[8, 8, 1, 1] = input()
+    v2: f32[2, 8, 3, 5]{120, 1, 40, 8} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
+    v3: f32[2, 8, 3, 5] = cast(v2)
+    v4: f32[2, 120] = view(v3)
+    v5: f32[2, 120] = neg(v4)
+    v6: f32[2, 8, 3, 5] = user::inspect(v3)
     return v5, v6
     ");
 }
@@ -59,11 +59,11 @@ fn eager_layouts_are_restored_once_where_they_can_be_seen() {
 fn symbolic_views_are_restated_without_conditions() {
     let graph = chosen(
         "symbols s0=5, s1=7",
-        "2, 4, s0, s1",
+        "2, 8, s0, s1",
         "
-        tokens: f32[2, s0*s1, 4]{4*s0*s1, 1, s0*s1} = view(y)
-        crop: f32[2, 2, s0-1, s1]{4*s0*s1, s0*s1, s1, 1}@2*s0*s1+s1 = view(y)
-        a: f32[2, s0*s1, 4] = neg(tokens)
+        tokens: f32[2, s0*s1, 8]{8*s0*s1, 1, s0*s1} = view(y)
+        crop: f32[2, 2, s0-1, s1]{8*s0*s1, s0*s1, s1, 1}@2*s0*s1+s1 = view(y)
+        a: f32[2, s0*s1, 8] = neg(tokens)
         b: f32[2, 2, s0-1, s1] = neg(crop)
         return a, b
     ",
@@ -71,12 +71,12 @@ fn symbolic_views_are_restated_without_conditions() {
     assert_eq!(graph.shapes.conditions(), []);
     assert_snapshot!(graph, @"
     symbols s0=5, s1=7
-    v0: f32[2, 4, s0, s1] = input()
-    v1: f32[4, 4, 1, 1] = input()
-    v2: f32[2, 4, s0, s1]{4*s0*s1, 1, 4*s1, 4} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
-    v3: f32[2, s0*s1, 4] = view(v2)
-    v4: f32[2, s0*s1, 4] = neg(v3)
-    v5: f32[2, 2, s0-1, s1]{4*s0*s1, 1, 4*s1, 4}@4*s1+2 = view(v2)
+    v0: f32[2, 8, s0, s1] = input()
+    v1: f32[8, 8, 1, 1] = input()
+    v2: f32[2, 8, s0, s1]{8*s0*s1, 1, 8*s1, 8} = aten::convolution(v0, v1, none, [1], [0], [1], false, [0], 1)
+    v3: f32[2, s0*s1, 8] = view(v2)
+    v4: f32[2, s0*s1, 8] = neg(v3)
+    v5: f32[2, 2, s0-1, s1]{8*s0*s1, 1, 8*s1, 8}@8*s1+2 = view(v2)
     v6: f32[2, 2, s0-1, s1] = neg(v5)
     return v4, v6
     ");
@@ -92,12 +92,12 @@ fn addresses(meta: &TensorMeta) -> Vec<i64> {
 #[test]
 fn every_view_picks_the_same_elements() {
     let (mut restated, mut restored) = (0, 0);
-    let steps = [0, 1, 2, 3, 5, 6, 7, 12, 24];
+    let steps = [0, 1, 2, 3, 5, 6, 7, 12, 48];
     let dims = || [2, 3, 4].into_iter().flat_map(move |size| steps.map(|step| (size, step)));
     for ((rows, down), (cols, across)) in dims().flat_map(|outer| dims().map(move |inner| (outer, inner))) {
-        for offset in [0, 1, 4, 13].into_iter().filter(|offset| offset + (rows - 1) * down + (cols - 1) * across < 48) {
+        for offset in [0, 1, 4, 13].into_iter().filter(|offset| offset + (rows - 1) * down + (cols - 1) * across < 96) {
             let view = format!("v: f32[{rows}, {cols}]{{{down}, {across}}}@{offset} = view(y)");
-            let graph = chosen("", "2, 4, 2, 3", &format!("{view}\nz: f32[{rows}, {cols}] = neg(v)\nreturn z"));
+            let graph = chosen("", "2, 8, 2, 3", &format!("{view}\nz: f32[{rows}, {cols}] = neg(v)\nreturn z"));
             let operand = graph.producer(graph.outputs[0]).operands()[0];
             let base = graph.base(operand);
             let places = addresses(graph.meta(base));
