@@ -121,7 +121,9 @@ impl Layouts<'_> {
     }
 
     fn suits_channels_last(&self, meta: &TensorMeta) -> bool {
-        meta.dtype == DType::F32 && matches!(meta.rank(), 3 | 4) && self.new.shapes.hint(&meta.sizes[1]) >= FEWEST_CHANNELS
+        meta.dtype == DType::F32
+            && matches!(meta.rank(), 3 | 4)
+            && self.new.shapes.hint(&meta.sizes[1]) >= FEWEST_CHANNELS
     }
 
     /// A value in whatever layout is at hand.

@@ -1,0 +1,117 @@
+"""Our own products, convolutions and attention against ATen's, and the layouts chosen around them."""
+
+import math
+import os
+import platform
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import count, warm
+
+HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
+
+
+def agrees(fn, *args, ours=True, tolerance=1e-4):
+    """Checks values, strides and gradients, and that ATen runs nothing if the call should be `ours`."""
+    leaves = [arg for arg in args if arg.requires_grad]
+
+    def results(fn):
+        out = fn(*args)
+        weights = torch.linspace(-1, 1, out.numel(), dtype=out.dtype).view(out.shape)
+        return out, *(torch.autograd.grad(out, leaves, weights) if leaves else ())
+
+    got, want = warm(results, firesteel.compile(fn)), results(fn)
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert got[0].stride() == want[0].stride()
+    assert count("compiled_runs") > 0 and count("opaque_calls") == 0
+    if ours and HAS_ROUTINES:
+        assert count("aten_steps") == 0
+
+
+def leaf(*sizes, scale=1.0):
+    return (torch.randn(sizes) * scale).requires_grad_()
+
+
+@pytest.mark.parametrize("rows", [1, 7, 33])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-12), (torch.bfloat16, 2e-2), (torch.half, 2e-3)]
+)
+def test_linear(rows, dtype, tolerance):
+    args = [torch.randn(sizes).to(dtype).requires_grad_() for sizes in [(rows, 70), (19, 70), (19,)]]
+    agrees(lambda x, w, b: F.linear(x, w, b), *args, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("beta", "alpha"), [(0, 1), (0.5, -2), (1, 0)])
+def test_a_factor_of_zero_hides_nan(beta, alpha):
+    bias, x, y = torch.randn(3, 1, 5), torch.randn(3, 4, 20), torch.randn(3, 5, 20).mT
+    bias[0, 0, 0], x[1, 1, 1], y[2, 2, 2] = math.nan, math.nan, math.inf
+    agrees(lambda bias, x, y: torch.baddbmm(bias, x, y, beta=beta, alpha=alpha), bias, x, y, ours=alpha != 0)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [
+        ((40, 32, 3, 3), {"padding": 1}),
+        ((16, 32, 3, 2), {"stride": (2, 1), "padding": (0, 2), "dilation": (1, 2)}),
+        ((24, 32, 1, 1), {"stride": 2}),
+        ((16, 16, 3, 3), {"groups": 2}),
+    ],
+)
+def test_convolution(filters, options, memory_format):
+    x, w = (torch.randn(sizes).to(memory_format=memory_format).requires_grad_() for sizes in [(2, 32, 11, 12), filters])
+    agrees(lambda x, w, b: F.conv2d(x / 8, w, b, **options).tanh(), x, w, leaf(filters[0]))
+
+
+def test_depthwise_and_one_dimensional_convolutions():
+    def f(x, depthwise, along_rows):
+        return F.conv1d(F.conv2d(x, depthwise, stride=2, padding=2, groups=20).flatten(2), along_rows, padding=1)
+
+    agrees(f, torch.randn(2, 20, 9, 8), torch.randn(20, 1, 5, 5), torch.randn(12, 20, 3))
+
+
+def test_an_infinite_pixel_spoils_only_its_own_windows():
+    x = torch.randn(1, 32, 12, 12)
+    x[0, 3, 5, 6] = math.inf
+    agrees(lambda x, w: F.conv2d(x, w, padding=1), x, torch.randn(32, 32, 3, 3))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.flatten(1) + 1,
+        lambda y: F.group_norm(y, 2),
+        lambda y: F.pixel_shuffle(y, 2),
+        lambda y: F.max_pool2d(y, 3, 2, 1),
+        lambda y: F.interpolate(y, scale_factor=2),
+        lambda y: F.layer_norm(y.permute(0, 2, 3, 1), (8,)),
+        lambda y: torch.cat([y[:, 5:, 1:], y[:, :3, :-1]], 1).cumsum(1),
+        lambda y: y.index_add(2, torch.arange(2), y[:, :, 2:4]),
+        lambda y: (y * 2).as_strided((4, 9), (31, 7), 3).sin(),
+        lambda y: y.select_scatter(y[:, 1].cos(), 1, 4),
+    ],
+)
+def test_uses_of_a_convolution_cannot_tell_its_layout(use):
+    agrees(lambda x, w: use(F.conv2d(x, w)), leaf(2, 3, 7, 8), leaf(8, 3, 3, 3, scale=0.3), ours=False)
+
+
+@pytest.mark.parametrize("queries", [1, 21])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_shared_heads(queries, causal):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, is_causal=causal, enable_gqa=True)
+
+    agrees(f, leaf(2, queries, 6, 24), leaf(2, 2, 30, 24), leaf(2, 2, 30, 24))
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
+def test_attention_with_a_wholly_masked_row(hidden):
+    mask = torch.zeros(2, 1, 5, 9).masked_fill(torch.rand(2, 1, 5, 9) < 0.3, hidden)
+    mask[0, 0, 2] = hidden
+
+    def f(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.4)
+
+    agrees(f, leaf(2, 3, 5, 16), leaf(2, 3, 9, 16), leaf(2, 3, 9, 16), mask)
