@@ -41,15 +41,15 @@ struct Grouping<'a> {
     shapes: &'a Shapes,
     buffers: &'a Buffers,
     tasks: &'a mut [Task],
-    before: Vec<Vec<usize>>,
-    order: Vec<usize>,
+    before: &'a mut [Vec<usize>],
+    order: &'a mut [usize],
     position: Vec<usize>,
     /// The task that each was merged into, or itself.
     leader: Vec<usize>,
 }
 
-/// Merges tasks, leaving nothing to do in those that were merged into others, and gives their new order.
-pub fn group(shapes: &Shapes, tasks: &mut Tasks, before: Vec<Vec<usize>>, order: Vec<usize>) -> Vec<usize> {
+/// Merges tasks, leaving nothing to do in those that were merged into others, and mends the dependencies and order.
+pub fn group(shapes: &Shapes, tasks: &mut Tasks, before: &mut [Vec<usize>], order: &mut [usize]) {
     let Tasks { list: tasks, buffers, .. } = tasks;
     let mut position = vec![0; tasks.len()];
     order.iter().enumerate().for_each(|(place, &id)| position[id] = place);
@@ -61,7 +61,10 @@ pub fn group(shapes: &Shapes, tasks: &mut Tasks, before: Vec<Vec<usize>>, order:
     for _ in 0..2 {
         links.retain(|link| grouping.merge(link).is_none());
     }
-    grouping.order
+    for id in 0..grouping.before.len() {
+        let leaders = grouping.before[id].iter().map(|&earlier| grouping.find(earlier));
+        grouping.before[id] = leaders.filter(|&earlier| earlier != id).collect();
+    }
 }
 
 fn links(tasks: &[Task], position: &[usize]) -> Vec<Link> {

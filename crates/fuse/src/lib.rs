@@ -41,9 +41,10 @@ pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
 
     let mut tasks = task::tasks(graph, plan::plan(graph));
     in_place::reuse_dead_buffers(&mut tasks, &inputs, &mut outputs);
-    let before = in_place::write_inputs_directly(&mut tasks);
-    let order = order::order(shapes, &tasks, &before);
-    let order = group::group(shapes, &mut tasks, before, order);
+    let mut before = in_place::write_inputs_directly(&mut tasks);
+    let mut order = order::order(shapes, &tasks, &before);
+    group::group(shapes, &mut tasks, &mut before, &mut order);
+    let order = order::hasten(shapes, &tasks, &before, &order, &inputs);
 
     let Tasks { mut list, mut buffers, .. } = tasks;
     let mut steps = Vec::new();

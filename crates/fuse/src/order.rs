@@ -2,12 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::mem::replace;
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Effect, Shapes, TensorMeta};
 
-use crate::task::{Task, Tasks};
+use crate::task::{Task, Tasks, Uses};
+
+const NEGLIGIBLE_BYTES: i64 = 64;
 
 /// For each task, those that must come directly before it.
 pub fn dependencies(tasks: &[Task]) -> Vec<Vec<usize>> {
@@ -55,33 +58,58 @@ pub fn bytes(shapes: &Shapes, meta: &TensorMeta) -> i64 {
     meta.sizes.iter().map(|size| shapes.hint(size)).product::<i64>() * meta.dtype.bytes() as i64
 }
 
-/// The program's own order, except that a task which frees little memory waits until its result is needed.
+/// The program's own order, except that a task which adds to the memory in use waits until its result is needed.
 pub fn order(shapes: &Shapes, tasks: &Tasks, before: &[Vec<usize>]) -> Vec<usize> {
     let Tasks { list: tasks, buffers, .. } = tasks;
-    let after = successors(before);
-    let mut waiting: Vec<usize> = before.iter().map(Vec::len).collect();
-    let mut ready: BinaryHeap<_> = (0..tasks.len()).filter(|&id| waiting[id] == 0).map(Reverse).collect();
-    let mut order = Vec::new();
-    let mut is_temporary = SecondaryMap::<Buffer, bool>::new();
-    while let Some(Reverse(id)) = ready.pop() {
-        order.push(id);
-        tasks[id].writes().into_iter().for_each(|buffer| is_temporary[buffer] = true);
-        for &next in &after[id] {
-            waiting[next] -= 1;
-            if waiting[next] == 0 {
-                ready.push(Reverse(next));
-            }
-        }
-    }
+    let (after, uses) = (successors(before), Uses::new(tasks));
+    let mut order = sorted(before, &after, |id| id);
     let mut due = vec![0; tasks.len()];
     let mut is_read_later = SecondaryMap::<Buffer, bool>::new();
     for (position, &id) in order.iter().enumerate().rev() {
         let (task, size) = (&tasks[id], |buffer: Buffer| bytes(shapes, &buffers[buffer]));
-        let is_freed = |&buffer: &Buffer| !std::mem::replace(&mut is_read_later[buffer], true) && is_temporary[buffer];
+        let is_freed =
+            |&buffer: &Buffer| !replace(&mut is_read_later[buffer], true) && !uses.writers[buffer].is_empty();
         let freed: i64 = task.reads().into_iter().filter(is_freed).map(size).sum();
-        let can_wait = 2 * freed < task.writes().into_iter().map(size).sum() && task.effect().is_none();
+        let kept_alive = task.reads().into_iter().map(size).max().unwrap_or(0);
+        let written: i64 = task.writes().into_iter().map(size).sum();
+        let can_wait = 2 * freed < written && kept_alive <= 2 * written && task.effect().is_none();
         due[id] = after[id].iter().map(|&next| due[next]).min().filter(|_| can_wait).unwrap_or(position);
     }
     order.sort_by_key(|&id| due[id]);
+    order
+}
+
+/// Keeps to `order`, except that a task which needs next to no new memory runs as soon as it can. It lets go of its
+/// operands the sooner, and finds them in the cache.
+pub fn hasten(shapes: &Shapes, tasks: &Tasks, before: &[Vec<usize>], order: &[usize], inputs: &[Buffer]) -> Vec<usize> {
+    let Tasks { list: tasks, buffers, .. } = tasks;
+    let mut exists = SecondaryMap::<Buffer, bool>::new();
+    inputs.iter().for_each(|&input| exists[input] = true);
+    let mut rank = vec![(false, 0); tasks.len()];
+    for (position, &id) in order.iter().enumerate() {
+        let size = |buffer: Buffer| bytes(shapes, &buffers[buffer]);
+        let read = tasks[id].reads().into_iter().map(size).max().unwrap_or(0);
+        let new: i64 =
+            tasks[id].writes().into_iter().filter(|&buffer| !replace(&mut exists[buffer], true)).map(size).sum();
+        rank[id] = (new > NEGLIGIBLE_BYTES.max(read / 16), position);
+    }
+    sorted(before, &successors(before), |id| rank[id])
+}
+
+/// An order that obeys the dependencies, and otherwise takes the task of the least rank.
+fn sorted<Rank: Ord>(before: &[Vec<usize>], after: &[Vec<usize>], rank: impl Fn(usize) -> Rank) -> Vec<usize> {
+    let entry = |id: usize| Reverse((rank(id), id));
+    let mut waiting: Vec<usize> = before.iter().map(Vec::len).collect();
+    let mut ready: BinaryHeap<_> = (0..before.len()).filter(|&id| waiting[id] == 0).map(entry).collect();
+    let mut order = Vec::new();
+    while let Some(Reverse((_, id))) = ready.pop() {
+        order.push(id);
+        for &next in &after[id] {
+            waiting[next] -= 1;
+            if waiting[next] == 0 {
+                ready.push(entry(next));
+            }
+        }
+    }
     order
 }
