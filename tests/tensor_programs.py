@@ -51,8 +51,8 @@ ROUNDED = """
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.fill_({n}); {x}.neg_()
 {x}.clamp_(min={i}); {x}.masked_fill_({y} > 0, {n}); {x}[{i}].mul_(2); {x}[..., {i}:].add_(1); {x}.mT[{i}].copy_({y})
-{x}.__setitem__({x} > 0, {n}); {x}.index_put_((torch.tensor([0, {i}, 0]),), {x}[0] * 1, True); {x}.diagonal().zero_()
-torch.mul({y}, 2, out={x}) if {x}.shape == {y}.shape else {x}
+{x}.__setitem__({x} > 0, {n}) or {x}; {x}.index_put_((torch.tensor([0, {i}, 0]),), {x}[0] * 1, True)
+{x}.diagonal().zero_(); torch.mul({y}, 2, out={x}) if {x}.shape == {y}.shape else {x}
 """
 DTYPES = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16, torch.bool]
 DTYPES += [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -83,7 +83,7 @@ class Program:
         made = []
         for dtype, dims in self.inputs:
             shape = [1 if dim is None else sizes[dim] for dim in dims]
-            order = rng.sample(range(len(dims)), len(dims)) if rng.random() < 0.3 else range(len(dims))
+            order = rng.sample(range(len(dims)), len(dims)) if rng.random() < 0.3 else list(range(len(dims)))
             x = torch.empty_permuted(shape, order, dtype=dtype)
             if dims and rng.random() < 0.15:
                 x = torch.empty([*shape[:-1], 2 * shape[-1] + 1], dtype=dtype)[..., 1::2]
@@ -185,7 +185,7 @@ def difference(program, backend):
         if actual_facts != facts:
             return f"{actual_facts} instead of {facts} at sizes {sizes}"
         dtypes = {x.dtype for x in expected} | {dtype for dtype in TOLERANCE if str(dtype) in program.source()}
-        tolerance = max(TOLERANCE.get(dtype, 2e-4) for dtype in dtypes)
+        tolerance = max((TOLERANCE.get(dtype, 2e-4) for dtype in dtypes), default=0)
         try:
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
         except AssertionError as error:

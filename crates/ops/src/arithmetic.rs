@@ -136,6 +136,11 @@ impl<'b> Tensor<'b> {
         if self.dtype.is_float() { self.abs().eq(f64::INFINITY) } else { self.ne(self) }
     }
 
+    /// Whether the sign bit is set, as it is in `-0.0`.
+    pub fn is_signed(self) -> Self {
+        if self.dtype.is_float() { self.scalar(1).copysign(self) } else { self }.lt(0)
+    }
+
     pub fn truth(self) -> Self {
         self.cast(DType::Bool)
     }

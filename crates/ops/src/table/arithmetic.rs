@@ -98,7 +98,7 @@ operators! { b;
     "isinf" (x) => map!(Common: x => x.is_infinite());
     "isposinf" (x) => map!(Common: x => x.is_infinite() & x.gt(0));
     "isneginf" (x) => map!(Common: x => x.is_infinite() & x.lt(0));
-    "signbit" (x) => map!(Common: x => if x.dtype.is_float() { x.scalar(1).copysign(x) } else { x }.lt(0));
+    "signbit" (x) => map!(Common: x => x.is_signed());
 
     "logical_not" (x) => map!(Common: x => !x.truth());
     "logical_and" (x, y) => map!(Common: x, y => x.truth() & y.truth());

@@ -28,7 +28,7 @@ operators! { b;
     "asin" (x) => map!(ToFloat: x => angle(x.abs(), ((1.0 - x) * (1.0 + x)).sqrt()).copysign(x));
     "acos" (x) => map!(ToFloat: x => atan2(((1.0 - x) * (1.0 + x)).sqrt(), x));
     "atan2" (y, x) => map!(ToFloat: y, x => atan2(y, x));
-    "angle" (x) => map!(ToFloat: x => x.is_nan().select(x, x.lt(0.0).cast(x.dtype) * PI));
+    "angle" (x) => map!(ToFloat: x => x.is_nan().select(x, x.is_signed().cast(x.dtype) * PI));
     "deg2rad" (x) => map!(ToFloat: x => x * (PI / 180.0));
     "rad2deg" (x) => map!(ToFloat: x => x * (180.0 / PI));
     "tanh" (x) => map!(ToFloat: x => x.tanh());
@@ -141,5 +141,5 @@ fn angle<'b>(y: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
 
 fn atan2<'b>(y: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
     let quadrant = angle(y.abs(), x.abs());
-    x.scalar(1).copysign(x).lt(0.0).select(PI - quadrant, quadrant).copysign(y)
+    x.is_signed().select(PI - quadrant, quadrant).copysign(y)
 }
