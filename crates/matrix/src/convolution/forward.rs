@@ -1,12 +1,14 @@
 //! Convolution as a product of the images' windows, which are never gathered, with the filters as they lie.
 
+use std::ops::Range;
+
 use firesteel_ir::DType;
 
 use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
-use crate::kernels::Depthwise;
+use crate::kernels::DEPTHWISE_PIXELS;
 use crate::parallel::{for_each, part};
 use crate::product::Product;
 use crate::scratch::{Scratch, pitch};
@@ -100,35 +102,54 @@ impl Convolution<'_> {
         let bias = for_bias.view([1, channels]);
         kernels.copy(self.bias.unwrap_or(View::filled(&0.0, [1, channels])), bias);
 
-        // The taps of an output position that miss the padding, and where the first of them falls.
-        let inside = |dim: usize, position: usize| {
-            let (start, dilation) = (position * geometry.stride[dim], geometry.dilation[dim]);
-            let (size, padding) = (images.sizes()[1 + dim], geometry.padding[dim]);
-            let reaching =
-                |padded: usize| padded.saturating_sub(start).div_ceil(dilation).min([tap_rows, tap_cols][dim]);
-            let taps = reaching(padding)..reaching(padding + size);
-            ((start + taps.start * dilation).saturating_sub(padding).min(size)..size, taps)
+        let runs = |dim: usize, outputs: Range<usize>| {
+            Run::all(&geometry, dim, outputs, images.sizes()[1 + dim], [tap_rows, tap_cols][dim])
         };
-        let columns: Vec<_> = (0..cols).map(|col| (col, inside(1, col))).collect();
-        let runs: Vec<_> = columns
-            .chunk_by(|(_, a), (_, b)| a.1 == b.1)
-            .map(|run| (run[0].0..run[0].0 + run.len(), &run[0].1))
-            .collect();
+        let (across, bands) = (runs(1, 0..cols), rows.div_ceil(DEPTHWISE_PIXELS));
         let task = |item: usize| {
-            let (image, row) = (item / rows, item % rows);
-            let (image_rows, tap_rows) = inside(0, row);
-            for (cols, (image_cols, tap_cols)) in &runs {
-                kernels.depthwise(Depthwise {
-                    image: images.at([image]).narrow(0, image_rows.clone()).narrow(1, image_cols.clone()),
-                    stride: geometry.stride[1],
-                    dilation: geometry.dilation,
-                    weights: weights.view().at([0]).narrow(0, tap_rows.clone()).narrow(1, tap_cols.clone()),
-                    bias: bias.view().at([0]),
-                    out: out.at([image, row]).narrow(0, cols.clone()),
-                });
+            let (image, top) = (item / bands, item % bands * DEPTHWISE_PIXELS);
+            for down in &runs(0, top..rows.min(top + DEPTHWISE_PIXELS)) {
+                for across in &across {
+                    kernels.depthwise(
+                        images.at([image]).narrow(0, down.inputs.clone()).narrow(1, across.inputs.clone()),
+                        [geometry.stride, geometry.dilation],
+                        weights.view().at([0]).narrow(0, down.taps.clone()).narrow(1, across.taps.clone()),
+                        bias.view().at([0]),
+                        out.at([image]).narrow(0, down.outputs.clone()).narrow(1, across.outputs.clone()),
+                    );
+                }
             }
         };
-        // SAFETY: each item writes one row of one image.
-        unsafe { for_each(threads, batch * rows, cols * channels * tap_rows * tap_cols * TAP_WORK, &task) }
+        let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
+        // SAFETY: each item writes one band of rows of one image.
+        unsafe { for_each(threads, batch * bands, work, &task) }
+    }
+}
+
+/// Consecutive outputs along one dimension, of whose taps the same ones miss the padding.
+struct Run {
+    outputs: Range<usize>,
+    taps: Range<usize>,
+    /// From the first of those taps of the first output, to the end of the image.
+    inputs: Range<usize>,
+}
+
+impl Run {
+    /// Cuts `outputs` into runs, for images of `size` and filters of `taps` along `dim`.
+    fn all(geometry: &Geometry, dim: usize, outputs: Range<usize>, size: usize, taps: usize) -> Vec<Run> {
+        let (stride, padding, dilation) = (geometry.stride[dim], geometry.padding[dim], geometry.dilation[dim]);
+        let mut runs: Vec<Run> = Vec::new();
+        for output in outputs {
+            let before = |padded: usize| padded.saturating_sub(output * stride).div_ceil(dilation).min(taps);
+            let taps = before(padding)..before(padding + size);
+            match runs.last_mut() {
+                Some(run) if run.taps == taps => run.outputs.end += 1,
+                _ => {
+                    let first = (output * stride + taps.start * dilation).saturating_sub(padding).min(size);
+                    runs.push(Run { outputs: output..output + 1, taps, inputs: first..size });
+                }
+            }
+        }
+        runs
     }
 }

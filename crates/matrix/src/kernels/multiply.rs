@@ -9,7 +9,7 @@ use crate::view::{Gathered, Offsets, View, ViewMut};
 pub const TILE_ROWS: usize = 6;
 
 /// The most terms that a tile adds up in one go. Longer sums are cut into blocks, which also keeps them accurate.
-pub const MAX_DEPTH: usize = 640;
+pub const MAX_DEPTH: usize = 384;
 
 /// The terms that a tile adds up between two rounds of prefetching.
 const STRETCH: usize = 16;

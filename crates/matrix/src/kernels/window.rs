@@ -6,63 +6,49 @@ use super::vector::Single;
 use crate::view::{View, ViewMut};
 
 /// The pixels that share each load of the weights.
-const PIXELS: usize = 7;
+pub const DEPTHWISE_PIXELS: usize = 7;
 
-/// A run of output pixels in one row, all of whose taps lie within the image.
+/// A line of output pixels.
 #[derive(Clone, Copy)]
 pub struct Depthwise<'a> {
-    /// By row, column and channel, from the first tap of the first pixel on.
-    pub image: View<'a, 3>,
-    /// Along the row.
-    pub stride: usize,
-    pub dilation: [usize; 2],
-    /// By row, column and channel.
-    pub weights: View<'a, 3>,
-    pub bias: View<'a, 1>,
+    /// The first tap of the first pixel, and the distance to that of the next.
+    image: (*const f32, usize),
+    /// Where each tap lies in the image, and its weights.
+    taps: &'a [(usize, *const f32)],
+    bias: *const f32,
     /// By pixel and channel.
-    pub out: ViewMut<'a, 2>,
+    out: ViewMut<'a, 2>,
 }
 
+/// Computes as many groups of `COUNT` pixels as there are from `first` on, and returns where they end.
 #[inline(always)]
-unsafe fn depthwise_pixels<V: Single, const COUNT: usize>(job: &Depthwise, first: usize) {
-    let Depthwise { image, stride, dilation, weights, bias, out } = *job;
-    let ([rows, cols, channels], [weight_row, weight_col, _]) = (weights.sizes(), weights.strides());
-    let [image_row, image_col, _] = image.strides();
-    let corner = image.first().wrapping_add(first * stride * image_col);
-    for channel in (0..channels).step_by(V::LANES) {
-        let count = (channels - channel).min(V::LANES);
-        let mut sums = [V::load_first(bias.first().add(channel), count); COUNT];
-        for row in 0..rows {
-            for col in 0..cols {
-                let weight = V::load_first(weights.first().add(row * weight_row + col * weight_col + channel), count);
-                let tap = corner.add(row * dilation[0] * image_row + col * dilation[1] * image_col + channel);
+unsafe fn depthwise_groups<V: Single, const COUNT: usize>(job: Depthwise, mut first: usize) -> usize {
+    let Depthwise { image: (image, step), taps, bias, out } = job;
+    let [pixels, channels] = out.sizes();
+    while first + COUNT <= pixels {
+        for channel in (0..channels).step_by(V::LANES) {
+            let (corner, count) = (image.wrapping_add(first * step + channel), (channels - channel).min(V::LANES));
+            let mut sums = [V::load_first(bias.add(channel), count); COUNT];
+            for &(offset, weights) in taps {
+                let weight = V::load_first(weights.add(channel), count);
                 for pixel in 0..COUNT {
-                    sums[pixel] =
-                        V::load_first(tap.add(pixel * stride * image_col), count).mul_add(weight, sums[pixel]);
+                    sums[pixel] = V::load_first(corner.add(pixel * step + offset), count).mul_add(weight, sums[pixel]);
                 }
             }
+            for pixel in 0..COUNT {
+                sums[pixel].store_first(out.address(first + pixel, channel), count);
+            }
         }
-        for pixel in 0..COUNT {
-            sums[pixel].store_first(out.address(first + pixel, channel), count);
-        }
+        first += COUNT;
     }
+    first
 }
 
 #[inline(always)]
 pub unsafe fn depthwise<V: Single>(job: &mut Depthwise) {
-    let (job, mut first) = (*job, 0);
-    loop {
-        match job.out.sizes()[0] - first {
-            0 => return,
-            1 | 2 => depthwise_pixels::<V, 1>(&job, take(&mut first, 1)),
-            3..PIXELS => depthwise_pixels::<V, 3>(&job, take(&mut first, 3)),
-            _ => depthwise_pixels::<V, PIXELS>(&job, take(&mut first, PIXELS)),
-        }
-    }
-}
-
-fn take(next: &mut usize, count: usize) -> usize {
-    std::mem::replace(next, *next + count)
+    let done = depthwise_groups::<V, DEPTHWISE_PIXELS>(*job, 0);
+    let done = depthwise_groups::<V, 3>(*job, done);
+    depthwise_groups::<V, 1>(*job, done);
 }
 
 pub struct Scatter<'a> {
@@ -94,18 +80,34 @@ pub unsafe fn scatter<V: Single>(job: &mut Scatter) {
 }
 
 impl Kernels {
-    /// Convolves each channel with a filter of its own.
-    pub fn depthwise(&self, mut job: Depthwise) {
-        let Depthwise { image, stride, dilation, weights, bias, out } = job;
-        let ([pixels, channels], [rows, cols, _]) = (out.sizes(), weights.sizes());
-        assert!([image.sizes()[2], weights.sizes()[2], bias.sizes()[0]] == [channels; 3] && pixels > 0);
-        assert!(image.runs_along(2) && weights.runs_along(2) && bias.runs_along(0) && out.runs_along(1));
-        if !weights.is_empty() {
-            assert!((rows - 1) * dilation[0] < image.sizes()[0]);
-            assert!((pixels - 1) * stride + (cols - 1) * dilation[1] < image.sizes()[1]);
+    /// Convolves each channel with a filter of its own, with no padding. Views are by row, column and channel.
+    pub fn depthwise(
+        &self,
+        image: View<3>,
+        [stride, dilation]: [[usize; 2]; 2],
+        weights: View<3>,
+        bias: View<1>,
+        out: ViewMut<3>,
+    ) {
+        assert!([image.sizes()[2], weights.sizes()[2], bias.sizes()[0]] == [out.sizes()[2]; 3] && !out.is_empty());
+        assert!(image.runs_along(2) && weights.runs_along(2) && bias.runs_along(0) && out.runs_along(2));
+        let reach = |dim: usize| (out.sizes()[dim] - 1) * stride[dim] + (weights.sizes()[dim] - 1) * dilation[dim];
+        assert!(weights.is_empty() || (0..2).all(|dim| reach(dim) < image.sizes()[dim]));
+
+        let ([rows, cols, _], steps) = (weights.sizes(), image.strides());
+        let mut taps = Vec::with_capacity(rows * cols);
+        for row in 0..rows {
+            let offset = |col: usize| row * dilation[0] * steps[0] + col * dilation[1] * steps[1];
+            taps.extend((0..cols).map(|col| (offset(col), weights.at::<2, 1>([row, col]).first().cast_const())));
         }
-        // SAFETY: the last tap of the last pixel lies within the image, and channels are contiguous.
-        unsafe { (self.depthwise)(&mut job) }
+        // Lines follow the longer side, so they run down the strips at the sides of an image.
+        let order @ [outer, inner, _] = if out.sizes()[0] > out.sizes()[1] { [1, 0, 2] } else { [0, 1, 2] };
+        for line in 0..out.sizes()[outer] {
+            let first = image.first().wrapping_add(line * stride[outer] * steps[outer]).cast_const();
+            let (image, out) = ((first, stride[inner] * steps[inner]), out.permute(order).at([line]));
+            // SAFETY: the last tap of the last pixel lies within the image, and channels are contiguous.
+            unsafe { (self.depthwise)(&mut Depthwise { image, taps: &taps, bias: bias.first(), out }) }
+        }
     }
 
     /// Adds each column of `terms` to the row of `out` that its target names.

@@ -120,7 +120,7 @@ impl<T: Real> Product<'_, T> {
         } else if small && depth <= MAX_DEPTH {
             kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
         } else if right.strides()[0] <= kernels.panel_width() {
-            self.run_blocks(kernels, MAX_DEPTH / 2, false);
+            self.run_blocks(kernels, 256, false);
         } else if rows <= FEW_ROWS {
             // Sweeping along a few rows at once reads memory in long streams.
             self.run_blocks(kernels, 16, false);
@@ -130,7 +130,7 @@ impl<T: Real> Product<'_, T> {
                 [right.first() as usize / size_of::<T>(), right.strides()[0]].iter().all(|at| at % kernels.lanes == 0);
             self.run_blocks(kernels, 128, !aligned);
         } else {
-            self.run_blocks(kernels, MAX_DEPTH / 2, true);
+            self.run_blocks(kernels, 256, true);
         }
     }
 
