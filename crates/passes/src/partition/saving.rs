@@ -20,6 +20,9 @@ pub struct Choice<'a> {
     wanted: &'a [Value],
     /// Values that reach memory in the forward anyway, so that saving them costs no further store.
     stored: EntitySet<Value>,
+    /// Stored values that are read again after a foreign call, as a residual stream is. Computing those again would
+    /// mean keeping the whole stream alive from the start of the backward.
+    carried: EntitySet<Value>,
     /// Values of a checkpointed call that the forward uses outside it.
     leaving: EntitySet<Value>,
 }
@@ -31,18 +34,23 @@ impl<'a> Choice<'a> {
         shared: &'a EntitySet<Value>,
         wanted: &'a [Value],
     ) -> Self {
-        let (mut stored, mut leaving) = (EntitySet::new(), EntitySet::new());
-        for node in forward.iter().map(|id| &graph.nodes[id]).filter(|node| node.op != Op::View) {
+        let (mut stored, mut carried, mut leaving) = (EntitySet::new(), EntitySet::new(), EntitySet::new());
+        let mut last_call = None;
+        for (id, node) in forward.iter().map(|id| (id, &graph.nodes[id])).filter(|(_, node)| node.op != Op::View) {
             let is_call = matches!(node.op, Op::Call(_));
-            if is_call {
-                stored.extend(node.results.iter().flatten().copied());
-            }
             for base in node.operands().into_iter().map(|operand| graph.base(operand)) {
-                stored.extend(is_call.then_some(base));
+                let is_carried =
+                    !is_call && Some(graph.values[base].node) < last_call && !graph.producer(base).args.is_empty();
+                stored.extend((is_call || is_carried).then_some(base));
+                carried.extend(is_carried.then_some(base));
                 leaving.extend((graph.producer(base).origin.checkpoint != node.origin.checkpoint).then_some(base));
             }
+            if is_call {
+                stored.extend(node.results.iter().flatten().copied());
+                last_call = Some(id);
+            }
         }
-        Choice { graph, forward, shared, wanted, stored, leaving }
+        Choice { graph, forward, shared, wanted, stored, carried, leaving }
     }
 
     /// The values to save. Below 1, `budget` is the share of the usual choice's memory that they may take.
@@ -108,7 +116,8 @@ impl<'a> Choice<'a> {
             return 0;
         }
         let is_costly = match node.op {
-            Op::Call(_) | Op::Scatter(..) | Op::Overlay(_) => true,
+            Op::Call(_) | Op::Cat(_) | Op::Scatter(..) | Op::Overlay(_) => true,
+            _ if self.carried.contains(value) => true,
             Op::Reduce(..) => self.elements(node.operands()[0]) > REDUCTION_RATIO * self.elements(value),
             _ => node.origin.checkpoint != 0,
         };

@@ -14,6 +14,7 @@ use smallvec::{SmallVec, smallvec};
 use super::fake::{Fake, Tracer, Viewing};
 use super::refuse;
 use super::tensors::{self, Object};
+use super::wrapper::{Nested, is_wrapper};
 use crate::private::lower as private;
 use crate::private::shim::Tensor;
 
@@ -30,6 +31,7 @@ pub enum Recipe {
     View(Parcel, Arc<Viewing>),
     /// One of the views in a list.
     Item(Parcel, usize),
+    Wrapper(Nested<Parcel>),
     Float(Port),
     /// A tensor that exists only to receive a gradient of this form.
     Placeholder(TensorMeta),
@@ -44,11 +46,15 @@ pub struct Packer {
     parcels: SecondaryMap<Fake, Option<Parcel>>,
     /// For each storage, its port and whether a parcel is the very tensor there.
     ports: FxHashMap<Storage, (Port, bool)>,
+    wrappers: FxHashMap<usize, Parcel>,
     lists: FxHashMap<*const Viewing, Parcel>,
 }
 
 impl Packer {
     pub fn tensor(&mut self, tracer: &mut Tracer, object: &Object<'_>) -> PyResult<Parcel> {
+        if is_wrapper(object) {
+            return self.wrapper(tracer, object);
+        }
         let (py, fake) = (object.py(), tracer.find(object)?);
         if let Some(parcel) = self.parcels[fake] {
             return Ok(parcel);
@@ -85,6 +91,17 @@ impl Packer {
             }
         };
         Ok(*self.parcels[fake].insert(self.recipes.push(recipe)))
+    }
+
+    fn wrapper(&mut self, tracer: &mut Tracer, object: &Object<'_>) -> PyResult<Parcel> {
+        let address = object.as_ptr() as usize;
+        let recipe = match (self.wrappers.get(&address), tracer.wrappers.get(&address)) {
+            (Some(parcel), _) => return Ok(*parcel),
+            (_, Some(position)) => Recipe::Itself(Port::Input(*position)),
+            _ if private::base(object)?.is_some() => return Err(refuse("a result is a view of a tensor subclass")),
+            _ => Recipe::Wrapper(Nested::of(object, &mut |inner| self.tensor(tracer, inner))?),
+        };
+        Ok(*self.wrappers.entry(address).or_insert(self.recipes.push(recipe)))
     }
 
     pub fn float(&mut self, builder: &mut Functional, place: &Place) -> Parcel {
@@ -150,6 +167,9 @@ impl<'a, 'py> Unpacker<'a, 'py> {
                 tensors::with_grad(viewing.grad, view)?
             }
             Recipe::Item(list, position) => self.get(*list)?.get_item(position)?,
+            Recipe::Wrapper(nested) => {
+                tensors::with_grad(false, || nested.assemble(py, &mut |inner, _| self.get(*inner)))?
+            }
             Recipe::Float(port) => self.port(*port).call_method0(intern!(py, "item"))?,
             Recipe::Placeholder(meta) => {
                 let sizes = tensors::evaluate(&meta.sizes, symbols);

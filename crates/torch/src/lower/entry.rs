@@ -1,5 +1,7 @@
 //! The checks at the entry of a variant, which also bind its symbols and compute the numbers that need no tensor data.
 
+use std::sync::Arc;
+
 use firesteel_capture::trace::{Slot, Stop};
 use firesteel_ir::{Condition, Size, TensorMeta};
 use pyo3::IntoPyObjectExt;
@@ -7,9 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 use smallvec::SmallVec;
 
+use super::overrides::Overrides;
 use super::symbolic::Number;
-use super::tensors::{Object, has_form, has_strides};
+use super::tensors::{Object, has_layout};
 use super::witness::is_leaf;
+use super::wrapper::Nested;
 use crate::private::shim::TensorRef;
 use crate::replay::Replay;
 
@@ -35,9 +39,10 @@ pub enum Check {
     },
     Tensor {
         slot: Slot,
-        meta: TensorMeta,
+        meta: Nested<TensorMeta>,
         requires_grad: bool,
     },
+    Overrides(Arc<Overrides>),
     /// The tensor has no autograd history.
     Leaf(Slot),
     Int(Slot, Size),
@@ -74,13 +79,11 @@ pub fn check<'py>(
                 symbols.extend(value);
                 value.is_some_and(|value| range.contains(&value))
             }
-            Check::Tensor { slot, meta, requires_grad } => {
-                replay.peek(*slot).and_then(TensorRef::plain).is_some_and(|it| {
-                    has_form(it, meta, symbols)
-                        && has_strides(it, meta, symbols)
-                        && it.requires_grad() == *requires_grad
-                })
-            }
+            Check::Tensor { slot, meta, requires_grad } => replay.peek(*slot).is_some_and(|object| {
+                meta.fits(object, &mut |meta, tensor| has_layout(tensor, meta, symbols))
+                    && TensorRef::of(object).map(TensorRef::requires_grad) == Some(*requires_grad)
+            }),
+            Check::Overrides(overrides) => overrides.are_current(py),
             Check::Leaf(slot) => replay.peek(*slot).is_some_and(is_leaf),
             Check::Int(slot, size) => replay.peek(*slot).and_then(integer) == Some(size.eval(symbols)),
             Check::Bool(slot, value) => replay.peek(*slot).is_some_and(|object| object.is(PyBool::new(py, *value))),

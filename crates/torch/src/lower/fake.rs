@@ -9,8 +9,9 @@ use firesteel_passes::functional::{Functional, Place};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::overrides::Overrides;
 use super::schema::{Returned, Rule, Schema};
 use super::symbolic::{Number, Symbols};
 use super::tensors::Object;
@@ -53,24 +54,31 @@ pub struct Tracer {
     pub calls: usize,
     /// Whether sizes are fixed, rather than the call refused, where an operator has no shape rule.
     pub may_fix_sizes: bool,
+    /// Tensor subclasses from outside, by address, with the positions of the inputs that stand for them.
+    pub wrappers: FxHashMap<usize, usize>,
+    pub overrides: Arc<Overrides>,
     by_address: FxHashMap<usize, Fake>,
     learnt: FxHashMap<(Arc<str>, Vec<Arg<TensorMeta>>), Layouts>,
-    not_overridden: FxHashSet<Arc<str>>,
     default_dtype: DType,
 }
 
 #[pymethods]
 impl Tracer {
-    #[pyo3(signature = (overload, _types, args, kwargs = None))]
+    #[pyo3(signature = (overload, types, args, kwargs = None))]
     fn __torch_dispatch__<'py>(
         this: &Bound<'py, Self>,
         overload: &Object<'py>,
-        _types: &Object<'py>,
+        types: &Bound<'py, PyTuple>,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        let schema = Schema::of(overload)?;
+        let (py, schema) = (this.py(), Schema::of(overload)?);
         this.borrow_mut().calls += 1;
+        // A subclass goes first, and its calls on its inner tensors come back here.
+        let fake_type = private::fake_type(py)?;
+        if types.iter().any(|class| !class.is(fake_type)) {
+            return Ok(py.NotImplemented().into_bound(py));
+        }
         if schema.name.starts_with("aten::_foreach_") && schema.parameters[0].is_written {
             // These leave it to their kernels to advance the versions.
             let targets: Vec<Object<'py>> = args.get_item(0)?.extract()?;
@@ -81,7 +89,7 @@ impl Tracer {
             return private::run_composite(overload, args, kwargs);
         }
         let result = this.borrow_mut().dispatch(&schema, args, kwargs);
-        result.map_err(|error| super::annotate(this.py(), &schema.name, error))
+        result.map_err(|error| super::annotate(py, &schema.name, error))
     }
 }
 
@@ -97,7 +105,8 @@ impl Tracer {
             may_fix_sizes: false,
             by_address: FxHashMap::default(),
             learnt: FxHashMap::default(),
-            not_overridden: FxHashSet::default(),
+            wrappers: FxHashMap::default(),
+            overrides: Arc::new(Overrides::now(py)?),
             default_dtype: default_dtype.ok_or_else(|| refuse("the default dtype is one that kernels lack"))?,
         };
         Bound::new(py, tracer)
@@ -152,7 +161,7 @@ impl Tracer {
         let py = objects.py();
         if let Rule::Refuse(reason) = schema.rule {
             return Err(refuse(reason));
-        } else if self.not_overridden.insert(schema.name.clone()) && private::is_overridden(py, &schema.name)? {
+        } else if self.overrides.has_overload(&schema.name) {
             return Err(refuse("its kernel has been replaced"));
         }
         let is_lift = matches!(schema.rule, Rule::Lift);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_capture::trace::{Call, Modes, Observed, Pattern, Slot, Step, TensorFacts, Term, Trace};
 use firesteel_ir::events::Phase;
-use firesteel_ir::{Condition, DType, Size, Sizes, TensorMeta};
+use firesteel_ir::{Condition, Size};
 use firesteel_passes::functional::Place;
 use pyo3::exceptions::PyException;
 use pyo3::intern;
@@ -16,8 +16,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::compile::Failure;
-use super::entry::{Check, SYMBOL_LIMIT, Source};
+use super::entry::Check;
 use super::fake::Tracer;
+use super::import::Feed;
 use super::region::Region;
 use super::symbolic::{Number, Symbols};
 use super::tensors::{Object, borrow};
@@ -47,15 +48,6 @@ pub enum Item<'py> {
     Number(Number),
 }
 
-/// A tensor or float from outside the region.
-pub struct Feed<'py> {
-    pub slot: Slot,
-    /// Among the Graph's inputs.
-    pub position: usize,
-    pub fake: Option<Object<'py>>,
-    pub requires_grad: bool,
-}
-
 pub struct Lowering<'l, 'r, 'a, 'py> {
     pub py: Python<'py>,
     pub plan: &'l Plan,
@@ -75,9 +67,9 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     /// Whether its torch calls run in inference mode.
     pub inference: Option<bool>,
     checked: BTreeSet<Condition>,
-    by_example: FxHashMap<i64, Size>,
+    pub by_example: FxHashMap<i64, Size>,
     /// For each input of the Trace, the sizes that its guards leave free.
-    varying: SecondaryMap<Slot, Option<u64>>,
+    pub varying: SecondaryMap<Slot, Option<u64>>,
     /// A call on fakes has run, and was then found wanting.
     is_spoilt: bool,
 }
@@ -96,7 +88,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         symbols.lock().may_fix_floats = may_fix_floats;
         trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
         let tracer = Tracer::new(py, symbols.clone())?;
-        let (items, imported, feeds, checks, must_be_finite, spent, checked, by_example) = Default::default();
+        let (items, imported, feeds, must_be_finite, spent, checked, by_example) = Default::default();
+        let checks = vec![Check::Overrides(tracer.borrow().overrides.clone())];
         let (inference, is_spoilt) = (None, false);
         Ok(Lowering {
             py,
@@ -176,20 +169,17 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             return Ok(());
         }
         let mut is_plain = true;
-        visit_slots(call, &mut |slot| {
-            is_plain &=
-                !matches!(self.trace.slots[slot], Observed::Object | Observed::Tensor(TensorFacts { dtype: None, .. }));
-        });
+        visit_slots(call, &mut |slot| is_plain &= self.trace.slots[slot] != Observed::Object);
         let gives_float =
             matches!(call.result, Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)));
         let callee = call.callee.bind(self.py);
         let reason = if !is_plain {
-            "it takes or gives something other than plain tensors and numbers"
+            "it takes or gives something other than tensors and numbers"
         } else if call.conduct.data_dependent && !gives_float {
             "its result depends on data"
         } else if self.inference.is_some_and(|inference| inference != call.modes.inference) {
             "inference mode changes"
-        } else if runs_users_code(callee)? {
+        } else if runs_users_code(callee)? || self.tracer.borrow().overrides.has_function(&callee_name(callee)) {
             "it may run the user's code"
         } else {
             return Ok(());
@@ -297,7 +287,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             }
             (_, Some(number)) => return self.bind_number(pattern, number),
             (Pattern::Bind(slot), None) => {
-                self.check_fake(&object, self.witness.observed(*slot))?;
+                self.check_result(&object, *slot)?;
                 self.items[*slot] = Some(Item::Tensor(object));
                 true
             }
@@ -308,107 +298,34 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         if as_recorded { Ok(()) } else { Err(refuse("its result on fakes has another form")) }
     }
 
-    fn check_fake(&self, fake: &Object<'py>, observed: &Observed) -> PyResult<()> {
-        let tracer = self.tracer.borrow();
-        let (meta, requires_grad) = (&tracer.place(fake)?.meta, borrow(fake)?.requires_grad());
-        let Observed::Tensor(facts) = observed else { return Err(refuse("it gives a tensor on fakes only")) };
-        if requires_grad && !self.has_history(fake)? {
-            return Err(refuse("it makes a leaf that requires a gradient"));
+    fn check_result(&self, result: &Object<'py>, slot: Slot) -> PyResult<()> {
+        let (Some(real), Observed::Tensor(facts)) = (self.witness.tensor(slot), self.witness.observed(slot)) else {
+            return Err(refuse("it gives something other than a plain tensor"));
+        };
+        if borrow(result)?.requires_grad() != facts.requires_grad {
+            return Err(refuse("it requires a gradient either on fakes or really"));
+        } else if facts.requires_grad && private::base(result)?.is_none() {
+            let node = result.getattr(intern!(self.py, "grad_fn"))?;
+            if node.is_none() || private::is_python_node(&node)? {
+                return Err(refuse("its result has a history that PyTorch's own formulas did not make"));
+            }
         }
+        let mut error = refuse("it gives another tensor subclass on fakes");
+        let agrees =
+            real.fits(result, &mut |facts, fake| self.check_fake(fake, facts).map_err(|it| error = it).is_ok());
+        if agrees { Ok(()) } else { Err(error) }
+    }
+
+    fn check_fake(&self, fake: &Object<'py>, facts: &TensorFacts) -> PyResult<()> {
+        let tracer = self.tracer.borrow();
+        let meta = &tracer.place(fake)?.meta;
         let shapes = &self.symbols.lock().shapes;
         let mut strides = meta.strides.iter().zip(&facts.strides).zip(&facts.sizes);
-        let agrees = (Some(meta.dtype), requires_grad) == (facts.dtype, facts.requires_grad)
+        let agrees = Some(meta.dtype) == facts.dtype
             && meta.sizes.iter().map(|size| shapes.hint(size)).eq(facts.sizes.iter().copied())
             && (facts.sizes.contains(&0)
                 || strides.all(|((ours, real), &size)| size == 1 || shapes.hint(ours) == *real));
         if agrees { Ok(()) } else { Err(refuse(format!("it gives {meta} on fakes, but really {facts:?}"))) }
-    }
-
-    fn has_history(&self, fake: &Object<'py>) -> PyResult<bool> {
-        Ok(private::base(fake)?.is_some() || !super::witness::is_leaf(fake))
-    }
-
-    /// What stands for a slot, which is imported if it is bound before the Graph runs.
-    pub fn item(&mut self, slot: Slot) -> PyResult<Item<'py>> {
-        if let Some(item) = &self.items[slot] {
-            return Ok(item.clone());
-        }
-        let (position, observed) =
-            (self.tracer.borrow().builder.graph.inputs.len(), self.witness.observed(slot).clone());
-        let item = match observed {
-            Observed::Tensor(facts @ TensorFacts { dtype: Some(dtype), requires_grad, .. }) => {
-                let meta = self.import_layout(slot, dtype, &facts);
-                let fake = self.tracer.borrow_mut().input(self.py, meta.clone())?;
-                if requires_grad {
-                    fake.setattr(intern!(self.py, "requires_grad"), true)?;
-                }
-                if self.witness.start > 0 || self.varying[slot] != Some(0) {
-                    self.checks.push(Check::Tensor { slot, meta, requires_grad });
-                }
-                self.feeds.push(Feed { slot, position, fake: Some(fake.clone()), requires_grad });
-                Item::Tensor(fake)
-            }
-            Observed::Float(example) => {
-                let place = self.tracer.borrow_mut().builder.input(TensorMeta::contiguous(DType::F64, &[]));
-                self.checks.push(Check::Float(slot, None));
-                self.feeds.push(Feed { slot, position, fake: None, requires_grad: false });
-                Item::Number(Number::Varying(place, Some((slot, example))))
-            }
-            Observed::Int(example) => {
-                let is_small = (-SYMBOL_LIMIT..SYMBOL_LIMIT).contains(&example);
-                let size = if is_small { self.symbol(slot, Source::Value, example) } else { example.into() };
-                self.checks.push(Check::Int(slot, size.clone()));
-                Item::Number(Number::Int(size))
-            }
-            Observed::Bool(value) => {
-                self.checks.push(Check::Bool(slot, value));
-                Item::Number(Number::Bool(value))
-            }
-            _ => return Err(refuse("it takes something other than a plain tensor or a number")),
-        };
-        self.imported.insert(slot);
-        Ok(self.items[slot].insert(item).clone())
-    }
-
-    /// Sizes are symbols where the guards leave them free, or where they have changed since they were recorded.
-    fn import_layout(&mut self, slot: Slot, dtype: DType, facts: &TensorFacts) -> TensorMeta {
-        let recorded = if let Observed::Tensor(recorded) = &self.trace.slots[slot] { recorded } else { facts };
-        let free = self.varying[slot].unwrap_or(0);
-        let size = |(dim, &example): (usize, &i64)| {
-            let varies = free >> dim & 1 == 1 || recorded.sizes.get(dim) != Some(&example);
-            if varies { self.symbol(slot, Source::Size(dim), example) } else { example.into() }
-        };
-        let sizes: Sizes = facts.sizes.iter().enumerate().map(size).collect();
-        let mut strides: Sizes = facts.strides.iter().map(|&stride| stride.into()).collect();
-        if free != 0 || (&recorded.sizes, &recorded.strides) != (&facts.sizes, &facts.strides) {
-            let mut order: Vec<_> = (0..sizes.len()).rev().collect();
-            order.sort_by_key(|&dim| facts.strides[dim]);
-            let mut extents = FxHashMap::<i64, Size>::default();
-            for dim in order {
-                let (size, example) = (facts.sizes[dim], facts.strides[dim]);
-                match extents.get(&example) {
-                    Some(extent) => strides[dim] = extent.clone(),
-                    None if size > 1 => strides[dim] = self.symbol(slot, Source::Stride(dim), example),
-                    None => {}
-                }
-                if size > 1 && example > 0 {
-                    extents.insert(example * size, &strides[dim] * &sizes[dim]);
-                }
-            }
-        }
-        TensorMeta { dtype, sizes, strides, offset: Size::ZERO }
-    }
-
-    /// Equal examples share a symbol. 0 and 1 get none.
-    fn symbol(&mut self, slot: Slot, source: Source, example: i64) -> Size {
-        if example == 0 || example == 1 {
-            return example.into();
-        }
-        let new = || {
-            self.checks.push(Check::Symbol { slot, source, is_negative: example < 0 });
-            self.symbols.lock().shapes.symbol(example, example > 0).into()
-        };
-        self.by_example.entry(example).or_insert_with(new).clone()
     }
 
     /// Adds checks for the decisions about sizes and floats that have been made since the last time.

@@ -8,14 +8,17 @@ mod delivery;
 mod entry;
 mod example;
 mod fake;
+mod import;
 mod lowering;
 mod numbers;
+mod overrides;
 mod region;
 mod schema;
 mod symbolic;
 mod tensors;
 mod training;
 mod witness;
+mod wrapper;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -8,9 +8,11 @@ use firesteel_ir::{Effect, Op};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyFloat;
 
 use super::compile::Failure;
 use super::delivery::{Packer, Parcel, Recipes, Unpacker};
+use super::import::Input;
 use super::lowering::{Item, Lowering};
 use super::symbolic::Number;
 use super::tensors::{self, Object, borrow};
@@ -18,11 +20,6 @@ use super::training::{self, Differentiation, Snapshot, Training};
 use crate::host::Compiled;
 use crate::private::{lower as private, shim};
 use crate::replay::Replay;
-
-enum Input {
-    Slot(Slot),
-    Constant(Py<PyAny>),
-}
 
 pub struct Region {
     inputs: Vec<Input>,
@@ -76,7 +73,7 @@ impl Region {
         (graph.writes, graph.shapes) = (writes, lowering.symbols.lock().shapes.clone());
         let constants = tracer.constants.drain(..).map(|(position, tensor)| (position, Input::Constant(tensor)));
         let mut inputs: Vec<_> =
-            lowering.feeds.iter().map(|feed| (feed.position, Input::Slot(feed.slot))).chain(constants).collect();
+            lowering.feeds.iter().map(|feed| (feed.position, feed.input())).chain(constants).collect();
         inputs.sort_by_key(|input| input.0);
         drop(tracer);
 
@@ -134,10 +131,7 @@ impl Region {
     ) -> PyResult<Result<(), Declined>> {
         let mut inputs = Objects::with_capacity(self.inputs.len());
         for input in &self.inputs {
-            inputs.push(match input {
-                Input::Slot(slot) => replay.get(*slot)?.clone(),
-                Input::Constant(tensor) => tensor.bind(py).clone(),
-            });
+            inputs.push(input.fetch(py, replay)?);
         }
         let overlap = !self.written.is_empty() && tensors::overlap(&inputs, &self.written);
         if overlap || self.training.is_some() && private::is_inside_checkpoint(py)? {
@@ -152,8 +146,13 @@ impl Region {
         let snapshot = self.training.as_ref().map(|training| Snapshot::take(training, replay, generator.as_ref()));
         let snapshot = snapshot.transpose()?;
 
+        let argument = |(input, object): (&Input, &Object<'py>)| match input {
+            Input::Wrapper(_) => PyFloat::new(py, 0.0).into_any(),
+            _ => object.clone(),
+        };
         // SAFETY: the guards and the variant's checks vouch for the inputs' layouts and for the conditions.
-        let run = |program: &Compiled| unsafe { program.run(py, inputs.iter().cloned(), symbols) };
+        let run =
+            |program: &Compiled| unsafe { program.run(py, self.inputs.iter().zip(&inputs).map(argument), symbols) };
         let outputs = match self.program.as_ref().map_or_else(|| Ok(Objects::new()), run) {
             Ok(outputs) => outputs,
             Err(error) if error.is_instance_of::<PyException>(py) => {
@@ -181,7 +180,12 @@ impl Region {
     }
 
     fn note_changes<'py>(&self, replay: &mut Replay<'_, 'py>, inputs: &[Object<'py>], keep: bool) -> PyResult<()> {
-        self.written.iter().try_for_each(|&position| replay.before_write(&inputs[position], keep))?;
+        for &position in &self.written {
+            match self.inputs[position] {
+                Input::Inner(wrapper, _) => replay.before_write(&replay.get(wrapper)?.clone(), keep)?,
+                _ => replay.before_write(&inputs[position], keep)?,
+            }
+        }
         if self.draws { replay.before_draw(keep) } else { Ok(()) }
     }
 }

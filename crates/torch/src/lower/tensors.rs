@@ -37,6 +37,10 @@ pub fn zeros<'py>(py: Python<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResu
     memory.get().window(&sizes, &strides, 0)?.get().to_python(py)
 }
 
+pub fn has_layout(object: &Object<'_>, meta: &TensorMeta, symbols: &[i64]) -> bool {
+    TensorRef::plain(object).is_some_and(|tensor| has_form(tensor, meta, symbols) && has_strides(tensor, meta, symbols))
+}
+
 /// A copy with the given strides, of which autograd knows nothing. It may have gaps, or repeat elements.
 pub fn copy<'py>(object: &Object<'py>, strides: &[i64]) -> PyResult<Object<'py>> {
     let tensor = borrow(object)?;
@@ -72,7 +76,7 @@ pub fn alias<'py>(object: &Object<'py>, meta: &TensorMeta, symbols: &[i64]) -> P
 pub fn overlap(objects: &[Object<'_>], written: &[usize]) -> bool {
     let mut ranges: SmallVec<[(usize, usize, bool); 16]> = SmallVec::with_capacity(objects.len());
     for object in objects {
-        let range = TensorRef::of(object).and_then(|tensor| {
+        let range = TensorRef::plain(object).and_then(|tensor| {
             let bytes = firesteel_runtime::span(tensor.sizes(), tensor.strides()) as usize * tensor.dtype()?.bytes();
             Some((tensor.data() as usize, tensor.data() as usize + bytes, false))
         });

@@ -8,8 +8,11 @@ use firesteel_capture::trace::{Observed, Slot, Step, Stop, TensorFacts, Trace};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
+use rustc_hash::FxHashMap;
 
+use super::refuse;
 use super::tensors::Object;
+use super::wrapper::Nested;
 use crate::private::shim;
 use crate::replay::Replay;
 
@@ -23,14 +26,16 @@ pub struct Witness<'r, 'a, 'py> {
     covered: usize,
     is_running: bool,
     seen: SecondaryMap<Slot, Option<Observed>>,
+    /// The insides of tensor subclasses, of which a recording says nothing.
+    wrappers: FxHashMap<Slot, Nested<TensorFacts>>,
     /// Tensors from outside the region that have an autograd history.
     derived: EntitySet<Slot>,
 }
 
 impl<'r, 'a, 'py> Witness<'r, 'a, 'py> {
     pub fn new(replay: &'r mut Replay<'a, 'py>, trace: &'r Trace, start: usize) -> Self {
-        let (seen, derived) = Default::default();
-        Witness { replay, start, trace, position: start, covered: start, is_running: false, seen, derived }
+        let (seen, wrappers, derived) = Default::default();
+        Witness { replay, start, trace, position: start, covered: start, is_running: false, seen, wrappers, derived }
     }
 
     pub fn position(&self) -> usize {
@@ -40,6 +45,14 @@ impl<'r, 'a, 'py> Witness<'r, 'a, 'py> {
     /// For a slot that a covered step names.
     pub fn observed(&self, slot: Slot) -> &Observed {
         self.seen[slot].as_ref().unwrap_or(&self.trace.slots[slot])
+    }
+
+    /// `None` unless the slot holds a tensor that is plain, or wraps plain ones.
+    pub fn tensor(&self, slot: Slot) -> Option<Nested<TensorFacts>> {
+        match self.observed(slot) {
+            Observed::Tensor(facts) if facts.dtype.is_some() => Some(Nested::Plain(facts.clone())),
+            _ => self.wrappers.get(&slot).cloned(),
+        }
     }
 
     pub fn is_derived(&self, slot: Slot) -> bool {
@@ -76,6 +89,14 @@ impl<'r, 'a, 'py> Witness<'r, 'a, 'py> {
         }
         if matches!(observed, Observed::Tensor(TensorFacts { requires_grad: true, .. })) && !is_leaf(object) {
             self.derived.insert(slot);
+        }
+        let inner =
+            &mut |inner: &Object<'_>| shim::facts(inner).filter(|it| it.dtype.is_some()).ok_or_else(|| refuse(""));
+        if matches!(observed, Observed::Tensor(TensorFacts { dtype: None, .. }))
+            && let Ok(nested) = Nested::of(object, inner)
+        {
+            self.wrappers.insert(slot, nested);
+            self.is_running = true;
         }
         self.is_running |= observed != self.trace.slots[slot];
         self.seen[slot] = Some(observed);

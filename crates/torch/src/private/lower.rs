@@ -41,7 +41,7 @@ objects! {
     packet_type = "_ops.OpOverloadPacket";
 }
 
-fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
+pub fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
     static TYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let define = || -> PyResult<_> {
         let refuse = |_: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<()> {
@@ -143,10 +143,26 @@ pub fn is_graph_kept(py: Python<'_>) -> PyResult<bool> {
     keeps_graph(py)?.call0()?.is_truthy()
 }
 
-/// Whether Python code has replaced the CPU kernel of an operator such as `aten::sin`.
-pub fn is_overridden(py: Python<'_>, name: &str) -> PyResult<bool> {
-    let (kernels, name) = (python_kernels(py)?, name.replace("::", "/"));
-    Ok(kernels.contains(format!("{name}/CPU"))? || kernels.contains(format!("{name}/AutogradCPU"))?)
+pub fn count_python_kernels(py: Python<'_>) -> PyResult<usize> {
+    python_kernels(py)?.len()
+}
+
+/// The ATen overloads, named as `add.Tensor`, that have a kernel written in Python which CPU tensors would reach.
+pub fn overridden_operators(py: Python<'_>) -> PyResult<Vec<String>> {
+    let mut names = Vec::new();
+    for kernel in python_kernels(py)?.try_iter()? {
+        let kernel = kernel?;
+        let parts = kernel.extract::<&str>()?.strip_prefix("aten/").and_then(|rest| rest.split_once('/'));
+        if let Some((name, "CPU" | "AutogradCPU" | "Autograd" | "AutocastCPU" | "CompositeExplicitAutograd")) = parts {
+            names.push(name.to_owned());
+        }
+    }
+    names.sort();
+    Ok(names)
+}
+
+pub fn has_torch_function(tensor: &Object<'_>) -> PyResult<bool> {
+    core(tensor.py())?.call_method1("_has_torch_function_unary", (tensor,))?.is_truthy()
 }
 
 /// The library of a `torch.ops` operator, or `None` for any other callable.

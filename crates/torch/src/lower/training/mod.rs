@@ -21,10 +21,12 @@ use self::node::BackwardProgram;
 use self::parts::{Edge, End};
 use super::compile::{Failure, Options};
 use super::delivery::{Packer, Parcel, Recipe, add_output};
+use super::import::Feed;
 use super::lowering::{Lowering, argument_slots};
 use super::refuse;
 use super::symbolic::Number;
 use super::tensors::Object;
+use super::wrapper::Nested;
 use crate::host::dtype_from_object;
 use crate::private::lower as private;
 use crate::replay::Script;
@@ -51,12 +53,12 @@ pub struct Training {
 struct Part {
     outputs: Vec<(End, Parcel)>,
     inputs: Vec<(End, Parcel)>,
-    /// Its tangents are the joint graph's from this one on.
-    first_tangent: usize,
+    /// For each output, the positions of its tangent among the joint graph's.
+    tangents: Vec<Nested<usize>>,
     /// Its distinct gradients: the joint graph's gradient whose memory holds each, and the layout in that memory.
     gradients: Vec<(usize, TensorMeta)>,
     /// For each input, one of `gradients`. Inputs that share one must get one object, or each would keep it as `.grad`.
-    gradient_of: Vec<Option<usize>>,
+    gradient_of: Vec<Option<Nested<usize>>>,
     saved: Vec<Port>,
     programs: Mutex<Vec<Arc<BackwardProgram>>>,
 }
@@ -105,20 +107,29 @@ impl Differentiation {
                 End::Base(position) => private::base(&result_fakes[position])?,
                 End::Hidden(_) => None,
             };
-            let (parcel, meta) = match fake {
-                Some(fake) => (packer.tensor(&mut tracer, &fake)?, tracer.place(&fake)?.meta.clone()),
-                None => hidden_form(edge).map(|meta| (packer.recipes.push(Recipe::Placeholder(meta.clone())), meta))?,
+            let (parcel, layout) = match fake {
+                Some(fake) => (
+                    packer.tensor(&mut tracer, &fake)?,
+                    Nested::of(&fake, &mut |it| Ok(dense(&tracer.place(it)?.meta)))?,
+                ),
+                None if !tracer.wrappers.is_empty() => {
+                    return Err(refuse("a hidden gradient may be a tensor subclass"));
+                }
+                None => {
+                    let meta = hidden_form(edge)?;
+                    (packer.recipes.push(Recipe::Placeholder(meta.clone())), Nested::Plain(meta))
+                }
             };
-            let is_dense = meta.offset.is(0) && meta.span() == meta.numel();
-            layouts.insert(*end, if is_dense { meta } else { TensorMeta::contiguous(meta.dtype, &meta.sizes) });
+            layouts.insert(*end, layout);
             parcels.insert(*end, parcel);
         }
 
         let graph = &tracer.builder.graph;
         let (primals, visible, forward_nodes) = (graph.inputs.len(), graph.outputs.len(), graph.nodes.len());
+        let mut tangent = |end| layouts[end].assemble(py, &mut |meta, _| tracer.input(py, meta.clone())).map(Some);
         let outputs = found.iter().flat_map(|part| &part.outputs);
-        let tangents: Vec<_> =
-            outputs.map(|(end, _)| tracer.input(py, layouts[end].clone()).map(Some)).collect::<PyResult<_>>()?;
+        let tangents: Vec<_> = outputs.map(|(end, _)| tangent(end)).collect::<PyResult<_>>()?;
+        let input_count = tracer.builder.graph.inputs.len();
         tracer.builder.origin = Origin::default();
         tracer.may_fix_sizes = true;
         drop(tracer);
@@ -126,16 +137,15 @@ impl Differentiation {
 
         let mut tracer = lowering.tracer.borrow_mut();
         let graph = &tracer.builder.graph;
-        if graph.inputs.len() != primals + tangents.len()
-            || graph.nodes.values().skip(forward_nodes).any(|it| it.effect().is_some())
+        if graph.inputs.len() != input_count || graph.nodes.values().skip(forward_nodes).any(|it| it.effect().is_some())
         {
             return Err(refuse("its backward has effects or constants"));
         }
-        let (mut parts, mut first_tangent, mut positions) = (Vec::new(), 0, FxHashMap::<Storage, usize>::default());
+        let (mut parts, mut tangent_count, mut positions) = (Vec::new(), 0, FxHashMap::<Storage, usize>::default());
         for part in &found {
             let (mut distinct, mut places) = (Vec::new(), FxHashMap::default());
-            let mut gradient = |fake: Object<'py>| {
-                let Place { storage, meta } = tracer.place(&fake)?.clone();
+            let mut gradient = |fake: &Object<'py>| {
+                let Place { storage, meta } = tracer.place(fake)?.clone();
                 let position = *positions.entry(storage).or_insert_with(|| add_output(&mut tracer.builder, storage));
                 Ok(*places.entry((position - visible, meta)).or_insert_with_key(|gradient| {
                     distinct.push(gradient.clone());
@@ -143,18 +153,23 @@ impl Differentiation {
                 }))
             };
             let gradients = gradients.by_ref().take(part.inputs.len());
-            let gradient_of = gradients.map(|fake| fake.map(&mut gradient).transpose()).collect::<PyResult<_>>()?;
+            let gradient_of = gradients
+                .map(|fake| fake.map(|fake| Nested::of(&fake, &mut gradient)).transpose())
+                .collect::<PyResult<_>>()?;
+            let mut next_tangent = |_: &TensorMeta| {
+                tangent_count += 1;
+                tangent_count - 1
+            };
             let ends = |ends: &[(End, Edge<'_>)]| ends.iter().map(|(end, _)| (*end, parcels[end])).collect();
             parts.push(Part {
                 outputs: ends(&part.outputs),
                 inputs: ends(&part.inputs),
-                first_tangent,
+                tangents: part.outputs.iter().map(|(end, _)| layouts[end].map(&mut next_tangent)).collect(),
                 gradients: distinct,
                 gradient_of,
                 saved: Vec::new(),
                 programs: Mutex::default(),
             });
-            first_tangent += part.outputs.len();
         }
         Ok(Some(Differentiation { parts, primals, visible, inputs, results }))
     }
@@ -170,7 +185,8 @@ impl Differentiation {
         let Differentiation { mut parts, primals, visible, inputs, results } = self;
         let options = lowering.plan.options;
         let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
-        let written = feeds.map(|feed| feed.slot).collect();
+        let slot = |feed: &Feed<'_>| feed.path.is_empty().then_some(feed.slot);
+        let written = feeds.map(slot).collect::<Option<_>>().ok_or_else(|| refuse("it writes to a tensor subclass"))?;
         let mut joint = Joint { graph, primals, results: visible };
         // Autograd saves only tensors, which is what a copy of a float is.
         let floats = lowering.feeds.iter().filter(|feed| feed.fake.is_none());
@@ -207,6 +223,12 @@ impl Differentiation {
         let script = lowering.plan.script.clone();
         Ok((forward, Training { options, parts, split, visible, written, script, steps, reads, inputs, results }))
     }
+}
+
+/// The layout in which the gradient for such a tensor is likely to arrive.
+fn dense(meta: &TensorMeta) -> TensorMeta {
+    let is_dense = meta.offset.is(0) && meta.span() == meta.numel();
+    if is_dense { meta.clone() } else { TensorMeta::contiguous(meta.dtype, &meta.sizes) }
 }
 
 fn hidden_form(edge: &Edge<'_>) -> PyResult<TensorMeta> {

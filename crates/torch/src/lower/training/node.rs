@@ -18,6 +18,7 @@ use crate::lower::compile::{catching_panics, fall_back};
 use crate::lower::delivery::{Parcel, Unpacker};
 use crate::lower::entry::SymbolValues;
 use crate::lower::tensors::{self, Object};
+use crate::lower::wrapper::Nested;
 use crate::private::lower as private;
 use crate::private::shim::{self, TensorRef};
 
@@ -25,8 +26,8 @@ use crate::private::shim::{self, TensorRef};
 const PROGRAM_LIMIT: usize = 16;
 
 pub struct BackwardProgram {
-    /// Which of the part's tangents it takes.
-    defined: Vec<bool>,
+    /// The joint graph's tangents that it takes.
+    defined: Vec<usize>,
     sources: Vec<(Source, TensorMeta)>,
     /// For each of the part's gradients, the output that holds it, and whether that has its layout.
     gradients: Vec<Option<(usize, bool)>>,
@@ -69,7 +70,7 @@ impl Training {
         &self,
         py: Python<'_>,
         part: &Part,
-        defined: Vec<bool>,
+        defined: Vec<usize>,
         symbols: &[i64],
     ) -> Option<Arc<BackwardProgram>> {
         let programs = || part.programs.lock().unwrap_or_else(PoisonError::into_inner);
@@ -83,8 +84,7 @@ impl Training {
         if found.is_some() || count >= PROGRAM_LIMIT {
             return found;
         }
-        let is_defined =
-            |tangent: usize| tangent.checked_sub(part.first_tangent).and_then(|it| defined.get(it)) == Some(&true);
+        let is_defined = |tangent: usize| defined.contains(&tangent);
         let Backward { mut graph, sources, gradients } = self.split.backward(&part.gradient_positions(), &is_defined);
         graph.shapes.set_hints(symbols);
         log::debug!(target: "aot_graphs", "{graph}");
@@ -115,8 +115,15 @@ impl Memory {
         if tangents.iter().all(Option::is_none) {
             return Ok(vec![None; part.inputs.len()]);
         }
-        let is_ordinary = !shim::modes().grad && tangents.iter().flatten().all(|it| TensorRef::plain(it).is_some());
-        let defined = tangents.iter().map(Option::is_some).collect();
+        let (mut defined, mut plain) = (Vec::new(), FxHashMap::default());
+        let mut accept = |&position: &usize, tangent: &Object<'py>| {
+            defined.push(position);
+            plain.insert(position, tangent.clone());
+            TensorRef::plain(tangent).is_some()
+        };
+        let mut pairs = part.tangents.iter().zip(tangents);
+        let is_ordinary = !shim::modes().grad
+            && pairs.all(|(nested, tangent)| tangent.as_ref().is_none_or(|it| nested.fits(it, &mut accept)));
         let backward = is_ordinary.then(|| self.training.program(py, part, defined, symbols)).flatten();
         let Some((backward, program)) = backward.as_ref().and_then(|it| Some((it, it.program.as_ref()?))) else {
             return snapshot.ok_or_else(freed)?.pull_back(py, &self.training, self.part, tangents);
@@ -129,7 +136,7 @@ impl Memory {
         for (source, meta) in &backward.sources {
             let object = match source {
                 Source::Saved(port) => saved.remove(port),
-                Source::Tangent(position) => tangents[position - part.first_tangent].clone(),
+                Source::Tangent(position) => plain.remove(position),
                 Source::Zeros(meta) => Some(tensors::zeros(py, meta, symbols)?),
             };
             inputs.push(conform(object.ok_or_else(freed)?, meta, symbols)?);
@@ -145,7 +152,16 @@ impl Memory {
         };
         let gradients: Vec<_> =
             backward.gradients.iter().zip(&part.gradients).map(gradient).collect::<PyResult<_>>()?;
-        Ok(part.gradient_of.iter().map(|&position| gradients[position?].clone()).collect())
+        // A gradient is undefined as a whole, so one missing leaf stands for all.
+        let assemble = |nested: &Nested<usize>| {
+            let mut is_defined = true;
+            let leaves = nested.map(&mut |&position| {
+                is_defined &= gradients[position].is_some();
+                &gradients[position]
+            });
+            is_defined.then(|| leaves.assemble(py, &mut |leaf, _| (*leaf).clone().ok_or_else(freed)))
+        };
+        part.gradient_of.iter().map(|nested| nested.as_ref().and_then(assemble).transpose()).collect()
     }
 
     fn snapshot(&self, is_last_use: bool) -> Option<Arc<Snapshot>> {

@@ -1,0 +1,170 @@
+//! Gives the values that a region takes from outside their fakes, symbols and checks.
+
+use firesteel_capture::trace::{Observed, Slot, TensorFacts};
+use firesteel_ir::{DType, Size, Sizes, TensorMeta};
+use firesteel_passes::functional::Place;
+use pyo3::intern;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::entry::{Check, SYMBOL_LIMIT, Source};
+use super::lowering::{Item, Lowering};
+use super::refuse;
+use super::symbolic::Number;
+use super::tensors::Object;
+use super::wrapper::{Nested, Path, is_wrapper};
+use crate::replay::Replay;
+
+/// An input of the Graph that comes from a slot.
+pub struct Feed<'py> {
+    pub slot: Slot,
+    /// Empty unless it lies inside a tensor subclass.
+    pub path: Path,
+    /// Among the Graph's inputs.
+    pub position: usize,
+    /// `None` for a float.
+    pub fake: Option<Object<'py>>,
+    pub requires_grad: bool,
+}
+
+/// Where a run finds an input of the Graph.
+pub enum Input {
+    Slot(Slot),
+    /// A tensor subclass, in whose place the Graph takes a float that it ignores.
+    Wrapper(Slot),
+    Inner(Slot, Path),
+    Constant(Py<PyAny>),
+}
+
+impl Feed<'_> {
+    pub fn input(&self) -> Input {
+        match &self.fake {
+            Some(_) if !self.path.is_empty() => Input::Inner(self.slot, self.path.clone()),
+            Some(fake) if is_wrapper(fake) => Input::Wrapper(self.slot),
+            _ => Input::Slot(self.slot),
+        }
+    }
+}
+
+impl Input {
+    pub fn fetch<'py>(&self, py: Python<'py>, replay: &Replay<'_, 'py>) -> PyResult<Object<'py>> {
+        match self {
+            Input::Slot(slot) | Input::Wrapper(slot) => replay.get(*slot).cloned(),
+            Input::Inner(slot, path) => {
+                path.iter().try_fold(replay.get(*slot)?.clone(), |it, name| it.getattr(&**name))
+            }
+            Input::Constant(tensor) => Ok(tensor.bind(py).clone()),
+        }
+    }
+}
+
+impl<'py> Lowering<'_, '_, '_, 'py> {
+    /// What stands for a slot, which is imported if it is bound before the Graph runs.
+    pub fn item(&mut self, slot: Slot) -> PyResult<Item<'py>> {
+        if let Some(item) = &self.items[slot] {
+            return Ok(item.clone());
+        }
+        let item = match (self.witness.observed(slot), self.witness.tensor(slot)) {
+            (&Observed::Tensor(TensorFacts { requires_grad, .. }), Some(facts)) => {
+                Item::Tensor(self.import_tensor(slot, &facts, requires_grad)?)
+            }
+            (&Observed::Float(example), _) => {
+                self.checks.push(Check::Float(slot, None));
+                Item::Number(Number::Varying(self.import_float(slot, None, false), Some((slot, example))))
+            }
+            (&Observed::Int(example), _) => {
+                let is_small = (-SYMBOL_LIMIT..SYMBOL_LIMIT).contains(&example);
+                let size = if is_small { self.symbol(slot, Source::Value, example) } else { example.into() };
+                self.checks.push(Check::Int(slot, size.clone()));
+                Item::Number(Number::Int(size))
+            }
+            (&Observed::Bool(value), _) => {
+                self.checks.push(Check::Bool(slot, value));
+                Item::Number(Number::Bool(value))
+            }
+            _ => return Err(refuse("it takes something other than a plain tensor or a number")),
+        };
+        self.imported.insert(slot);
+        Ok(self.items[slot].insert(item).clone())
+    }
+
+    fn next_position(&self) -> usize {
+        self.tracer.borrow().builder.graph.inputs.len()
+    }
+
+    fn import_float(&mut self, slot: Slot, fake: Option<Object<'py>>, requires_grad: bool) -> Place {
+        self.feeds.push(Feed { slot, path: Path::new(), position: self.next_position(), fake, requires_grad });
+        self.tracer.borrow_mut().builder.input(TensorMeta::contiguous(DType::F64, &[]))
+    }
+
+    fn import_tensor(&mut self, slot: Slot, facts: &Nested<TensorFacts>, requires_grad: bool) -> PyResult<Object<'py>> {
+        let (py, is_plain) = (self.py, matches!(facts, Nested::Plain(_)));
+        let meta = facts.map(&mut |facts| if is_plain { self.import_layout(slot, facts) } else { fixed_layout(facts) });
+        let fake = meta.assemble(py, &mut |meta, path| {
+            let (position, fake) = (self.next_position(), self.tracer.borrow_mut().input(py, meta.clone())?);
+            let requires_grad = requires_grad && is_plain;
+            self.feeds.push(Feed { slot, path: path.clone(), position, fake: Some(fake.clone()), requires_grad });
+            Ok(fake)
+        })?;
+        if !is_plain {
+            let position = self.next_position();
+            self.tracer.borrow_mut().wrappers.insert(fake.as_ptr() as usize, position);
+            self.import_float(slot, Some(fake.clone()), requires_grad);
+        }
+        if requires_grad {
+            fake.setattr(intern!(py, "requires_grad"), true)?;
+        }
+        if self.witness.start > 0 || self.varying[slot] != Some(0) || !is_plain {
+            self.checks.push(Check::Tensor { slot, meta, requires_grad });
+        }
+        Ok(fake)
+    }
+
+    /// Sizes are symbols where the guards leave them free, or where they have changed since they were recorded.
+    fn import_layout(&mut self, slot: Slot, facts: &TensorFacts) -> TensorMeta {
+        let recorded = if let Observed::Tensor(recorded) = &self.trace.slots[slot] { recorded } else { facts };
+        let (free, mut meta) = (self.varying[slot].unwrap_or(0), fixed_layout(facts));
+        if free == 0 && (&recorded.sizes, &recorded.strides) == (&facts.sizes, &facts.strides) {
+            return meta;
+        }
+        for (dim, &example) in facts.sizes.iter().enumerate() {
+            if free >> dim & 1 == 1 || recorded.sizes.get(dim) != Some(&example) {
+                meta.sizes[dim] = self.symbol(slot, Source::Size(dim), example);
+            }
+        }
+        // A stride is the extent of an inner dimension where it can be.
+        let mut order: Vec<_> = (0..meta.rank()).rev().collect();
+        order.sort_by_key(|&dim| facts.strides[dim]);
+        let mut extents = FxHashMap::<i64, Size>::default();
+        for dim in order {
+            let (size, example) = (facts.sizes[dim], facts.strides[dim]);
+            match extents.get(&example) {
+                Some(extent) => meta.strides[dim] = extent.clone(),
+                None if size > 1 => meta.strides[dim] = self.symbol(slot, Source::Stride(dim), example),
+                None => {}
+            }
+            if size > 1 && example > 0 {
+                extents.insert(example * size, &meta.strides[dim] * &meta.sizes[dim]);
+            }
+        }
+        meta
+    }
+
+    /// Equal examples share a symbol. 0 and 1 get none.
+    fn symbol(&mut self, slot: Slot, source: Source, example: i64) -> Size {
+        if example == 0 || example == 1 {
+            return example.into();
+        }
+        let new = || {
+            self.checks.push(Check::Symbol { slot, source, is_negative: example < 0 });
+            self.symbols.lock().shapes.symbol(example, example > 0).into()
+        };
+        self.by_example.entry(example).or_insert_with(new).clone()
+    }
+}
+
+fn fixed_layout(facts: &TensorFacts) -> TensorMeta {
+    let sizes = |values: &[i64]| -> Sizes { values.iter().map(|&value| value.into()).collect() };
+    let dtype = facts.dtype.expect("the witness gives only plain tensors");
+    TensorMeta { dtype, sizes: sizes(&facts.sizes), strides: sizes(&facts.strides), offset: Size::ZERO }
+}

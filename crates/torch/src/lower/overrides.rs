@@ -1,0 +1,46 @@
+//! The builtin operators whose kernels Python code has replaced. Calls of those stay eager.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+
+use crate::private::lower as private;
+
+/// What was replaced when a variant was lowered.
+pub struct Overrides {
+    names: Arc<[String]>,
+    /// The number of Python kernels when `names` was last found to be right. Listing them is slow, and counting is not.
+    registrations: AtomicUsize,
+}
+
+impl Overrides {
+    pub fn now(py: Python<'_>) -> PyResult<Self> {
+        static LATEST: Mutex<Option<(usize, Arc<[String]>)>> = Mutex::new(None);
+        let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+        let registrations = private::count_python_kernels(py)?;
+        // While anything is replaced, an equal count may hide one replacement giving way to another.
+        let known = latest().clone().filter(|(count, names)| *count == registrations && names.is_empty());
+        let names = known.map_or_else(|| private::overridden_operators(py).map(Arc::from), |known| Ok(known.1))?;
+        *latest() = Some((registrations, names.clone()));
+        Ok(Overrides { names, registrations: registrations.into() })
+    }
+
+    /// For a name such as `aten::add.Tensor`.
+    pub fn has_overload(&self, name: &str) -> bool {
+        self.names.iter().any(|other| name.strip_prefix("aten::") == Some(other))
+    }
+
+    /// For a name such as `add`.
+    pub fn has_function(&self, name: &str) -> bool {
+        self.names.iter().any(|other| other.split('.').next() == Some(name))
+    }
+
+    pub fn are_current(&self, py: Python<'_>) -> bool {
+        if private::count_python_kernels(py).is_ok_and(|count| count == self.registrations.load(Relaxed)) {
+            return true;
+        }
+        let now = Overrides::now(py).ok().filter(|now| now.names == self.names);
+        now.inspect(|now| self.registrations.store(now.registrations.load(Relaxed), Relaxed)).is_some()
+    }
+}

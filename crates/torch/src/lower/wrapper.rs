@@ -1,0 +1,125 @@
+//! Wrapper subclasses with `__tensor_flatten__`, which are lowered as the plain tensors inside them.
+
+use std::sync::Arc;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyInt, PyString, PyTuple};
+
+use super::refuse;
+use super::tensors::{Object, borrow};
+use crate::private::lower as private;
+
+/// A tensor, with a `T` standing for each plain tensor in it.
+#[derive(Clone)]
+pub enum Nested<T> {
+    Plain(T),
+    Wrapper(Arc<Form>, Vec<Nested<T>>),
+}
+
+/// All that there is to a wrapper besides its inner tensors.
+pub struct Form {
+    class: Py<PyAny>,
+    names: Vec<Arc<Py<PyString>>>,
+    context: Py<PyAny>,
+    sizes: Py<PyAny>,
+    strides: Py<PyAny>,
+}
+
+/// The attributes that lead from a wrapper to a plain tensor.
+pub type Path = Vec<Arc<Py<PyString>>>;
+
+pub fn is_wrapper(object: &Object<'_>) -> bool {
+    object.get_type().hasattr(intern!(object.py(), "__tensor_flatten__")).unwrap_or(false)
+}
+
+impl Form {
+    fn of(wrapper: &Object<'_>) -> PyResult<Form> {
+        let py = wrapper.py();
+        let flattened = wrapper.call_method0(intern!(py, "__tensor_flatten__"))?;
+        let (names, context): (Vec<Py<PyString>>, _) = flattened.extract()?;
+        let (sizes, strides) = (wrapper.getattr(intern!(py, "shape"))?, wrapper.call_method0(intern!(py, "stride"))?);
+        let is_fixed = |size: Object<'_>| size.is_exact_instance_of::<PyInt>();
+        if !sizes.cast::<PyTuple>()?.iter().chain(strides.cast::<PyTuple>()?).all(is_fixed) {
+            return Err(refuse("the sizes of a tensor subclass vary"));
+        }
+        let (class, names) = (wrapper.get_type().into_any().unbind(), names.into_iter().map(Arc::new).collect());
+        Ok(Form { class, names, context, sizes: sizes.unbind(), strides: strides.unbind() })
+    }
+
+    fn equals(&self, py: Python<'_>, other: &Form) -> bool {
+        let equal = |a: &Py<PyAny>, b: &Py<PyAny>| a.is(b) || a.bind(py).eq(b).unwrap_or(false);
+        self.class.is(&other.class)
+            && self.names.len() == other.names.len()
+            && self.names.iter().zip(&other.names).all(|(a, b)| equal(a.as_any(), b.as_any()))
+            && equal(&self.sizes, &other.sizes)
+            && equal(&self.strides, &other.strides)
+            && equal(&self.context, &other.context)
+    }
+}
+
+impl<T> Nested<T> {
+    pub fn of<'py>(tensor: &Object<'py>, leaf: &mut impl FnMut(&Object<'py>) -> PyResult<T>) -> PyResult<Self> {
+        if !is_wrapper(tensor) {
+            return leaf(tensor).map(Nested::Plain);
+        } else if private::has_torch_function(tensor)? {
+            return Err(refuse("a tensor subclass has its own __torch_function__"));
+        }
+        let form = Form::of(tensor)?;
+        let inner =
+            form.names.iter().map(|name| Nested::of(&tensor.getattr(&**name)?, leaf)).collect::<PyResult<_>>()?;
+        Ok(Nested::Wrapper(Arc::new(form), inner))
+    }
+
+    /// Whether a tensor is nested in the same way, and `leaf` accepts each plain tensor in it.
+    pub fn fits<'py>(&self, tensor: &Object<'py>, leaf: &mut impl FnMut(&T, &Object<'py>) -> bool) -> bool {
+        let (form, inner) = match self {
+            Nested::Plain(item) => return leaf(item, tensor),
+            Nested::Wrapper(form, inner) => (form, inner),
+        };
+        let mut inner = form.names.iter().zip(inner);
+        tensor.get_type().is(&form.class)
+            && Form::of(tensor).is_ok_and(|other| form.equals(tensor.py(), &other))
+            && inner.all(|(name, inner)| tensor.getattr(&**name).is_ok_and(|it| inner.fits(&it, leaf)))
+    }
+
+    pub fn map<U>(&self, f: &mut impl FnMut(&T) -> U) -> Nested<U> {
+        match self {
+            Nested::Plain(item) => Nested::Plain(f(item)),
+            Nested::Wrapper(form, inner) => Nested::Wrapper(form.clone(), inner.iter().map(|it| it.map(f)).collect()),
+        }
+    }
+
+    /// Builds the tensor, which does not require a gradient. `leaf` is told where each plain tensor goes.
+    pub fn assemble<'py>(
+        &self,
+        py: Python<'py>,
+        leaf: &mut impl FnMut(&T, &Path) -> PyResult<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        self.assemble_at(py, &mut Path::new(), leaf)
+    }
+
+    fn assemble_at<'py>(
+        &self,
+        py: Python<'py>,
+        path: &mut Path,
+        leaf: &mut impl FnMut(&T, &Path) -> PyResult<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (form, inner) = match self {
+            Nested::Plain(item) => return leaf(item, path),
+            Nested::Wrapper(form, inner) => (form, inner),
+        };
+        let tensors = PyDict::new(py);
+        for (name, inner) in form.names.iter().zip(inner) {
+            path.push(name.clone());
+            tensors.set_item(&**name, inner.assemble_at(py, path, leaf)?)?;
+            path.pop();
+        }
+        let arguments = (tensors, &form.context, &form.sizes, &form.strides);
+        let wrapper = form.class.bind(py).call_method1(intern!(py, "__tensor_unflatten__"), arguments)?;
+        if borrow(&wrapper)?.requires_grad() {
+            wrapper.setattr(intern!(py, "requires_grad"), false)?;
+        }
+        Ok(wrapper)
+    }
+}
