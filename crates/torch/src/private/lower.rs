@@ -1,6 +1,5 @@
 //! The private PyTorch names behind fake tensors, dispatch modes and the autograd engine.
 
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -44,12 +43,11 @@ objects! {
 pub fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
     static TYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let define = || -> PyResult<_> {
-        let refuse = |_: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<()> {
-            Err(PyRuntimeError::new_err("a fake tensor was used outside of lowering"))
-        };
+        // The dispatch mode does the work. This is reached only where that has left a call to another subclass.
+        let decline = |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| args.py().NotImplemented();
         let (tensor, members) = (py.import("torch")?.getattr("Tensor")?, PyDict::new(py));
         members.set_item("__torch_function__", core(py)?.getattr("_disabled_torch_function_impl")?)?;
-        members.set_item("__torch_dispatch__", PyCFunction::new_closure(py, None, None, refuse)?)?;
+        members.set_item("__torch_dispatch__", PyCFunction::new_closure(py, None, None, decline)?)?;
         Ok(tensor.get_type().call1(("FakeTensor", (tensor,), members))?.unbind())
     };
     Ok(TYPE.get_or_try_init(py, define)?.bind(py))
