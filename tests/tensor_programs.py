@@ -46,7 +46,8 @@ F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]
 ROUNDED = """
 {x} / {n}; {x} / ({y}.abs() + 1); {x}.sigmoid(); {x}.tanh(); {x}.clamp(-9, 9).exp(); {x}.abs().sqrt(); {x}.sin()
 {x}.log1p(); {x}.mean({d}, {k}); {x}.var({d}); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
-{x}.norm(dim={d}); F.gelu({x}); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:]); F.avg_pool2d({x}, {n}, 1, {n} // 2)
+{x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:])
+F.avg_pool2d({x}, {n}, 1, {n} // 2)
 """
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.fill_({n}); {x}.neg_()
@@ -216,7 +217,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--backend", default="native")
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", category=UserWarning, message="(?!.*firesteel)")
     failures = 0
     for seed in range(args.first, args.first + args.programs):
         if report := failure(seed, args.backend):

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use firesteel_ir::{Size, TensorMeta};
 
 use crate::builder::Tensor;
+use crate::elementwise::common_dtype;
+use crate::table::arithmetic::clamp;
 use crate::table::creation::like;
 use crate::{Result, require};
 
@@ -25,8 +27,8 @@ operators! { b;
         map!(FloatOnly: x, slope, grad => x.gt(0).select(slope.scalar(0), grad * x)),
     );
     "hardtanh" (x, low, high) => {
-        let (low, high) = (low.cast(x.dtype).widen(), high.cast(x.dtype).widen());
-        x.widen().clamp(low, high).laid_out(&like(x, None, None)?)
+        require(common_dtype(&[x, low, high]) == x.dtype, "bounds of another kind")?;
+        clamp(x, Some(low), Some(high))?.0.laid_out(&like(x, None, None)?)
     };
     "hardtanh_backward" (grad, x, low, high) => map!(FloatOnly: grad, x => (x.le(low) | x.ge(high)).select(0, grad));
     "hardsigmoid" (x) => map!(FloatOnly: x => (x + 3).clamp(0, 6) / 6);

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use firesteel_ir::{DType, TensorMeta};
+use firesteel_ir::{DType, Size, TensorMeta};
 
+use crate::arithmetic::Operand;
 use crate::builder::{Tensor, working_dtype};
 use crate::elementwise::{Promotion, common_dtype, map, result_layout};
 use crate::entry::{Exact, Output, Outputs};
+use crate::table::creation::narrow_range;
 use crate::{Result, Unsupported, layout, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;
@@ -77,16 +79,11 @@ operators! { b;
         })
     };
 
-    "maximum" | "clamp_min" | "clamp_min.Tensor" (x, y) => map!(Common: x, y => x.max(y));
-    "minimum" | "clamp_max" | "clamp_max.Tensor" (x, y) => map!(Common: x, y => x.min(y));
+    "maximum" | "clamp_min" | "clamp_min.Tensor" (x, low) => clamp(x, Some(low), None);
+    "minimum" | "clamp_max" | "clamp_max.Tensor" (x, high) => clamp(x, None, Some(high));
+    "clamp" | "clamp.Tensor" (x, low: Maybe, high: Maybe) => clamp(x, low, high);
     "fmax" (x, y) => map!(Common: x, y => (x.lt(y) | x.is_nan()).select(y, x));
     "fmin" (x, y) => map!(Common: x, y => (y.lt(x) | x.is_nan()).select(y, x));
-    "clamp" | "clamp.Tensor" (x, low: Maybe, high: Maybe) => match (low, high) {
-        (Some(low), Some(high)) => map!(Common: x, low, high => x.clamp(low, high)),
-        (Some(low), None) => map!(Common: x, low => x.max(low)),
-        (None, Some(high)) => map!(Common: x, high => x.min(high)),
-        (None, None) => Err(Unsupported("a clamp with no bounds")),
-    };
 
     "eq.Tensor" | "eq.Scalar" (x, y) => map!(Common: x, y => x.eq(y));
     "ne.Tensor" | "ne.Scalar" (x, y) => map!(Common: x, y => x.ne(y));
@@ -154,6 +151,23 @@ fn subtract<'b>(x: Tensor<'b>, y: Tensor<'b>, alpha: Maybe<'b>) -> Result<Exact<
 /// Multiplies or divides. Eager does not round a scalar on the right to a half type first.
 fn scale<'b>(promotion: Promotion, x: Tensor<'b>, y: Tensor<'b>, combine: Combiner<'b>) -> Result<Exact<'b>> {
     map(promotion, [x, y], |[x, rounded]| combine(x, if y.rank() == 0 { x.scalar(y) } else { rounded }))
+}
+
+/// An integer bound that the dtype cannot hold does not wrap: it has no effect, or is an error.
+pub fn clamp<'b>(x: Tensor<'b>, low: Maybe<'b>, high: Maybe<'b>) -> Result<Exact<'b>> {
+    let dtype = common_dtype(&[Some(x), low, high].into_iter().flatten().collect::<Vec<_>>());
+    let bound =
+        |bound: Tensor<'b>, saturate: fn(&Size, [Size; 2]) -> Size| match bound.integer().zip(narrow_range(dtype)) {
+            Some((value, range)) => saturate(&value, range).tensor(x.builder).storable(dtype),
+            None => Ok(bound),
+        };
+    let low = low.map(|low| bound(low, |low, [least, _]| low.maximum(&least))).transpose()?;
+    match (low, high.map(|high| bound(high, |high, [_, most]| high.minimum(&most))).transpose()?) {
+        (Some(low), Some(high)) => map!(Common: x, low, high => x.clamp(low, high)),
+        (Some(low), None) => map!(Common: x, low => x.max(low)),
+        (None, Some(high)) => map!(Common: x, high => x.min(high)),
+        (None, None) => Err(Unsupported("a clamp with no bounds")),
+    }
 }
 
 fn divisor(y: Tensor) -> Tensor {

@@ -92,13 +92,21 @@ fn filled(value: Tensor, meta: TensorMeta) -> Result<Exact> {
     Ok(value.storable(meta.dtype)?.laid_out(&meta))
 }
 
+/// The least and the greatest value of an integer dtype that a Python int may exceed.
+pub fn narrow_range(dtype: DType) -> Option<[Size; 2]> {
+    let range: [i64; 2] = match dtype {
+        DType::U8 => [0, 255],
+        DType::I8 | DType::I16 | DType::I32 => [-1 << (8 * dtype.bytes() - 1), (1 << (8 * dtype.bytes() - 1)) - 1],
+        _ => return None,
+    };
+    Some(range.map(Size::from))
+}
+
 impl Tensor<'_> {
-    /// Converted to `dtype`, where eager refuses an integer that does not fit.
+    /// Converted to `dtype`, unless it is an integer that does not fit, which eager mostly refuses.
     pub fn storable(self, dtype: DType) -> Result<Self> {
-        if let Some(value) = self.integer().filter(|_| dtype.is_integer() && dtype != DType::I64) {
-            let limit = 1 << (8 * dtype.bytes() - usize::from(dtype != DType::U8));
-            let fits = self.shapes().le(&Size::from(-limit), &value) && self.shapes().lt(&value, &limit.into());
-            require(fits, "a number that overflows")?;
+        if let Some((value, [least, most])) = self.integer().zip(narrow_range(dtype)) {
+            require(self.shapes().le(&least, &value) && self.shapes().le(&value, &most), "a number that overflows")?;
         }
         Ok(self.cast(dtype))
     }

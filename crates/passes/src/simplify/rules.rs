@@ -2,7 +2,7 @@
 //!
 //! None may lose a NaN, an infinity, the sign of a zero or the rounding of a cast: `x * 0` and `x + 0.0` stay.
 
-use firesteel_ir::{Arg, Binary, DType, Graph, Literal, Node, Op, Reduce, TensorMeta, Unary, Value};
+use firesteel_ir::{Arg, Binary, Combine, DType, Graph, Literal, Node, Op, Reduce, TensorMeta, Unary, Value};
 use smallvec::SmallVec;
 
 use super::constant::Constant;
@@ -31,6 +31,7 @@ const RULES: &[fn(&Site) -> Option<Rewrite>] = &[
     cast_of_exact_cast,
     whole_window,
     sum_of_one_hot,
+    add_of_scattered,
 ];
 
 pub fn apply(graph: &Graph, draft: &Draft) -> Option<Rewrite> {
@@ -147,6 +148,24 @@ fn sum_of_one_hot(site: &Site) -> Option<Rewrite> {
     let picked = TensorMeta { sizes: site.meta.sizes.clone(), ..graph.meta(value).clone() };
     lies_alike(&picked, site.meta)
         .then(|| site.node(Op::View, &[graph.base(value)], TensorMeta { offset: picked.offset, ..site.meta.clone() }))
+}
+
+/// Scatters onto a matrix product and not onto zeros that are then added to it, as for the gradient of a tied embedding.
+///
+/// Adding zero would turn `-0.0` into `0.0`, but a sum that starts from zero holds none.
+fn add_of_scattered(site: &Site) -> Option<Rewrite> {
+    let (graph, Op::Binary(Binary::Add)) = (site.graph, site.op) else { return None };
+    let onto_zeros = |node: &Node| {
+        matches!(node.op, Op::Scatter(_, Combine::Add))
+            && Constant::of(graph, node.operands()[0]).is_some_and(|base| base.is(0.0))
+    };
+    (0..2).find_map(|side| {
+        let (sum, scatter) = (site.operands[side], graph.producer(site.operands[1 - side]));
+        let is_product = matches!(&graph.producer(sum).op, Op::Call(foreign) if &*foreign.name == "aten::mm");
+        let applies =
+            onto_zeros(scatter) && graph.meta(sum) == site.meta && (is_product || onto_zeros(graph.producer(sum)));
+        applies.then(|| site.node(scatter.op.clone(), &[&[sum], &scatter.operands()[1..]].concat(), site.meta.clone()))
+    })
 }
 
 fn lies_alike(a: &TensorMeta, b: &TensorMeta) -> bool {
