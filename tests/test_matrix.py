@@ -106,6 +106,17 @@ def test_attention_with_shared_heads(queries, causal):
     agrees(f, leaf(2, queries, 6, 24), leaf(2, 2, 30, 24), leaf(2, 2, 30, 24))
 
 
+@pytest.mark.parametrize("dim", [1, 2], ids=["tiled", "interleaved"])
+def test_attention_with_repeated_heads(dim):
+    def repeat(x):
+        return x.unsqueeze(dim).expand(*x.shape[:dim], 3, *x.shape[dim:]).flatten(1, 2)
+
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k[:, :, 1:]), repeat(v[:, :, :-1]))
+
+    agrees(f, leaf(2, 6, 3, 16), leaf(2, 2, 9, 16), leaf(2, 2, 9, 16))
+
+
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
 def test_attention_with_a_wholly_masked_row(hidden):
     mask = torch.zeros(2, 1, 5, 9).masked_fill(torch.rand(2, 1, 5, 9) < 0.3, hidden)

@@ -110,3 +110,28 @@ fn every_view_picks_the_same_elements() {
     }
     assert!(restated > 100 && restored > 100, "{restated} restated and {restored} restored");
 }
+
+#[test]
+fn repeated_heads_are_read_in_place() {
+    let graph: Graph = "
+        symbols s0=5
+        q: f32[2, 6, 1, 4] = input()
+        k: f32[2, 2, s0, 4] = input()
+        wide: f32[2, 2, 3, s0, 4]{8*s0, 4*s0, 0, 4, 1} = view(k)
+        copy: f32[2, 2, 3, s0, 4] = cast(wide)
+        kv: f32[2, 6, s0, 4] = view(copy)
+        y: f32[2, 6, 1, 4], l: f32[2, 6, 1] = aten::_scaled_dot_product_flash_attention_for_cpu(q, kv, kv, 0.0, false, none, none)
+        return y
+    ".parse().unwrap();
+    let graph = choose_layouts(&graph);
+    graph.verify().unwrap();
+    assert_snapshot!(graph, @"
+    symbols s0=5
+    v0: f32[2, 6, 1, 4] = input()
+    v1: f32[2, 2, s0, 4] = input()
+    v2: f32[2, 2, s0, 4] = view(v1)
+    v3: f32[2, 2, s0, 4] = view(v1)
+    v4: f32[2, 6, 1, 4], v5: f32[2, 6, 1] = aten::_scaled_dot_product_flash_attention_for_cpu(v0, v2, v3, 0.0, false, none, none)
+    return v4
+    ");
+}

@@ -76,7 +76,7 @@ fn is_shareable(op: &Op) -> bool {
     }
 }
 
-fn without_dead_nodes(graph: &Graph) -> Graph {
+pub(crate) fn without_dead_nodes(graph: &Graph) -> Graph {
     let mut live = EntitySet::new();
     for &value in graph.outputs.iter().chain(graph.writes.iter().map(|write| &write.1)) {
         live.insert(graph.values[value].node);

@@ -1,4 +1,4 @@
-//! The choice of nominal layouts across a graph.
+//! Keeps activations channels-last across a network.
 //!
 //! Convolutions run fastest with channels innermost, so their results are laid out that way, and whatever is computed
 //! from such a value follows it. Views are restated against the new layout. Where eager's layout can be seen (outputs,
@@ -9,6 +9,8 @@ use std::cmp::Reverse;
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::{Arg, DType, Graph, Node, Op, Shapes, Size, TensorMeta, Value};
 use rustc_hash::FxHashSet;
+
+use super::differs;
 
 /// With fewer channels than this innermost, vectors would be mostly empty.
 const FEWEST_CHANNELS: i64 = 8;
@@ -46,11 +48,9 @@ fn manner(op: &Op) -> Manner {
     }
 }
 
-/// Gives values the layouts that convolutions run fastest on. It may note conditions on sizes.
-pub fn choose_layouts(graph: &Graph) -> Graph {
-    if graph.nodes.values().all(|node| manner(&node.op) != Manner::Leading) {
-        return graph.clone();
-    }
+/// `None` where there is no convolution.
+pub fn put_last(graph: &Graph) -> Option<Graph> {
+    graph.nodes.values().find(|node| manner(&node.op) == Manner::Leading)?;
     let mut pass = Layouts {
         old: graph,
         new: Graph { shapes: graph.shapes.clone(), ..Graph::default() },
@@ -62,7 +62,7 @@ pub fn choose_layouts(graph: &Graph) -> Graph {
     pass.new.inputs = graph.inputs.iter().map(|&input| pass.restored(input)).collect();
     pass.new.outputs = graph.outputs.iter().map(|&output| pass.restored(output)).collect();
     pass.new.writes = graph.writes.iter().map(|&(input, value)| (input, pass.restored(value))).collect();
-    pass.new
+    Some(pass.new)
 }
 
 struct Layouts<'a> {
@@ -155,11 +155,6 @@ impl Layouts<'_> {
         let restored = self.new.push_one(op, &[source], self.old.meta(value).clone(), &producer.origin);
         *self.restored[value].insert(restored)
     }
-}
-
-/// Whether layouts of the same sizes put some element in different places.
-fn differs(a: &TensorMeta, b: &TensorMeta) -> bool {
-    (0..a.rank()).any(|dim| !a.sizes[dim].is(1) && a.strides[dim] != b.strides[dim])
 }
 
 fn outermost_first(meta: &TensorMeta, shapes: &Shapes) -> Vec<usize> {
