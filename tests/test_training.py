@@ -260,3 +260,29 @@ def test_a_whole_step_under_a_schedule_is_one_region(kind, foreach):
     assert not aten_ops(step, torch.randn(3, 4)) & {"tanh_backward", "mul", "mul_", "add_", "sqrt", "addcdiv_"}
     with pytest.raises(RuntimeError, match="a second time"):
         got[0][-1].backward()
+
+
+def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed(tmp_path, monkeypatch):
+    def nodes_behind(tensor):
+        found, todo = set(), [tensor.grad_fn]
+        while todo:
+            found.add(node := todo.pop())
+            todo += [next for next, _ in node.next_functions if next and not hasattr(next, "variable")]
+        return len(found)
+
+    def fn(x, *weights):
+        for weight in weights:
+            x = F.linear(x, weight).tanh()
+        return x
+
+    def experiment(fn, _):
+        inputs = leaves((2, 16), *[(16, 16)] * 8)
+        return torch.autograd.grad(fn(*inputs).sum(), inputs)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    try:
+        compiled = agree(fn, experiment)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert 3 <= nodes_behind(compiled(*leaves((2, 16), *[(16, 16)] * 8))) <= 5

@@ -197,6 +197,10 @@ pub fn gradient_form<'py>(node: &Object<'py>, position: usize) -> PyResult<(Obje
     Ok((metadata.getattr("shape")?, metadata.getattr("dtype")?))
 }
 
+pub fn sequence_number(node: &Object<'_>) -> u64 {
+    node.call_method0(intern!(node.py(), "_sequence_nr")).and_then(|number| number.extract()).unwrap_or(0)
+}
+
 /// Whether an autograd node runs an `autograd.Function`.
 pub fn is_python_node(node: &Object<'_>) -> PyResult<bool> {
     node.is_instance(function_base(node.py())?)

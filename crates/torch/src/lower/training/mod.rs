@@ -7,7 +7,7 @@ mod rerun;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use firesteel_capture::trace::{Slot, Step};
+use firesteel_capture::trace::{Observed, Slot, Step, TensorFacts};
 use firesteel_ir::events::Phase;
 use firesteel_ir::{Graph, Origin, Size, TensorMeta};
 use firesteel_passes::functional::{Place, Storage};
@@ -47,6 +47,8 @@ pub struct Training {
     /// The slots that [`End::Input`] and [`End::Result`] count through.
     inputs: Vec<Slot>,
     results: Vec<Slot>,
+    /// What the parts were found with.
+    weights: Vec<u64>,
 }
 
 /// One autograd node.
@@ -76,6 +78,7 @@ pub struct Differentiation {
     visible: usize,
     inputs: Vec<Slot>,
     results: Vec<Slot>,
+    weights: Vec<u64>,
 }
 
 impl Differentiation {
@@ -90,7 +93,8 @@ impl Differentiation {
         let (inputs, input_fakes): (Vec<_>, Vec<_>) =
             feeds.filter_map(|feed| Some((feed.slot, feed.fake.clone()?))).unzip();
         let (results, result_fakes): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-        let found = lowering.on_fakes(|| parts::find(&result_fakes, &input_fakes))?;
+        let weights = communicated_bytes(lowering, &inputs)?;
+        let found = lowering.on_fakes(|| parts::find(&result_fakes, &input_fakes, &weights))?;
         if found.is_empty() {
             return Ok(None);
         }
@@ -171,7 +175,7 @@ impl Differentiation {
                 programs: Mutex::default(),
             });
         }
-        Ok(Some(Differentiation { parts, primals, visible, inputs, results }))
+        Ok(Some(Differentiation { parts, primals, visible, inputs, results, weights }))
     }
 
     /// Gives the forward that is left of the joint `graph`.
@@ -182,7 +186,7 @@ impl Differentiation {
         steps: Range<usize>,
     ) -> Result<(Graph, Training), Failure> {
         log::debug!(target: "aot_joint_graph", "{graph}");
-        let Differentiation { mut parts, primals, visible, inputs, results } = self;
+        let Differentiation { mut parts, primals, visible, inputs, results, weights } = self;
         let options = lowering.plan.options;
         let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
         let slot = |feed: &Feed<'_>| feed.path.is_empty().then_some(feed.slot);
@@ -221,8 +225,27 @@ impl Differentiation {
             }
         }
         let script = lowering.plan.script.clone();
-        Ok((forward, Training { options, parts, split, visible, written, script, steps, reads, inputs, results }))
+        Ok((
+            forward,
+            Training { options, parts, split, visible, written, script, steps, reads, inputs, results, weights },
+        ))
     }
+}
+
+/// For each input, the bytes of its gradient that other processes may be waiting for. Empty in a lone process.
+fn communicated_bytes(lowering: &Lowering<'_, '_, '_, '_>, inputs: &[Slot]) -> PyResult<Vec<u64>> {
+    let distributed = lowering.py.import("torch.distributed")?;
+    let ask = |question: &str| distributed.call_method0(question)?.is_truthy();
+    if !ask("is_available")? || !ask("is_initialized")? {
+        return Ok(Vec::new());
+    }
+    let bytes = |&slot: &Slot| match lowering.witness.observed(slot) {
+        Observed::Tensor(TensorFacts { dtype: Some(dtype), sizes, .. }) if !lowering.witness.is_derived(slot) => {
+            sizes.iter().product::<i64>() as u64 * dtype.bytes() as u64
+        }
+        _ => 0,
+    };
+    Ok(inputs.iter().map(bytes).collect())
 }
 
 /// The layout in which the gradient for such a tensor is likely to arrive.

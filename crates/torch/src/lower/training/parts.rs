@@ -3,6 +3,7 @@
 //! Parts end at every tensor that the user can see, so that its hooks and its gradient are eager's. Where such a cut
 //! crosses other edges, those become hidden outputs.
 
+use std::collections::BinaryHeap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::intern;
@@ -13,6 +14,10 @@ use rustc_hash::FxHashMap;
 use crate::lower::refuse;
 use crate::lower::tensors::Object;
 use crate::private::lower as private;
+
+/// The default size of `DistributedDataParallel`'s buckets.
+const BUCKET_BYTES: u64 = 25 << 20;
+const FEWEST_BUCKETS: u64 = 4;
 
 /// Where a gradient enters an autograd node.
 #[derive(Clone)]
@@ -63,6 +68,8 @@ struct Vertex<'py> {
     node: Object<'py>,
     /// With the vertex that computes what each leads to, unless that is an input.
     edges: Vec<Option<(Edge<'py>, Option<usize>)>>,
+    /// The engine runs later nodes first.
+    sequence: u64,
     /// The most visible tensors that lie on any path from a result to here.
     depth: usize,
     group: usize,
@@ -79,7 +86,10 @@ struct Walk<'py> {
 }
 
 /// The parts between `inputs` and `results`, each after those that it takes inputs from.
-pub fn find<'py>(results: &[Object<'py>], inputs: &[Object<'py>]) -> PyResult<Vec<Part<'py>>> {
+///
+/// Given the inputs' bytes as `weights`, it also ends a part after each bucket of gradients, so that their
+/// communication can begin while the rest are computed.
+pub fn find<'py>(results: &[Object<'py>], inputs: &[Object<'py>], weights: &[u64]) -> PyResult<Vec<Part<'py>>> {
     let mut walk = Walk::default();
     let input_positions: FxHashMap<_, _> = inputs.iter().enumerate().map(|(at, input)| (input.as_ptr(), at)).collect();
     for (position, input) in inputs.iter().enumerate() {
@@ -107,7 +117,7 @@ pub fn find<'py>(results: &[Object<'py>], inputs: &[Object<'py>]) -> PyResult<Ve
         walk.vertices[next].edges = edges.collect::<PyResult<_>>()?;
         next += 1;
     }
-    walk.measure_depths();
+    walk.measure_depths(weights);
     let (mut parts, part_of) = walk.group();
     heads.into_iter().for_each(|(end, vertex, edge)| parts[part_of[vertex]].outputs.push((end, edge)));
     walk.connect(&mut parts, &part_of);
@@ -117,7 +127,8 @@ pub fn find<'py>(results: &[Object<'py>], inputs: &[Object<'py>]) -> PyResult<Ve
 impl<'py> Walk<'py> {
     fn vertex(&mut self, node: &Object<'py>) -> usize {
         *self.by_address.entry(node.as_ptr() as usize).or_insert_with(|| {
-            self.vertices.push(Vertex { node: node.clone(), edges: Vec::new(), depth: 0, group: self.vertices.len() });
+            let (sequence, group) = (private::sequence_number(node), self.vertices.len());
+            self.vertices.push(Vertex { node: node.clone(), edges: Vec::new(), sequence, depth: 0, group });
             self.vertices.len() - 1
         })
     }
@@ -148,16 +159,28 @@ impl<'py> Walk<'py> {
         edges.filter_map(|(edge, source)| Some(((*source)?, self.ends.contains_key(&edge.key())))).collect()
     }
 
-    fn measure_depths(&mut self) {
+    /// Goes through the vertices in the engine's order, and starts a new depth after each bucket of `weights`.
+    fn measure_depths(&mut self, weights: &[u64]) {
         let mut waiting = vec![0; self.vertices.len()];
         (0..waiting.len()).flat_map(|vertex| self.successors(vertex)).for_each(|(next, _)| waiting[next] += 1);
-        let mut ready: Vec<_> = (0..waiting.len()).filter(|&vertex| waiting[vertex] == 0).collect();
-        while let Some(vertex) = ready.pop() {
-            for (next, is_visible) in self.successors(vertex) {
-                let depth = self.vertices[vertex].depth + usize::from(is_visible);
-                self.vertices[next].depth = self.vertices[next].depth.max(depth);
+        let roots = (0..waiting.len()).filter(|&vertex| waiting[vertex] == 0);
+        let mut ready: BinaryHeap<_> = roots.map(|vertex| (self.vertices[vertex].sequence, vertex)).collect();
+        let bucket = (weights.iter().sum::<u64>() / FEWEST_BUCKETS).clamp(1, BUCKET_BYTES);
+        let (mut filled, mut least_depth) = (0, 0);
+        while let Some((_, vertex)) = ready.pop() {
+            let successors = self.successors(vertex);
+            let Vertex { depth, edges, .. } = &mut self.vertices[vertex];
+            // A weight's transpose stays with the product that uses it.
+            *depth = if successors.is_empty() && edges.len() == 1 { *depth } else { least_depth.max(*depth) };
+            let (depth, ends) = (*depth, edges.iter().flatten().filter_map(|(edge, _)| self.ends.get(&edge.key())));
+            filled += ends.filter_map(|it| if let End::Input(at) = it.0 { weights.get(at) } else { None }).sum::<u64>();
+            if filled >= bucket {
+                (filled, least_depth) = (0, least_depth.max(depth + 1));
+            }
+            for (next, is_visible) in successors {
+                self.vertices[next].depth = self.vertices[next].depth.max(depth + usize::from(is_visible));
                 waiting[next] -= 1;
-                ready.extend((waiting[next] == 0).then_some(next));
+                ready.extend((waiting[next] == 0).then_some((self.vertices[next].sequence, next)));
             }
         }
     }

@@ -61,7 +61,8 @@ impl Snapshot {
 
         let differs =
             || PyRuntimeError::new_err("compiled code cannot be differentiated again here: use backend=\"eager\"");
-        let mut found = finished.map_err(|_| differs()).and_then(|()| parts::find(&results?, &inputs?))?;
+        let mut found =
+            finished.map_err(|_| differs()).and_then(|()| parts::find(&results?, &inputs?, &training.weights))?;
         // Composite operators may take other paths on real tensors, and so meet the same ends in another order.
         let ours = &training.parts[part];
         let place = |ends: &[(End, Parcel)], end: &End| ends.iter().position(|other| other.0 == *end);
