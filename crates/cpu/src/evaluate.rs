@@ -10,6 +10,8 @@ use crate::element::{Element, joining};
 use crate::walk::loops;
 
 const BLOCK: usize = 256;
+/// A block of this length is long enough.
+const LONG: i64 = 32;
 
 /// Runs the part of the grid that `ranges` gives. False if a check failed.
 ///
@@ -28,9 +30,9 @@ pub unsafe fn evaluate(kernel: &Kernel, arguments: &[*mut u8], symbols: &[i64], 
             }
         };
     }
-    let extent = |axis: Option<&Axis>| axis.map_or(1, |&axis| kernel.axes[axis].eval(symbols));
-    let longest_row = loops(&kernel.body).map(|inner| extent(inner.axes.last())).max().unwrap_or(0);
-    let in_blocks = scratch.is_empty() && longest_row < extent(kernel.grid.last()).min(32);
+    let extent = |axis: &Axis| kernel.axes[*axis].eval(symbols);
+    let longest_row = loops(&kernel.body).flat_map(|inner| &inner.axes).map(extent).max();
+    let in_blocks = scratch.is_empty() && longest_row < kernel.grid.iter().map(|axis| extent(axis).min(LONG)).max();
     let mut evaluator = Evaluator {
         kernel,
         symbols,
@@ -83,15 +85,24 @@ fn zip(out: &mut Vec<Element>, a: &[Element], b: &[Element], f: impl Fn(Element,
 }
 
 impl Evaluator<'_> {
+    /// `in_blocks` takes the axes in any order, so that blocks lie along a long one.
     fn iterate(&mut self, axes: &[Axis], ranges: &[Range<i64>], in_blocks: bool, body: &mut dyn FnMut(&mut Self)) {
-        let Some((&axis, inner)) = axes.split_first() else { return body(self) };
+        let mut order: Vec<_> = axes.iter().copied().zip(ranges.iter().cloned()).collect();
+        if in_blocks {
+            order.sort_by_key(|(_, range)| (range.end - range.start).min(LONG));
+        }
+        self.walk(&order, in_blocks, body);
+    }
+
+    fn walk(&mut self, order: &[(Axis, Range<i64>)], in_blocks: bool, body: &mut dyn FnMut(&mut Self)) {
+        let Some(((axis, range), inner)) = order.split_first() else { return body(self) };
         let is_block = in_blocks && inner.is_empty();
-        for start in ranges[0].clone().step_by(if is_block { BLOCK } else { 1 }) {
-            self.counters[axis] = start;
+        for start in range.clone().step_by(if is_block { BLOCK } else { 1 }) {
+            self.counters[*axis] = start;
             if is_block {
-                self.block = Some((axis, BLOCK.min((ranges[0].end - start) as usize)));
+                self.block = Some((*axis, BLOCK.min((range.end - start) as usize)));
             }
-            self.iterate(inner, &ranges[1..], in_blocks, body);
+            self.walk(inner, in_blocks, body);
         }
         if is_block {
             self.block = None;

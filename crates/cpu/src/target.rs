@@ -65,6 +65,11 @@ impl Target {
         matches!(self, Self::Avx512)
     }
 
+    /// Whether it has streaming stores and prefetches.
+    pub(crate) const fn has_cache_control(self) -> bool {
+        matches!(self, Self::Avx2 | Self::Avx512)
+    }
+
     pub(crate) const fn has_scale(self) -> bool {
         matches!(self, Self::Avx512)
     }

@@ -13,8 +13,8 @@ use crate::walk::step;
 pub(super) struct Access<'b> {
     pub first: Memory,
     pub stride: Size,
-    offsets: Option<Value<'b>>,
-    dtype: DType,
+    pub offsets: Option<Value<'b>>,
+    pub dtype: DType,
 }
 
 /// The kind of lane that holds an element's bits.
@@ -41,7 +41,7 @@ pub(super) fn load_row(first: Memory, dtype: DType, mask: Value, is_read_only: b
     })
 }
 
-fn store_row(first: Memory, dtype: DType, mask: Value, bits: Value) {
+pub(super) fn store_row(first: Memory, dtype: DType, mask: Value, bits: Value) {
     let (builder, mask) = (mask.builder, mask.convert(bits.lane.mask()));
     for index in (0..mask.regs().len()).filter(|&index| builder.as_splat(mask.lane, mask.reg(index)) != Some(0)) {
         let mut store = Instruction::new(Op::Store { bytes: dtype.bytes() as u8 }, bits.lane, &[bits.reg(index)]);
@@ -146,6 +146,8 @@ impl<'b> Lowering<'b> {
         let mask = condition.map_or(step.active, |condition| step.active & condition);
         let bits = if self.is_row(&access, mask) {
             load_row(access.first, dtype, mask, is_read_only)
+        } else if let Some(strided) = self.strided(&access, step, false).filter(|_| condition.is_none()) {
+            self.load_strided(&strided, step.groups, is_read_only)
         } else if builder.target.can_gather(dtype.bytes()) {
             self.gather(&access, mask, is_read_only)
         } else {
@@ -182,12 +184,18 @@ impl<'b> Lowering<'b> {
         let (builder, access) = (self.builder, self.access(address));
         let (dtype, bits) = (access.dtype, encode(value, access.dtype));
         let Some(step) = self.step else { return store_one(access.first, dtype, bits, combine) };
+        if combine == Combine::Replace && self.plan.streamed.contains(address) && step.active.as_splat() == Some(-1) {
+            return self.stream(access.first, bits.spread(step.groups));
+        }
         if self.is_row(&access, step.active) {
             let bits = match combine {
                 Combine::Replace => bits,
                 Combine::Add => add_bits(load_row(access.first, dtype, step.active, false), bits, dtype),
             };
             return store_row(access.first, dtype, step.active, bits);
+        }
+        if let Some(strided) = self.strided(&access, step, true).filter(|_| combine == Combine::Replace) {
+            return self.store_strided(&strided, step.groups, bits);
         }
         let (buffer, all) = self.lane_buffer(step);
         store_row(buffer, dtype, all, bits);

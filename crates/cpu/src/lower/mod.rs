@@ -3,6 +3,8 @@
 mod arithmetic;
 mod fold;
 mod memory;
+mod streams;
+mod strided;
 mod transpose;
 
 use cranelift_entity::SecondaryMap;
@@ -171,23 +173,28 @@ impl<'b> Lowering<'b> {
 
         let (lanes, groups) = (builder.target.lanes(), groups(self.kernel, sweep.body, builder.target));
         let stride = (groups * lanes) as i64;
-        let rest = builder.scalar(Op::And, builder.scalar(Op::Sub, end, start), builder.integer(stride - 1));
-        let tail = builder.scalar(Op::Sub, end, rest);
         let step = |this: &mut Self, groups: usize, count: Reg| {
             let active = Value::iota(builder, Lane::I32, groups).lt(Value::splat(builder, Lane::I32, count));
             this.step = Some(Step { axis, groups, active, count });
+            this.prefetch(axis, groups * lanes);
             this.sweep(inner, sweep);
             this.step = None;
         };
+        let masked_steps = |this: &mut Self, [start, end]: [Reg; 2]| {
+            this.walk(axis, [start, end], lanes as i64, &Sweep { settling: None, ..*sweep }, &mut |this| {
+                let left = builder.scalar(Op::Sub, end, this.counters[axis]);
+                step(this, 1, builder.scalar(Op::Min, left, builder.integer(lanes as i64)));
+            })
+        };
+        let aligned = self.aligned_start(axis, [start, end], sweep);
+        let start = aligned.inspect(|&aligned| masked_steps(self, [start, aligned])).unwrap_or(start);
+        let rest = builder.scalar(Op::And, builder.scalar(Op::Sub, end, start), builder.integer(stride - 1));
+        let tail = builder.scalar(Op::Sub, end, rest);
         self.walk(axis, [start, tail], stride, sweep, &mut |this| step(this, groups, builder.integer(stride)));
         if let Some(count) = builder.as_integer(rest) {
             self.walk(axis, [tail, end], stride, sweep, &mut |this| step(this, (count as usize).div_ceil(lanes), rest));
         } else {
-            let unsettled = Sweep { settling: None, ..*sweep };
-            self.walk(axis, [tail, end], lanes as i64, &unsettled, &mut |this| {
-                let left = builder.scalar(Op::Sub, end, this.counters[axis]);
-                step(this, 1, builder.scalar(Op::Min, left, builder.integer(lanes as i64)));
-            });
+            masked_steps(self, [tail, end]);
             if sweep.settling.is_some_and(|settling| settling.0 == axis) {
                 sweep.accumulators.iter().for_each(Accumulator::settle);
             }

@@ -127,5 +127,7 @@ pub fn allocate(function: &Function, target: Target, registers: Registers) -> Al
         homes[reg] = Home::Frame((function.frame_bytes + slot * target.register_bytes()) as i32);
     }
     let frame_bytes = (function.frame_bytes + slots.len() * target.register_bytes()).next_multiple_of(64);
-    Allocation { homes, frame_bytes }
+    let allocation = Allocation { homes, frame_bytes };
+    log::debug!(target: "kernel_code", "{}:{}", target.name(), super::print::listing(function, &allocation));
+    allocation
 }

@@ -5,6 +5,7 @@
 
 pub mod allocate;
 mod builder;
+mod print;
 mod simplify;
 mod value;
 
@@ -125,6 +126,10 @@ pub enum Op {
     Store {
         bytes: u8,
     },
+    /// Stores an aligned register around the caches. Other threads see it once the function has returned.
+    Stream,
+    /// Starts to bring a line into the second level of cache. The address need not be valid.
+    Prefetch,
     /// One element from memory, in every lane.
     Broadcast,
     /// Takes indices of this kind, and a mask of their width. With `I64` indices, 32-bit lanes fill the low half only.

@@ -24,6 +24,7 @@ const LOAD: &[u8] = &[0x8B];
 const STORE: &[u8] = &[0x89];
 const LEA: &[u8] = &[0x8D];
 const VZEROUPPER: &[u8] = &[0xC5, 0xF8, 0x77];
+const SFENCE: &[u8] = &[0x0F, 0xAE, 0xF8];
 const RET: &[u8] = &[0xC3];
 
 pub fn emit(function: &Function, target: Target) -> Result<Vec<u8>, Fault> {
@@ -77,6 +78,9 @@ impl Emitter<'_> {
     }
 
     fn epilogue(&mut self) {
+        if self.function.instructions.iter().any(|instruction| instruction.op == Op::Stream) {
+            self.code.raw(SFENCE);
+        }
         self.code.general(LOAD, RSP, Place::stack(self.allocation.frame_bytes as i32));
         self.saved_registers().rev().for_each(|register| self.code.pop(register));
         self.code.raw(VZEROUPPER);
@@ -188,6 +192,12 @@ impl Emitter<'_> {
             (Op::Store { bytes }, &[a]) => {
                 let a = self.scalar_register(a, RAX);
                 self.code.sized(bytes, if bytes == 1 { &[0x88] } else { STORE }, a, memory?, &[]);
+            }
+            (Op::Prefetch, _) => self.code.sized(4, &[0x0F, 0x18], 2, memory?, &[]),
+            (Op::ShrUnsigned, &[a, count]) => {
+                let count = self.small_integer(count)? as u8;
+                self.move_scalar(to, a);
+                self.code.sized(8, &[0xC1], 5, Place::Register(to), &[count]);
             }
             (Op::FirstLane, &[a]) => self.first_lane(to, a),
             (Op::Add | Op::Sub | Op::Mul | Op::And | Op::Min, &[a, b]) => {

@@ -203,6 +203,10 @@ impl Emitter<'_> {
             }
             (Op::Load { bytes, signed }, mask) => self.load(to, instruction.memory?, bytes, signed, mask.first()),
             (Op::Store { bytes }, &[a, ref mask @ ..]) => self.store(a, instruction.memory?, bytes, mask.first()),
+            (Op::Stream, &[a]) => {
+                let (place, a) = (self.address(instruction.memory?), self.register(a, 0));
+                self.op(float(F32, 0x2B), a, 0, place);
+            }
             (Op::Gather(kind), &[indices, mask]) => self.gather(to, lane, instruction.memory?, kind, indices, mask),
             (Op::Broadcast, _) => {
                 let place = self.address(instruction.memory?);

@@ -31,6 +31,7 @@ struct Generator {
     body: Vec<Statement>,
     /// How many points the axes that are still to be made may span.
     room: i64,
+    is_large: bool,
 }
 
 impl Generator {
@@ -83,7 +84,8 @@ impl Generator {
         let mut length = if indirect.is_some() && self.random.one_in(2) { TABLE } else { 1 };
         let table_is_inner = length > 1;
         for &axis in axes.iter().rev() {
-            let (extent, step) = (self.extent(axis), length * if self.random.one_in(10) { 2 } else { 1 });
+            let (extent, step) =
+                (self.extent(axis), length * if self.random.one_in(8) { self.random.pick(&[2, 3, 8]) } else { 1 });
             let is_reversed = self.random.one_in(12);
             base += if is_reversed { (extent - 1) * step } else { 0 };
             let size = if step == 1 { Size::ONE } else { self.size(step) };
@@ -214,7 +216,7 @@ impl Generator {
     }
 
     fn statements(&mut self) {
-        for _ in 0..self.random.pick(&[1, 2, 5, 25]) {
+        for _ in 0..self.random.pick(&[1, 2, 5, if self.is_large { 3 } else { 25 }]) {
             let var = self.expression();
             self.vars.push(var);
         }
@@ -324,10 +326,11 @@ impl Generator {
 
 fn check(seed: u64) {
     let mut random = Random(seed);
-    let (room, rank) = (if random.one_in(25) { 140_000 } else { 1500 }, random.below(4));
+    let (is_large, rank) = (random.one_in(25), random.below(4));
     let mut generator = Generator {
         random,
-        room,
+        room: if is_large { 140_000 } else { 1500 },
+        is_large,
         kernel: Kernel::default(),
         symbols: Vec::new(),
         arrays: Vec::new(),
