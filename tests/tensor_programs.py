@@ -217,7 +217,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--backend", default="native")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", category=UserWarning, message="(?!.*firesteel)")
+    warnings.simplefilter("ignore", UserWarning)
     failures = 0
     for seed in range(args.first, args.first + args.programs):
         if report := failure(seed, args.backend):

@@ -41,6 +41,10 @@ impl<'b> Tensor<'b> {
         (0..self.rank()).collect()
     }
 
+    pub fn dims_except(self, dim: usize) -> Dims {
+        (0..self.rank()).filter(|&other| other != dim).collect()
+    }
+
     pub fn size(self, dim: usize) -> Size {
         self.sizes.get(dim).cloned().unwrap_or(Size::ONE)
     }

@@ -22,17 +22,17 @@ operators! { b;
     #[Divides] "div.Tensor_mode" | "div.Scalar_mode" (x, y, mode: Option<Arc<str>>) => match mode.as_deref() {
         None => scale(Promotion::ToFloat, x, y, |x, y| x / y),
         Some("floor") => scale(Promotion::Common, x, y, floor_divide),
-        Some("trunc") if y.rank() == 0 => scale(Promotion::Common, x, y, |x, y| (x / divisor(y)).trunc()),
+        Some("trunc") if y.rank() == 0 => scale(Promotion::Common, x, y, |x, y| (x / divisor(x, y)).trunc()),
         Some("trunc") => {
             let dtype = common_dtype(&[x, y]);
-            map!(Common: x, y => (x / divisor(y)).cast(dtype).widen().trunc())
+            map!(Common: x, y => (x / divisor(x, y)).cast(dtype).widen().trunc())
         }
         Some(_) => Err(Unsupported("an unknown rounding mode")),
     };
     #[Divides] "floor_divide" | "floor_divide.Scalar" (x, y) => scale(Promotion::Common, x, y, floor_divide);
-    #[Divides] "fmod.Tensor" | "fmod.Scalar" (x, y) => map!(Common: x, y => x % divisor(y));
+    #[Divides] "fmod.Tensor" | "fmod.Scalar" (x, y) => map!(Common: x, y => x % divisor(x, y));
     #[Divides] "remainder.Tensor" | "remainder.Scalar" | "remainder.Scalar_Tensor" (x, y) => map!(Common: x, y => {
-        let rest = x % divisor(y);
+        let rest = x % divisor(x, y);
         overshoots(rest, y).select(rest + y, rest)
     });
     "pow.Tensor_Scalar" | "pow.Tensor_Tensor" | "pow.Scalar" (x, y) => pow(x, y);
@@ -170,8 +170,8 @@ pub fn clamp<'b>(x: Tensor<'b>, low: Maybe<'b>, high: Maybe<'b>) -> Result<Exact
     }
 }
 
-fn divisor(y: Tensor) -> Tensor {
-    if y.dtype.is_integer() {
+fn divisor<'b>(x: Tensor, y: Tensor<'b>) -> Tensor<'b> {
+    if y.dtype.is_integer() && !x.is_empty() {
         y.ne(0).check();
     }
     y
@@ -183,7 +183,7 @@ fn overshoots<'b>(rest: Tensor<'b>, y: Tensor<'b>) -> Tensor<'b> {
 }
 
 fn floor_divide<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Tensor<'b> {
-    let rest = x % divisor(y);
+    let rest = x % divisor(x, y);
     let correction = overshoots(rest, y).cast(x.dtype);
     if !x.dtype.is_float() {
         return x / y - correction;

@@ -1,10 +1,12 @@
 //! Reads and writes at positions that tensors give.
 
+use std::sync::Arc;
+
 use firesteel_ir::{Combine, DType, Lookup, Size, Sizes, TensorMeta};
 
 use crate::builder::Tensor;
-use crate::entry::Exact;
-use crate::table::creation::like;
+use crate::entry::{Exact, Output};
+use crate::table::creation::{fresh, like};
 use crate::{Result, Unsupported, layout, require};
 
 type Indices<'b> = Vec<Option<Tensor<'b>>>;
@@ -17,9 +19,9 @@ operators! { b;
     #[Fallible] "index_put" | "_index_put_impl" | "_unsafe_index_put" (x, indices: Indices, values, accumulate: bool) =>
         index_put(x, &indices, values, accumulate);
     "_unsafe_masked_index" (x, mask, indices: Indices, fill) =>
-        mask.select(Places::advanced(x, &clamped(x, indices))?.read(x), fill.storable(x.dtype)?);
+        mask.select(Places::advanced(x, &clamped(x, &indices))?.read(x), fill.storable(x.dtype)?);
     "_unsafe_masked_index_put_accumulate" (x, mask, indices: Indices, values) =>
-        index_put(x, &clamped(x, indices), mask.select(values, 0), true);
+        index_put(x, &clamped(x, &indices), mask.select(values, 0), true);
     #[Fallible] "embedding" (table, index) => {
         require(table.rank() == 2, "not a matrix")?;
         Places::along(table, 0, index.index_into(&table.sizes[0])?).read(table)
@@ -70,8 +72,14 @@ operators! { b;
         written.reshape(&x.sizes).laid_out(&like(x, None, None)?)
     };
 
-    #[Fallible] "scatter.reduce" | "scatter.value_reduce" | "scatter_reduce.two" | "index_reduce" (x) =>
+    #[Fallible] "scatter_reduce.two" (x, dim: i64, index, source, how: Arc<str>, include_self: bool) => match &*how {
+        "sum" if include_self => Output::Built(scatter(x, dim, index, source, Combine::Add)?),
+        _ => Output::Kept(TensorMeta::contiguous(x.dtype, &x.sizes)),
+    };
+    #[Fallible] "scatter.reduce" | "scatter.value_reduce" | "index_reduce" (x) =>
         TensorMeta::contiguous(x.dtype, &x.sizes);
+    #[Fallible] "repeat_interleave.Tensor" (counts, total: Size) => fresh(b, &[total], Some(counts.dtype));
+    #[Fallible] "histc" (x, bins: Size) => fresh(b, &[bins], Some(x.dtype));
     #[Fallible] "masked_scatter" (x, mask) =>
         TensorMeta::contiguous(x.dtype, &layout::broadcast(b.shapes, [&x.sizes[..], &mask.sizes])?);
     "masked_scatter_backward" (grad, _, sizes: Vec<Size>) => TensorMeta::contiguous(grad.dtype, &sizes);
@@ -98,8 +106,8 @@ impl Tensor<'_> {
     }
 }
 
-fn clamped<'b>(x: Tensor<'b>, indices: Indices<'b>) -> Indices<'b> {
-    indices.into_iter().enumerate().map(|(dim, index)| Some(index?.clamp(-&x.size(dim), x.size(dim) - 1))).collect()
+fn clamped<'b>(x: Tensor<'b>, indices: &[Option<Tensor<'b>>]) -> Indices<'b> {
+    indices.iter().copied().enumerate().map(|(dim, index)| Some(index?.clamp(-&x.size(dim), x.size(dim) - 1))).collect()
 }
 
 fn combine(accumulate: bool) -> Combine {
@@ -168,9 +176,12 @@ impl<'b> Places<'b> {
     fn advanced(x: Tensor<'b>, indices: &[Option<Tensor<'b>>]) -> Result<Self> {
         let dims: Vec<_> = (0..indices.len()).filter(|&dim| indices[dim].is_some()).collect();
         require(indices.len() <= x.rank() && !dims.is_empty(), "too many indices or none")?;
+        let sizes = layout::broadcast(x.shapes(), indices.iter().flatten().map(|index| &index.sizes[..]))?;
+        // Eager checks an index only as it uses it.
+        let is_unused = x.shapes().eq(&(x.without(&dims).numel() * Size::product(&sizes)), &Size::ZERO);
+        let indices = if is_unused { clamped(x, indices) } else { indices.to_vec() };
         let resolve = |(dim, index): (&usize, &Tensor<'b>)| index.signed_index_into(&x.sizes[*dim]);
         let indices = dims.iter().zip(indices.iter().flatten()).map(resolve).collect::<Result<Vec<_>>>()?;
-        let sizes = layout::broadcast(x.shapes(), indices.iter().map(|index| &index.sizes[..]))?;
         Ok(Self::replacing(x, &dims, &indices, &sizes))
     }
 

@@ -5,7 +5,7 @@ use firesteel_ir::{DType, Lookup, Size, TensorMeta};
 use crate::builder::Tensor;
 use crate::entry::Exact;
 use crate::table::creation::like;
-use crate::table::indexing::Places;
+
 use crate::{Result, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;
@@ -77,20 +77,6 @@ operators! { b;
         let slopes = labels.counts.select(-grad * labels.weights, 0.0).cast(x.dtype).unsqueeze(labels.dim);
         b.iota(&x.sizes[labels.dim], labels.dim, x.rank()).eq(labels.classes.unsqueeze(labels.dim)).select(slopes, 0.0)
     };
-    #[Fallible] "multi_margin_loss" (x, target, power: f64, margin, weight: Maybe, how: i64) => {
-        let rows = x.placed(2usize.saturating_sub(x.rank()), 2);
-        require(rows.rank() == 2 && (power == 1.0 || power == 2.0), "arguments out of range")?;
-        let classes = target.at_least_1d().index_into(&rows.sizes[1])?;
-        let weights = Labels::of(rows, classes, weight, &(-1).into())?.weights.unsqueeze(1);
-        let classes = classes.unsqueeze(1);
-        let gaps = margin - Places::within(1, classes).read(rows).widen() + rows.widen();
-        let counts = gaps.gt(0.0) & b.iota(&rows.sizes[1], 1, 2).ne(classes);
-        let losses = counts.select(if power == 1.0 { gaps } else { gaps.square() } * weights, 0.0).mean(&[1]);
-        let sizes = if x.rank() == 2 { &target.sizes[..] } else { &[] };
-        reduced(Exact(losses.cast(x.dtype).reshape(sizes).contiguous()), how)
-    };
-    #[Fallible] "multi_margin_loss_backward" | "multilabel_margin_loss_backward" (_, x) =>
-        TensorMeta::contiguous(x.dtype, &x.sizes);
 }
 
 fn reduced(losses: Exact, how: i64) -> Result<Exact> {

@@ -72,18 +72,7 @@ operators! { b;
         (x.lt(low) | x.gt(1.0 - x.scalar(low))).select(outside, grad / (x * (1.0 - x)))
     });
 
-    "erfc" | "erfinv" | "lgamma" | "digamma" | "i0" | "special_i0e" | "special_i1" | "special_i1e" | "special_erfcx"
-        | "special_ndtri" | "special_log_ndtr" | "special_bessel_j0" | "special_bessel_j1" | "special_bessel_y0"
-        | "special_bessel_y1" | "special_modified_bessel_i0" | "special_modified_bessel_i1"
-        | "special_modified_bessel_k0" | "special_modified_bessel_k1" | "special_scaled_modified_bessel_k0"
-        | "special_scaled_modified_bessel_k1" | "special_spherical_bessel_j0" | "special_airy_ai" (x) => to_float(&[x]);
-    #[Fallible] "mvlgamma" (x) => TensorMeta::contiguous(to_float(&[x])?.dtype, &x.sizes);
-    "polygamma" (_, x) => to_float(&[x]);
-    "special_zeta" | "igamma" | "igammac" | "nextafter" | "special_chebyshev_polynomial_t"
-        | "special_chebyshev_polynomial_u" | "special_chebyshev_polynomial_v" | "special_chebyshev_polynomial_w"
-        | "special_hermite_polynomial_h" | "special_hermite_polynomial_he" | "special_laguerre_polynomial_l"
-        | "special_legendre_polynomial_p" (x, y) => to_float(&[x, y]);
-    "gcd" | "lcm" (x, y) => result_layout(Promotion::Common, &[x, y]);
+    "erfc" | "erfinv" | "lgamma" | "digamma" | "i0" | "special_ndtri" | "special_log_ndtr" (x) => to_float(&[x]);
 }
 
 fn to_float(operands: &[Tensor]) -> Result<TensorMeta> {

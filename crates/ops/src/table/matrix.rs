@@ -13,6 +13,13 @@ operators! { b;
     "addmm" (bias, x, y) => biased(bias, product_layout(x, y, 2)?);
     "baddbmm" (bias, x, y) => biased(bias, product_layout(x, y, 3)?);
     "addbmm" (bias, x, y) => biased(bias, TensorMeta::contiguous(x.dtype, &product_layout(x, y, 3)?.sizes[1..]));
+    #[Fallible] "_grouped_mm" (x, y, _, _, dtype: Option<DType>) => {
+        require(x.rank() == 2 && y.rank() == 3, "groups that do not divide the rows")?;
+        let meta = TensorMeta::contiguous(dtype.unwrap_or(x.dtype), &[x.size(0), y.size(2)]);
+        // Eager pads rows to a multiple of 16 bytes.
+        let slack = (y.size(2) * meta.dtype.bytes() as i64).modulo(&16.into());
+        require(b.shapes.eq(&slack, &Size::ZERO), "padded rows").map(|()| meta)
+    };
     "dot" | "vdot" (x, y) => require(x.rank() == 1, "not a vector").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
     "mv" (x, y) => require(x.rank() == 2, "not a matrix").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
     "addmv" (bias, x, y, beta, alpha) =>

@@ -62,6 +62,17 @@ operators! { b;
         )
     };
 
+    "_weight_norm_interface" (direction, gain, dim: i64) => {
+        let length = direction.widen().square().sum(&direction.dims_except(direction.axis(dim)?)).sqrt();
+        gain.has_sizes(&length.sizes)?;
+        ((direction.widen() * (gain.widen() / length)).cast(direction.dtype), length)
+    };
+    "_weight_norm_interface_backward" (grad, direction, gain, length, dim: i64) => {
+        let unit = direction.widen() / length;
+        let along = (grad.widen() * unit).sum(&direction.dims_except(direction.axis(dim)?));
+        (((grad.widen() - unit * along) * (gain.widen() / length)).cast(direction.dtype), along.cast(gain.dtype))
+    };
+
     #[TracksStatistics] "native_batch_norm" | "_native_batch_norm_legit"
         (x, weight: Maybe, bias: Maybe, mean: Maybe, variance: Maybe, training: bool, momentum, epsilon) =>
         batch_norm(x, [weight, bias, mean, variance], training.then_some(momentum), epsilon);
@@ -144,7 +155,7 @@ fn in_image_format<'b>(result: Tensor<'b>, x: Tensor<'b>) -> Exact<'b> {
 
 fn all_but_channels(x: Tensor) -> Result<Dims> {
     require(x.rank() >= 2 && !x.is_empty(), "no channels or no elements")?;
-    Ok((0..x.rank()).filter(|&dim| dim != 1).collect())
+    Ok(x.dims_except(1))
 }
 
 fn per_channel<'b>(x: Tensor<'b>, values: Maybe<'b>) -> Result<Maybe<'b>> {

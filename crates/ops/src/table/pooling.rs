@@ -4,7 +4,7 @@ use firesteel_ir::{Combine, DType, Reduce, Size, Sizes, TensorMeta};
 
 use crate::builder::{Dims, Tensor};
 use crate::entry::{Exact, IntoOutputs, Outputs};
-use crate::table::creation::fresh;
+
 use crate::table::indexing::Places;
 use crate::table::reduction::with_positions;
 use crate::{Result, Unsupported, layout, require};
@@ -49,9 +49,6 @@ operators! { b;
     "adaptive_max_pool3d_backward" (grad, x, positions) => unpool(grad, x, positions, 3)?.0;
     "_adaptive_avg_pool2d_backward" (_, x) => layout::suggested(b.shapes, &x, &x.sizes);
     "avg_pool3d_backward" | "_adaptive_avg_pool3d_backward" (_, x) => TensorMeta::contiguous(x.dtype, &x.sizes);
-    #[Fallible] "max_unpool2d" (x, _, sizes: [Size; 2]) => first_spatial_dim(x, 2).map(|_| pooled_layout(x, &sizes));
-    #[Fallible] "max_unpool3d" (x, _, sizes: [Size; 3]) =>
-        first_spatial_dim(x, 3).map(|_| pooled_layout(x.contiguous(), &sizes));
 
     "im2col" (x, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
         let windows = slide(x, 2, [&kernel, &stride, &padding, &dilation], false)?;
@@ -60,15 +57,6 @@ operators! { b;
         let patches = patches.permute((0..=channels).chain([rank, rank + 1, rank - 2, rank - 1]));
         let columns = [&patches.sizes[channels..rank], &patches.sizes[rank..]].map(Size::product);
         patches.reshape(&[&x.sizes[..channels], &columns].concat())
-    };
-    "col2im" (columns, sizes: [Size; 2], kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) => {
-        let (channels, area) = (columns.axis(-2)?, kernel.iter().product::<i64>().into());
-        let depth = columns.sizes[channels].floor_div(&area);
-        let sizes = [&columns.sizes[..channels], std::slice::from_ref(&depth), &sizes].concat();
-        let image = fresh(b, &sizes, Some(columns.dtype))?;
-        let windows = slide(b.zeros(image.clone()), 2, [&kernel, &stride, &padding, &dilation], false)?;
-        let expected = [depth * area, &windows[0].count * &windows[1].count];
-        columns.has_sizes(&[&columns.sizes[..channels], &expected].concat()).map(|()| image)
     };
 }
 

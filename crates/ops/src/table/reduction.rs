@@ -3,7 +3,7 @@
 use firesteel_ir::{DType, Reduce, Size, TensorMeta};
 
 use crate::arithmetic::Operand;
-use crate::builder::{Dims, Tensor};
+use crate::builder::Tensor;
 use crate::elementwise::common_dtype;
 use crate::{Result, Unsupported, layout, require};
 
@@ -69,8 +69,7 @@ operators! { b;
     };
     "renorm" (x, order: f64, dim: i64, limit: f64) => {
         require(x.rank() > 1 && order > 0.0 && limit >= 0.0, "arguments out of range")?;
-        let dim = x.dim(dim)?;
-        let length = norm(x.widen(), order, &x.all_dims().into_iter().filter(|other| *other != dim).collect::<Dims>());
+        let length = norm(x.widen(), order, &x.dims_except(x.dim(dim)?));
         (x.widen() * length.gt(limit).select(limit / (length + 1e-7), 1.0)).cast(x.dtype)
     };
     "_cdist_forward" (x, y, order: f64) => {
@@ -162,7 +161,7 @@ fn spread<'b>(
     Ok((finish(variance).cast(x.dtype).keeping(&dims, keep), mean.cast(x.dtype).keeping(&dims, keep)))
 }
 
-pub fn norm<'b>(x: Tensor<'b>, order: f64, dims: &[usize]) -> Tensor<'b> {
+fn norm<'b>(x: Tensor<'b>, order: f64, dims: &[usize]) -> Tensor<'b> {
     x.builder.insist(order >= 0.0 || !x.is_empty(), "a negative norm of no elements");
     match order {
         0.0 => x.ne(0.0).cast(x.dtype).sum(dims),
