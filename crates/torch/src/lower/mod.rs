@@ -147,6 +147,7 @@ impl Plan {
         may_fix_floats: bool,
     ) -> Result<Variant, Stop> {
         let (start, mut limit) = (witness.start, self.sites.len());
+        let _pause = CollectorPause::new(py);
         let lowered = compile::catching_panics(|| {
             loop {
                 let mut lowering = Lowering::new(py, self, witness, may_fix_floats)?;
@@ -173,6 +174,26 @@ fn run_eagerly(replay: &mut Replay<'_, '_>, steps: Range<usize>) -> Result<usize
         replay.release(index);
     }
     Ok(steps.end)
+}
+
+/// Keeps Python's cycle collector from running. The many short-lived fakes would otherwise set off full collections,
+/// which take longer than lowering does, and whose finalisers would run under our dispatch mode.
+struct CollectorPause<'py>(Option<Python<'py>>);
+
+impl<'py> CollectorPause<'py> {
+    fn new(py: Python<'py>) -> Self {
+        // SAFETY: `py` shows that the thread is attached.
+        CollectorPause((unsafe { pyo3::ffi::PyGC_Disable() } != 0).then_some(py))
+    }
+}
+
+impl Drop for CollectorPause<'_> {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            // SAFETY: the token shows that the thread is attached.
+            unsafe { pyo3::ffi::PyGC_Enable() };
+        }
+    }
 }
 
 /// The error that leaves a call to eager. It passes through PyTorch's C++ like any other.
