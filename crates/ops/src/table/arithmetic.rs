@@ -208,7 +208,9 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
         }
         Some(0.5) => base.sqrt(),
         Some(-0.5) => base.rsqrt(),
-        Some(exponent) if exponent.abs() <= 4.0 && (exponent * 2.0).fract() == 0.0 => small_power(base, exponent),
+        Some(exponent) if (-3.5..=4.0).contains(&exponent) && (exponent * 2.0).fract() == 0.0 => {
+            small_power(base, exponent)
+        }
         _ if meta.dtype.is_float() => base.pow(y.cast(meta.dtype).cast(working_dtype(meta.dtype))),
         _ => {
             require(y.integer().is_none_or(|y| x.shapes().le(&0.into(), &y)), "a negative power of an integer")?;

@@ -60,7 +60,7 @@ pub static OPERATORS: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(||
         for &name in entry.names {
             let (stem, overload) = name.split_at(name.find('.').unwrap_or(name.len()));
             add(name.into(), entry.kind, entry);
-            if entry.kind == Kind::View {
+            if entry.kind == Kind::View && name != "as_strided" {
                 add(format!("{stem}_copy{overload}"), Kind::Pure, entry);
             }
             let form = FOREACH.iter().find(|(names, _)| names.split(' ').any(|other| other == name));
