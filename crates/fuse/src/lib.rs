@@ -2,7 +2,7 @@
 //!
 //! | module | its step |
 //! |---|---|
-//! | `plan` | chooses the values that are stored, by the cost of computing them again |
+//! | `plan`, `demand` | choose the values that are stored, by the cost of computing them again |
 //! | `task`, `inline` | give each stored value loop nests, with all else inlined through views and pieces |
 //! | `in_place` | lets updates and writes to inputs share memory with what they replace |
 //! | `order` | finds the dependencies, and an order that keeps few buffers alive |
@@ -11,6 +11,7 @@
 //! | `emit` | writes each group as a kernel |
 
 mod columns;
+mod demand;
 mod emit;
 mod group;
 mod in_place;

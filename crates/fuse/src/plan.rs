@@ -2,12 +2,11 @@
 //!
 //! A stored value does not always reach memory: if its users end up in its kernel, it stays in a variable or a row.
 
-use std::hash::BuildHasher;
-
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::{Binary, DType, Graph, Node, NodeId, Op, Reduce, Size, Unary, Value};
-use rustc_hash::{FxBuildHasher, FxHashMap};
-use smallvec::{SmallVec, smallvec};
+use firesteel_ir::{Binary, DType, Graph, Node, Op, Reduce, Size, Unary, Value};
+use rustc_hash::FxHashMap;
+
+use crate::demand::Demand;
 
 /// The longest chain of operations in one nest, which bounds recursion and the size of a kernel.
 const MAX_DEPTH: u32 = 96;
@@ -15,8 +14,8 @@ const MAX_DEPTH: u32 = 96;
 const MAX_RECOMPUTED_COST: u32 = 12;
 /// The most work per element in a value that is made from positions and constants wherever it is needed.
 const MAX_FORMULA_COST: u32 = 40;
-/// Telling more users apart would change no decision.
-const MAX_USERS: usize = 4;
+/// Costly work is inlined only if no more than this is done for each element, counted in evaluations of it.
+const ABOUT_ONCE: f64 = 1.1;
 /// Each part of an inlined concatenation takes a copy of its user's code.
 const MAX_INLINED_PARTS: usize = 4;
 /// A reduction of no more elements is written out as element-wise work.
@@ -30,60 +29,6 @@ pub struct Plan {
     pub stored: SecondaryMap<Value, bool>,
     /// For a maximum, the sum of exponentials that is found in the same pass.
     pub sum_exp: FxHashMap<Value, Value>,
-}
-
-/// Keys for a nest that needs a value at one set of coordinates.
-#[derive(Clone, Copy, PartialEq)]
-struct User {
-    nest: u64,
-    /// Equal for nests that are sure to be able to share a loop, in which a value is computed once.
-    family: u64,
-}
-
-/// How a value would be evaluated if it were inlined.
-#[derive(Clone, Default)]
-struct Demand {
-    users: SmallVec<[User; MAX_USERS]>,
-    /// Some user needs each element several times.
-    repeated: bool,
-    /// The nests that its users are in.
-    nests: SmallVec<[NodeId; MAX_USERS]>,
-    /// The most users for which something that is made from it was found cheap enough to compute again.
-    accepted: usize,
-    depth: u32,
-}
-
-impl Demand {
-    /// The same users, at other coordinates.
-    fn moved(&self, value: Value, repeats: bool) -> Demand {
-        let users =
-            self.users.iter().map(|user| User { nest: key((user.nest, value)), family: key((user.family, value)) });
-        Demand { users: users.collect(), repeated: self.repeated || repeats, ..self.clone() }
-    }
-
-    fn add(&mut self, other: &Demand) {
-        fn unite<T: Copy + PartialEq>(ours: &mut SmallVec<[T; MAX_USERS]>, theirs: &[T]) {
-            for item in theirs {
-                if ours.len() < MAX_USERS && !ours.contains(item) {
-                    ours.push(*item);
-                }
-            }
-        }
-        unite(&mut self.users, &other.users);
-        unite(&mut self.nests, &other.nests);
-        self.repeated |= other.repeated;
-        self.accepted = self.accepted.max(other.accepted);
-        self.depth = self.depth.max(other.depth + 1);
-    }
-
-    fn is_single(&self) -> bool {
-        self.users.len() < MAX_USERS && self.users.iter().all(|user| user.family == self.users[0].family)
-    }
-}
-
-/// A collision could only cost speed.
-fn key(parts: impl std::hash::Hash) -> u64 {
-    FxBuildHasher.hash_one(parts)
 }
 
 struct Planner<'a> {
@@ -145,8 +90,7 @@ impl Planner<'_> {
             let result = node.results.first().copied().flatten();
             let family =
                 result.filter(|_| is_elementwise(node)).map(|value| (self.levels[value], &graph.meta(value).sizes));
-            let user = User { nest: key(id), family: family.map_or(key(id), key) };
-            let mut demand = Demand { users: smallvec![user], nests: smallvec![id], ..Demand::default() };
+            let mut demand = Demand::of(id, family);
             if let Some(value) = result.filter(|&value| !self.plan.stored[value]) {
                 match self.reason_to_store(value, &demands[value]) {
                     Some(reason) => {
@@ -155,8 +99,8 @@ impl Planner<'_> {
                     }
                     None => {
                         demand = std::mem::take(&mut demands[value]);
-                        if node.op != Op::View && !demand.is_single() {
-                            demand.accepted = demand.users.len();
+                        if node.op != Op::View && demand.evaluations() > ABOUT_ONCE {
+                            demand.accepted = demand.evaluations();
                         }
                     }
                 }
@@ -167,25 +111,25 @@ impl Planner<'_> {
                 continue;
             }
             for (position, operand) in node.operands().into_iter().enumerate() {
-                match (&node.op, result) {
+                let mut passed = match (&node.op, result) {
                     (Op::View | Op::Gather(_), Some(value)) if position == 0 => {
-                        demands[operand].add(&demand.moved(value, self.repeats(value, operand)));
+                        let mut moved =
+                            demand.moved(value, self.bytes(value) as f64 / self.bytes(operand).max(1) as f64);
+                        moved.repeated |= self.repeats(value, operand);
+                        moved
                     }
-                    (Op::Cat(_) | Op::Overlay(_) | Op::Scatter(..), _) => {
-                        demands[operand].add(&demand.moved(operand, false));
-                    }
-                    (Op::Reduce(..), _) if unrolled(graph, node).is_some() => {
-                        let depth = demand.depth + MAX_DEPTH / 2;
-                        demands[operand].add(&Demand { depth, ..demand.moved(operand, false) });
-                    }
-                    _ => demands[operand].add(&demand),
-                }
+                    (Op::Cat(_) | Op::Overlay(_) | Op::Scatter(..) | Op::Reduce(..), _) => demand.moved(operand, 1.0),
+                    _ => demand.clone(),
+                };
+                // Writing out a reduction multiplies the code of its operand, so few may be nested.
+                passed.depth += if unrolled(graph, node).is_some() { MAX_DEPTH / 2 } else { 1 };
+                demands[operand].add(&passed);
             }
         }
     }
 
     fn reason_to_store(&self, value: Value, demand: &Demand) -> Option<&'static str> {
-        let node = self.graph.producer(value);
+        let (node, evaluations) = (self.graph.producer(value), demand.evaluations());
         if node.op == Op::View || node.args.is_empty() {
             return None;
         } else if demand.depth > MAX_DEPTH {
@@ -194,10 +138,9 @@ impl Planner<'_> {
             return None;
         } else if demand.repeated {
             return Some("it is broadcast");
-        } else if demand.is_single() || demand.users.len() <= demand.accepted {
+        } else if evaluations <= ABOUT_ONCE.max(demand.accepted) {
             return None;
         }
-        let users = demand.users.len() as i64;
         let (mut cost, mut read, mut seen) = (0, 0, vec![value]);
         let mut next = 0;
         while let Some(&part) = seen.get(next) {
@@ -221,8 +164,8 @@ impl Planner<'_> {
             }
         }
         // Once it is stored, one user shares its pass. Broadcast operands should not tip the balance.
-        let stored = read + (users + 1) * self.bytes(value);
-        (users * read > stored + stored / 8).then_some("its users would read more without it")
+        let if_stored = read as f64 + (evaluations + 1.0) * self.bytes(value) as f64;
+        (evaluations * read as f64 > 1.125 * if_stored).then_some("its users would read more without it")
     }
 
     /// The `max` in `sum == Σ exp(x - max)`, if that is the maximum of `x` over the same long rows.

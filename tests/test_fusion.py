@@ -1,0 +1,106 @@
+"""Common programs become few kernels, and give eager's answers at the sizes where the fuser changes its ways."""
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import count, same_as_eager, warm
+
+
+def rotate(q, cos, sin):
+    low, high = q.chunk(2, -1)
+    return q * cos + torch.cat((-high, low), -1) * sin
+
+
+def add_and_normalise(x, residual, weight):
+    total = x + residual
+    return total, F.rms_norm(total, weight.shape, weight)
+
+
+def pull(position):
+    offset = position[None] - position[:, None]
+    return (offset * (offset.square().sum(-1, keepdim=True) + 1).rsqrt()).sum(1)
+
+
+ONE_KERNEL = {
+    "chain and sum": (lambda x: (x.sin() * 2 + 1).pow(2).sum(-1).sqrt(), [(300, 70)]),
+    "layer norm": (lambda x, w, b: F.layer_norm(x, w.shape, w, b), [(4, 50, 130), (130,), (130,)]),
+    "group norm": (lambda x: F.silu(F.group_norm(x, 4)), [(3, 16, 20, 20)]),
+    "residual and norm": (add_and_normalise, [(200, 130), (200, 130), (130,)]),
+    "softmax": (lambda x: (x * 0.5).softmax(-1), [(300, 70)]),
+    "softmax of long rows": (lambda x: x.softmax(-1), [(4, 70001)]),
+    "sibling reductions": (lambda x: (x.sum(0), x.amax(0), x.argmin(0)), [(300, 70)]),
+    "rotary embedding": (rotate, [(2, 3, 50, 64), (50, 64), (50, 64)]),
+    "gated halves": (lambda x: F.glu(x.tanh()), [(300, 70)]),
+    "reshape of a transpose": (lambda x: x.exp().transpose(0, 1).reshape(6, -1) + 1, [(5, 6, 7)]),
+    "flip and repeat": (lambda x: x.repeat_interleave(2, 0).flip(0).cos(), [(30, 7)]),
+    "all pairs": (pull, [(200, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_it_is_one_kernel(name):
+    fn, shapes = ONE_KERNEL[name]
+    args = [torch.randn(shape) for shape in shapes]
+    torch.testing.assert_close(warm(firesteel.compile(fn), *args), fn(*args), rtol=1e-4, atol=1e-4)
+    assert (count("kernels"), count("aten_steps")) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_it_holds_for_other_sizes(name):
+    fn, shapes = ONE_KERNEL[name]
+    compiled = firesteel.compile(fn, dynamic=True)
+    for extra in (0, 3, 1):
+        args = [torch.randn(shape[0] + extra * (shape == shapes[0] and len(shape) > 1), *shape[1:]) for shape in shapes]
+        torch.testing.assert_close(warm(compiled, *args), fn(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_softmax_of_long_rows_keeps_nan_and_infinity():
+    x = torch.randn(4, 70001)
+    x[0, :69000], x[1], x[2, 5], x[3, -1] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    torch.testing.assert_close(warm(firesteel.compile(lambda x: x.softmax(-1)), x), x.softmax(-1), equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [(512,), (4, 130), (509,)])
+def test_weight_gradients_are_summed_along_with_rows(rows):
+    def f(x, weight, bias):
+        return F.gelu(F.layer_norm(x, weight.shape, weight, bias))
+
+    args = [torch.randn(shape, requires_grad=True) for shape in [(*rows, 300), (300,), (300,)]]
+    grad = torch.randn(*rows, 300)
+    actual, expected = (torch.autograd.grad(y, args, grad) for y in (warm(firesteel.compile(f), *args), f(*args)))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_large_padding_is_read_in_place(layout, stride):
+    def f(x):
+        return F.max_pool2d(x.relu(), 3, stride, 1, return_indices=True), F.avg_pool2d(x, 3, stride, 1)
+
+    same_as_eager(f, torch.randn(2, 17, 51, 50).contiguous(memory_format=layout))
+
+
+def test_an_unrolled_loop_over_slices_shares_its_kernels():
+    def f(xs, h, w):
+        for x in xs:
+            h = torch.tanh(x + h @ w)
+        return h
+
+    same_as_eager(f, torch.randn(40, 4, 16), torch.zeros(4, 16), torch.randn(16, 16) / 4)
+    assert count("kernels") <= 2
+
+
+def test_inputs_can_be_swapped_and_shifted():
+    def f(a, b, ring):
+        a_before = a.clone()
+        a.copy_(b)
+        b.copy_(a_before + 1)
+        ring[1:] = ring[:-1] * 2
+        return ring.sum()
+
+    ours = [torch.randn(1000) for _ in range(3)]
+    eagers, compiled = [x.clone() for x in ours], firesteel.compile(f)
+    for _ in range(4):
+        torch.testing.assert_close((compiled(*ours), ours), (f(*eagers), eagers), rtol=1e-4, atol=1e-3)
+    assert count("compiled_runs") > 0
