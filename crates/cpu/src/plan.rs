@@ -99,11 +99,11 @@ pub fn groups(kernel: &Kernel, body: &[Statement], target: Target) -> usize {
     MAX_GROUPS >> (usize::from(is_wide) + usize::from(is_long))
 }
 
-/// The value of a size for the hints, which may be missing or unusually small.
+/// The value of a size for the hints. One that varies may well grow, so it never counts as short.
 pub fn typical(size: &Size, hints: &[i64]) -> i64 {
     let hint =
         |symbol: firesteel_ir::Symbol| Some(Size::Const(hints.get(symbol.index as usize).copied().unwrap_or(64)));
-    size.as_const().unwrap_or_else(|| size.substitute(&hint).as_const().unwrap_or(0).max(4))
+    size.as_const().unwrap_or_else(|| size.substitute(&hint).as_const().unwrap_or(0).max(16))
 }
 
 struct Planner<'a> {

@@ -46,14 +46,9 @@ def polynomials(erf_limit):
         (of_square(lambda r: (mp.sin(r) - r) / r**3), of_square(lambda r: r**3 / mp.sin(r)), 0, 1.58**2),
     )
     yield (
-        "ERF_NEAR",
-        "`erf(x) = x + x P(x²)` for `|x| <= 1`",
-        (of_square(lambda x: mp.erf(x) / x - 1), of_square(lambda x: x / mp.erf(x)), 0, 1),
-    )
-    yield (
-        "ERF_FAR",
-        "`erf(x) = 1 - exp(P(x - 1))` from 1 to where it rounds to 1",
-        (lambda u: mp.log(mp.erfc(u + 1)), lambda u: mp.erfc(u + 1) / mp.erf(u + 1), 0, erf_limit - 1),
+        "ERF",
+        "`erf(x) = -expm1(x P(x))` from 0 to where it rounds to 1",
+        (lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x), 0, erf_limit),
     )
 
 

@@ -4,9 +4,9 @@ mod coefficients;
 
 use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, PI};
 
-use coefficients::{ERF_FAR, ERF_NEAR, EXP, LOG, SIN};
+use coefficients::{ERF, EXP, LOG, SIN};
 
-use crate::vector::{Lane, Op, Rounding, Value};
+use crate::vector::{Op, Rounding, Value};
 
 /// A [`crate::vector::Routine`] that applies an expression to each lane. The result has the operands' size.
 macro_rules! routine {
@@ -50,9 +50,19 @@ fn ln2(x: Value) -> [f64; 2] {
     pick(x, [[LN_2, -1.904_654_299_957_768e-9], [LN_2, 2.319_046_813_846_299_6e-17]])
 }
 
+/// The two leading terms decide the error, and take Horner's rule. The rest alternate between two chains in `x²`,
+/// which a processor runs side by side.
 fn polynomial<'b>(x: Value<'b>, coefficients: [&[f64]; 2]) -> Value<'b> {
-    let terms = pick(x, coefficients).iter().rev().map(|&coefficient| x.with(coefficient));
-    terms.reduce(|sum, term| sum.mul_add(x, term)).unwrap_or(x)
+    let horner = |x: Value<'b>, terms: &[f64], step: usize| {
+        let terms = terms.iter().step_by(step).rev().map(|&coefficient| x.with(coefficient));
+        terms.reduce(|sum, term| sum.mul_add(x, term)).unwrap_or(x)
+    };
+    match pick(x, coefficients) {
+        [first, second, rest @ ..] if rest.len() >= 6 => {
+            horner(x * x, &rest[1..], 2).mul_add(x, horner(x * x, rest, 2)).mul_add(x, *second).mul_add(x, *first)
+        }
+        terms => horner(x, terms, 1),
+    }
 }
 
 /// Keeps NaN.
@@ -101,11 +111,16 @@ pub fn expm1(x: Value) -> Value {
     x.abs().lt(1e-20).select(x, half + half)
 }
 
+/// For `x` well within the range of `exp`.
+fn expm1_of_moderate(x: Value) -> Value {
+    let [r, _, shifted] = reduce_by_ln2(x, exponent_bias(x));
+    let scale = power_of_two(shifted);
+    expm1_of_small(r).mul_add(scale, scale - 1.0)
+}
+
 pub fn tanh(x: Value) -> Value {
     let magnitude = x.with(20.0).min(x.abs());
-    let [r, _, shifted] = reduce_by_ln2(magnitude + magnitude, exponent_bias(x));
-    let scale = power_of_two(shifted);
-    let grown = expm1_of_small(r).mul_add(scale, scale - 1.0);
+    let grown = expm1_of_moderate(magnitude + magnitude);
     (grown / (grown + 2.0)) | x.sign()
 }
 
@@ -182,18 +197,12 @@ pub fn cos(x: Value) -> Value {
 
 pub fn erf(x: Value) -> Value {
     let magnitude = x.with(pick(x, [4.0, 6.0])).min(x.abs());
-    let near = polynomial(x * x, ERF_NEAR).mul_add(magnitude, magnitude);
-    let [r, _, shifted] = reduce_by_ln2(polynomial(magnitude - 1.0, ERF_FAR), exponent_bias(x));
-    let far = x.with(1.0) - exp_of_small(r) * power_of_two(shifted);
-    magnitude.gt(1.0).select(far, near) | x.sign()
+    expm1_of_moderate(polynomial(magnitude, ERF) * magnitude).abs() | x.sign()
 }
 
 /// `x^y` for `x >= 0`, but NaN for `0 * ∞` in the exponent. The logarithm needs more precision than the result has.
 fn power_of_magnitude<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
-    if x.lane == Lane::F32 {
-        return exp(log(x.convert(Lane::F64)) * y.convert(Lane::F64)).convert(Lane::F32);
-    }
-    // From here a pair is a sum of two floats. `log(1 + f) = 2s + 2s³/3 + 2s⁵/5 + ...`, where `s = f / (2 + f)`.
+    // A pair is a sum of two floats. `log(1 + f) = 2s + 2s³/3 + 2s⁵/5 + ...`, where `s = f / (2 + f)`.
     let product = |a: Value<'b>, b: Value<'b>| [a * b, a.mul_add(b, -(a * b))];
     let ordered_sum = |a: Value<'b>, b: Value<'b>| [a + b, b - (a + b - a)];
     let [n, f] = split_exponent(x);
@@ -204,9 +213,12 @@ fn power_of_magnitude<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
     let [cube, cube_low] = product(square, s);
     let cube_low = (square * 3.0).mul_add(s_low, square_low.mul_add(s, cube_low));
     let series: [f64; 11] = std::array::from_fn(|term| 2.0 / (2 * term + 5) as f64);
-    let [factor, factor_low] = ordered_sum(x.with(2.0 / 3.0), polynomial(square, [&series; 2]) * square);
+    let [factor, factor_low] = ordered_sum(x.with(2.0 / 3.0), polynomial(square, [&series[..5], &series]) * square);
     let [tail, tail_low] = product(cube, factor);
-    let tail_low = cube.mul_add(factor_low + 3.700_743_415_417_188e-17, cube_low.mul_add(factor, tail_low));
+    let tail_low = cube.mul_add(
+        factor_low + pick(x, [-1.986_821_492_513_021e-8, 3.700_743_415_417_188e-17]),
+        cube_low.mul_add(factor, tail_low),
+    );
     let [fraction, fraction_low] = ordered_sum(s + s, tail);
     let [whole, whole_low] = product(n, x.with(LN_2));
     let [logarithm, low] = ordered_sum(whole, fraction);

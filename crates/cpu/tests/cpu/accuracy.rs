@@ -92,8 +92,12 @@ fn check(name: &str, expr: impl Fn(Var, Var) -> Expr, limit: f64) {
         let mut worst = 0f64;
         for target in targets().skip(1) {
             for ((found, exact), pair) in apply(&expr, &pairs, dtype, target).into_iter().zip(&exact).zip(&pairs) {
-                worst = worst.max(ulps(found, *exact, dtype));
-                assert!(worst <= limit, "{name} of {pair:?} in {dtype} on {target:?} is {found:e}, not {exact:e}");
+                let error = ulps(found, *exact, dtype);
+                worst = worst.max(error);
+                assert!(
+                    error <= if pair[0].is_finite() { limit } else { 0.0 },
+                    "{name} of {pair:?} in {dtype} on {target:?} is {found:e}, not {exact:e}"
+                );
             }
         }
         print!(" | {worst:.1}");
