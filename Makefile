@@ -30,3 +30,7 @@ test: lint build
 # ARGS narrows a run, as in: make bench ARGS="-k kernel_ --engines firesteel"
 bench: build
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+# ARGS narrows a run, as in: make zoo ARGS="-k llama timm"
+zoo: build
+	$(BIN)/python benchmarks/zoo.py $(ARGS)
