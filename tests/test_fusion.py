@@ -81,6 +81,12 @@ def test_large_padding_is_read_in_place(layout, stride):
     same_as_eager(f, torch.randn(2, 17, 51, 50).contiguous(memory_format=layout))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_borders_are_cut_from_rows(mode, dynamic):
+    same_as_eager(lambda x: F.pad(x + 1, (3, 1, 2, 2), mode=mode).exp(), torch.randn(2, 5, 47, 50), dynamic=dynamic)
+
+
 def test_an_unrolled_loop_over_slices_shares_its_kernels():
     def f(xs, h, w):
         for x in xs:

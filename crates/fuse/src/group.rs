@@ -10,7 +10,7 @@ use firesteel_ir::{Shapes, Size};
 
 use crate::columns::by_rows;
 use crate::index::{Index, Part};
-use crate::nest::Nest;
+use crate::nest::{Access, Nest};
 use crate::order::bytes;
 use crate::task::{Action, Buffers, Task, Tasks, Uses};
 
@@ -26,7 +26,9 @@ const MAX_SIBLING_DISTANCE: usize = 48;
 const SMALL_ELEMENTS: i64 = 16 << 10;
 /// Other work needs enough rows to share out, and rows long enough to fill a vector.
 const MIN_ROWS: i64 = 4;
-const MIN_ROW_LENGTH: i64 = 8;
+const MIN_ROW_LENGTH: i64 = 16;
+/// Work that is this many times smaller than the rest of its kernel may be arranged in any way.
+const MINOR_PART: i64 = 16;
 
 /// A reason to merge two tasks.
 struct Link {
@@ -196,7 +198,7 @@ impl Grouping<'_> {
             }
         }
         let demoted = [left, theirs];
-        if !self.pays(sides, link, &shared[0], &demoted) {
+        if !self.pays(sides, link, &shared, &demoted) {
             return None;
         }
         let grid = shared[0].len();
@@ -204,24 +206,30 @@ impl Grouping<'_> {
         Some((shared, grid))
     }
 
-    fn pays(&self, sides: [&[Nest]; 2], link: &Link, shared: &[Part], demoted: &[Vec<Part>; 2]) -> bool {
-        let count =
-            |extents: &mut dyn Iterator<Item = &Size>| extents.map(|size| self.shapes.hint(size)).product::<i64>();
-        let all = || sides.into_iter().flatten();
-        let work = all().map(|nest| count(&mut nest.extents.iter())).max().unwrap_or(0);
-        let rows = count(&mut shared.iter().map(|part| &part.extent));
-        let is_link_large = 2 * count(&mut self.buffers[link.buffer].sizes.iter()) >= work;
+    fn pays(&self, sides: [&[Nest]; 2], link: &Link, shared: &[Vec<Part>; 2], demoted: &[Vec<Part>; 2]) -> bool {
+        let count = |sizes: &[Size]| sizes.iter().map(|size| self.shapes.hint(size)).product::<i64>();
+        let works = sides.map(|nests| nests.iter().map(|nest| count(&nest.extents)).max().unwrap_or(0));
+        let work = works[0].max(works[1]);
+        let is_link_large = 2 * count(&self.buffers[link.buffer].sizes) >= work;
         if demoted.iter().all(Vec::is_empty) {
             return is_link_large || !link.are_siblings || work <= SMALL_ELEMENTS;
         }
-        let has_reduction = all().any(Nest::reduces);
-        let can_demote = |(nests, parts): (&[Nest], &Vec<Part>)| {
-            let Some(last) = parts.last() else { return true };
-            let has_rows = last.axis + 1 == nests[0].grid && last.scale.is(1);
+        let rows: i64 = shared[0].iter().map(|part| self.shapes.hint(&part.extent)).product();
+        let has_reduction = sides.into_iter().flatten().any(Nest::reduces);
+        let can_demote = |side: usize| {
+            let (nests, Some(last)) = (sides[side], demoted[side].last()) else { return true };
+            let crosses_rows = |access: &Access| {
+                let steps = &access.index.steps;
+                !steps[last.axis].is(0) && shared[side].iter().any(|part| part.scale.is(1) && steps[part.axis].is(1))
+            };
+            let has_rows = last.axis + 1 == nests[0].grid
+                && last.scale.is(1)
+                && !nests.iter().flat_map(Nest::accesses).any(crosses_rows);
             let is_wide = has_rows && rows >= MIN_ROWS && self.shapes.hint(&last.extent) >= MIN_ROW_LENGTH;
-            !nests.iter().any(Nest::reduces) && (is_wide || (has_reduction && work <= SMALL_ELEMENTS))
+            let is_minor = works[side] * MINOR_PART <= work && rows >= MIN_ROWS;
+            !nests.iter().any(Nest::reduces) && (is_wide || is_minor || (has_reduction && work <= SMALL_ELEMENTS))
         };
-        (is_link_large || (has_reduction && !link.are_siblings)) && sides.into_iter().zip(demoted).all(can_demote)
+        (is_link_large || (has_reduction && !link.are_siblings)) && can_demote(0) && can_demote(1)
     }
 }
 

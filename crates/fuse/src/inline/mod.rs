@@ -1,11 +1,13 @@
 //! Builds nests by inlining everything that is not stored, reshaping the loops where that needs it.
 
+mod positions;
+
 use std::rc::Rc;
 
 use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap};
 use firesteel_ir::schedule::Buffer;
-use firesteel_ir::{Binary, DType, Graph, Literal, Op, Size, TensorMeta, Unary, Value};
-use rustc_hash::FxHashMap;
+use firesteel_ir::{Binary, DType, Graph, Literal, Op, Size, TensorMeta, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::index::{Index, Lookup, Misfit, Part, divide, locate, surely_below};
 use crate::nest::{Access, Expr, Id, Nest, Sink};
@@ -93,7 +95,8 @@ pub fn nests(
             continue;
         }
         let (exprs, points, known) = Default::default();
-        let mut inliner = Inliner { graph, stored, extents: &piece.extents, exprs, points, known };
+        let cuttable = if cuts < MAX_CUTS { piece.grid } else { 0 };
+        let mut inliner = Inliner { graph, stored, extents: &piece.extents, cuttable, exprs, points, known };
         let point = inliner.point(piece.coordinates.clone());
         let (outcome, exprs) = (job(&mut inliner, &point), inliner.exprs);
         match outcome {
@@ -102,7 +105,7 @@ pub fn nests(
                 done.push(Nest { extents, grid, ordered: false, exprs, value, sink, targets, stage: 0 });
             }
             Err(Obstacle::Split(axis, halves)) => todo.push(piece.split(axis, *halves)),
-            Err(Obstacle::Cut(axis, at, _)) if axis < piece.grid && cuts < MAX_CUTS => {
+            Err(Obstacle::Cut(axis, at, _)) if axis < cuttable => {
                 cuts += 1;
                 todo.extend([piece.slice(axis, &at, &piece.extents[axis]), piece.slice(axis, &Size::ZERO, &at)]);
             }
@@ -120,8 +123,10 @@ pub struct Inliner<'a> {
     graph: &'a Graph,
     stored: &'a SecondaryMap<Value, bool>,
     extents: &'a [Size],
+    /// How many of the leading axes may be cut.
+    cuttable: usize,
     exprs: PrimaryMap<Id, (Expr, DType)>,
-    points: rustc_hash::FxHashSet<Point>,
+    points: FxHashSet<Point>,
     known: FxHashMap<(Value, *const Index), Id>,
 }
 
@@ -176,9 +181,9 @@ impl Inliner<'_> {
             Op::Cast => Expr::Cast(self.element(operands[0], point)?),
             Op::Unary(op) => {
                 let x = self.element(operands[0], point)?;
-                match self.as_index(x) {
-                    Some(index) if *op == Unary::Neg => return Ok(self.index(index.scaled(&Size::from(-1)))),
-                    _ => Expr::Unary(*op, x),
+                match self.fold_unary(*op, x) {
+                    Some(id) => return Ok(id),
+                    None => Expr::Unary(*op, x),
                 }
             }
             Op::Binary(op) => {
@@ -209,12 +214,15 @@ impl Inliner<'_> {
         indices: &[Value],
         point: &Point,
     ) -> Inlined<Point> {
-        let mut coordinates = Vec::new();
-        for (lookup, size) in lookups.iter().zip(&self.graph.meta(indexed).sizes) {
+        let (mut coordinates, layout) = (Vec::new(), self.graph.meta(indexed));
+        for ((lookup, size), stride) in lookups.iter().zip(&layout.sizes).zip(&layout.strides) {
             coordinates.push(match *lookup {
                 firesteel_ir::Lookup::Dim(dim) => point[dim].clone(),
                 firesteel_ir::Lookup::Index(which) => {
                     let value = self.element(indices[which], point)?;
+                    if let Some((axis, at)) = self.bend(value).filter(|_| stride.is(1)) {
+                        return Err(Obstacle::Cut(axis, at, indexed));
+                    }
                     self.as_index(value).unwrap_or_else(|| Index {
                         lookups: vec![Lookup { value, step: Size::ONE, extent: size.clone() }],
                         ..self.constant(Size::ZERO)
@@ -345,73 +353,6 @@ impl Inliner<'_> {
         } else {
             Obstacle::Opaque(whole)
         })
-    }
-
-    pub fn truth(&self, id: Id) -> Option<bool> {
-        match &self.exprs[id] {
-            (Expr::Literal(Literal::Int(Size::Const(value))), DType::Bool) => Some(*value != 0),
-            _ => None,
-        }
-    }
-
-    /// The expression as an index, if it is one whose bounds cannot overflow.
-    fn as_index(&self, id: Id) -> Option<Index> {
-        let index = match &self.exprs[id] {
-            (Expr::Literal(Literal::Int(value)), DType::I64) => self.constant(value.clone()),
-            (Expr::Index(index), _) => index.clone(),
-            _ => return None,
-        };
-        let numbers = index.steps.iter().chain(index.lookups.iter().map(|lookup| &lookup.step)).chain([&index.base]);
-        let largest = numbers.map(|number| self.graph.shapes.hint(number).unsigned_abs()).max();
-        (largest < Some(1 << 28)).then_some(index)
-    }
-
-    /// Keeps arithmetic on positions linear, so that gathers by them need no lookup, and drops what bounds decide.
-    fn fold(&mut self, op: Binary, a: Id, b: Id) -> Inlined<Option<Id>> {
-        if let Binary::And | Binary::Or = op {
-            let decided = |(known, other)| Some(if self.truth(known)? == (op == Binary::And) { other } else { known });
-            return Ok([(a, b), (b, a)].into_iter().find_map(decided));
-        }
-        let (Some(mut x), Some(y)) = (self.as_index(a), self.as_index(b)) else { return Ok(None) };
-        let index = match (op, x.as_constant(), y.as_constant()) {
-            (Binary::Mul, _, Some(factor)) => x.scaled(factor),
-            (Binary::Mul, Some(factor), _) => y.scaled(factor),
-            (Binary::Div | Binary::Rem, _, Some(divisor)) if divisor.surely_ge(&2.into()) => {
-                let digits = TensorMeta::contiguous(DType::I64, &[2.into(), divisor.clone()]);
-                let is_natural = x.bounds(self.extents).is_some_and(|(low, _)| low.surely_ge(&Size::ZERO));
-                let Some(mut digits) = (if is_natural { self.locate(&x, &digits)? } else { None }) else {
-                    return Ok(None);
-                };
-                digits.swap_remove(usize::from(op == Binary::Rem))
-            }
-            _ => {
-                x.add(&y, &Size::from(if op == Binary::Add { 1 } else { -1 }));
-                if !matches!(op, Binary::Add | Binary::Sub) {
-                    return Ok(x.bounds(self.extents).and_then(|difference| self.compare(op, a, b, difference)));
-                }
-                x
-            }
-        };
-        Ok(Some(self.index(index)))
-    }
-
-    /// The result of an operation that depends on which operand is greater, if the range of `a - b` settles that.
-    fn compare(&mut self, op: Binary, a: Id, b: Id, (low, high): (Size, Size)) -> Option<Id> {
-        let at_least = |bound: i64| low.surely_ge(&bound.into());
-        let at_most = |bound: i64| Size::from(bound).surely_ge(&high);
-        let decide = |yes: bool, no: bool| (yes || no).then_some(yes);
-        let truth = match op {
-            Binary::Max | Binary::Min => {
-                return Some(if decide(at_least(0), at_most(0))? == (op == Binary::Max) { a } else { b });
-            }
-            Binary::Lt => decide(at_most(-1), at_least(0))?,
-            Binary::Le => decide(at_most(0), at_least(1))?,
-            Binary::Eq | Binary::Ne => {
-                decide(at_least(0) && at_most(0), at_least(1) || at_most(-1))? == (op == Binary::Eq)
-            }
-            _ => return None,
-        };
-        Some(self.integer(truth.into(), DType::Bool))
     }
 }
 
