@@ -65,6 +65,10 @@ def test_convolution(filters, options, memory_format):
     agrees(lambda x, w, b: F.conv2d(x / 8, w, b, **options).tanh(), x, w, leaf(filters[0]))
 
 
+def test_a_large_batch_is_padded_in_parts():
+    agrees(lambda x, w: F.conv2d(x, w, stride=8, padding=1), torch.randn(5, 8, 256, 256), torch.randn(8, 8, 3, 3))
+
+
 def test_depthwise_and_one_dimensional_convolutions():
     def f(x, depthwise, along_rows):
         return F.conv1d(F.conv2d(x, depthwise, stride=2, padding=2, groups=20).flatten(2), along_rows, padding=1)

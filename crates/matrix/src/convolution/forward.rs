@@ -9,13 +9,16 @@ use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
 use crate::kernels::DEPTHWISE_PIXELS;
-use crate::parallel::{for_each, part};
+use crate::parallel::{even_length, for_each, part, pieces};
 use crate::product::Product;
 use crate::scratch::{Scratch, pitch};
 use crate::view::{Gathered, View, ViewMut};
 
 /// A tap of a depthwise filter needs a load, so it costs about as much as this many multiply-adds of a product.
 const TAP_WORK: usize = 4;
+
+/// The elements of the images that are padded at a time, so that a large batch needs no large copy.
+const PADDED_AT_ONCE: usize = 1 << 20;
 
 pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let (images, filters, bias, out) = (call.input(0)?, call.input(1)?, call.input(2), call.output(0)?);
@@ -63,6 +66,16 @@ pub struct Convolution<'a> {
 
 impl Convolution<'_> {
     pub fn by_windows(&self, out: ViewMut<2>) {
+        let ([batch, rows, cols, channels], image) = (self.out_sizes, &self.images.sizes()[1..]);
+        let at_once = (PADDED_AT_ONCE / image.iter().product::<usize>().max(1)).max(1);
+        for some in pieces(0..batch, even_length(batch, at_once, 1)) {
+            let (images, out_sizes) = (self.images.narrow(0, some.clone()), [some.len(), rows, cols, channels]);
+            let out = out.narrow(0, some.start * rows * cols..some.end * rows * cols);
+            Convolution { images, out_sizes, ..*self }.multiply_windows(out);
+        }
+    }
+
+    fn multiply_windows(&self, out: ViewMut<2>) {
         let Self { machine, geometry, filters, .. } = *self;
         let [for_images, for_filters]: &mut [Scratch; 2] = &mut Default::default();
         let images = machine.padded(self.images, geometry.padding, false, for_images);

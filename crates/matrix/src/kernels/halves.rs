@@ -7,7 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::vector::Single;
-use super::{Kernels, NEAR, prefetch};
+use super::{Kernels, prefetch};
 use crate::view::{View, ViewMut};
 
 /// Matrices of equal sizes. The rows of `to` are contiguous.
@@ -26,7 +26,7 @@ pub unsafe fn widen<V: Single>(job: &mut Widen) {
     for row in 0..rows {
         for col in (0..whole).step_by(V::LANES) {
             let from = from.address(row, 0).add(col);
-            prefetch::<NEAR>(from.wrapping_add(ahead).cast());
+            prefetch(from.wrapping_add(ahead).cast());
             let values = if dtype == DType::F16 { V::load_f16(from) } else { V::load_bf16(from) };
             values.store(to.address(row, 0).add(col));
         }

@@ -28,7 +28,7 @@ mod x86 {
     pub fn is_intel() -> bool {
         false
     }
-    pub fn prefetch<const LEVEL: i32>(_: *const u8) {}
+    pub fn prefetch(_: *const u8) {}
 }
 
 use halves::Widen;
@@ -43,10 +43,6 @@ pub use winograd::Square;
 use winograd::Transform;
 use x86::prefetch;
 pub use x86::{avx2, avx512, has_bf16, is_intel};
-
-/// The levels of the cache that `prefetch` can fill: the first and the second.
-const NEAR: i32 = 3;
-const FAR: i32 = 2;
 
 /// The kernels that products of one type need.
 pub struct Multiplier<T: 'static> {

@@ -1,7 +1,7 @@
 //! The inner loops of matrix products.
 
 use super::vector::{Real, Vector};
-use super::{FAR, Multiplier, NEAR, prefetch};
+use super::{Multiplier, prefetch};
 use crate::parallel::pieces;
 use crate::scratch::LINE_BYTES;
 use crate::view::{Gathered, Offsets, View, ViewMut};
@@ -57,7 +57,7 @@ impl Lookahead {
             return;
         }
         for _ in 0..self.lines_per_round {
-            prefetch::<FAR>((self.row + self.column) as *const u8);
+            prefetch((self.row + self.column) as *const u8);
             self.column += LINE_BYTES;
             if self.column >= self.row_bytes {
                 (self.row, self.column) = (self.row + self.row_step, 0);
@@ -98,7 +98,7 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
     for row in 0..ROWS {
         for line in 0..(VECTORS * size_of::<V>()).div_ceil(LINE_BYTES) {
-            prefetch::<NEAR>(out.wrapping_add(row * out_step).wrapping_byte_add(line * LINE_BYTES).cast());
+            prefetch(out.wrapping_add(row * out_step).wrapping_byte_add(line * LINE_BYTES).cast());
         }
     }
     let mut sums = [[V::zero(); VECTORS]; ROWS];
@@ -173,7 +173,7 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots<V::Lane>) {
                 lefts[row] = V::$load(left.address(row, 0).add($at) $(, $count)?);
             }
             for col in 0..4 {
-                prefetch::<NEAR>(next.wrapping_add($at * pace + col * spacing).cast());
+                prefetch(next.wrapping_add($at * pace + col * spacing).cast());
                 let factor = V::$load(columns[col].add($at) $(, $count)?);
                 for row in 0..ROWS {
                     sums[row][col] = lefts[row].mul_add(factor, sums[row][col]);

@@ -209,7 +209,7 @@ pub fn is_intel() -> bool {
 
 /// Starts to load a cache line. Any address will do.
 #[inline(always)]
-pub fn prefetch<const LEVEL: i32>(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe { _mm_prefetch::<LEVEL>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }

@@ -123,7 +123,7 @@ impl<T: Real> Product<'_, T> {
             self.run_blocks(kernels, 256, false);
         } else if rows <= FEW_ROWS {
             // Sweeping along a few rows at once reads memory in long streams.
-            self.run_blocks(kernels, 16, false);
+            self.run_blocks(kernels, 32, false);
         } else if rows <= MANY_ROWS {
             // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
             let aligned =
