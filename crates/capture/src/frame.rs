@@ -1,0 +1,85 @@
+//! The state of one interpreted call.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+
+use crate::code::{Code, Located};
+
+/// The locals that every frame has after its code's own.
+#[derive(Clone, Copy)]
+pub enum Hidden {
+    Function,
+    /// The generator that is running this frame.
+    Generator,
+    /// What that generator gives when it ends. If this is unset, it raises `StopIteration`.
+    Exhausted,
+    /// The exception that this frame is handling.
+    Handled,
+}
+
+const HIDDEN: usize = 4;
+
+/// A frame that holds values of type `V`: objects, or the means to rebuild them.
+pub struct Frame<V> {
+    pub code: Arc<Code>,
+    /// The next instruction.
+    pub pc: usize,
+    pub locals: Vec<Option<V>>,
+    pub stack: Vec<V>,
+    /// Set while recording, in the frames that are older than the segment.
+    pub inherited: Option<Inherited>,
+}
+
+/// The values that a frame had when the segment began are the segment's roots: first its locals, then its stack.
+pub struct Inherited {
+    pub first_root: usize,
+    /// The locals that have been neither read nor overwritten since, and so have no guard.
+    pub untouched: Vec<bool>,
+    pub stack_untouched: bool,
+}
+
+impl<V> Frame<V> {
+    pub fn new(code: Arc<Code>) -> Self {
+        let locals = std::iter::repeat_with(|| None).take(code.locals.len() + HIDDEN).collect();
+        Self { code, pc: 0, locals, stack: Vec::new(), inherited: None }
+    }
+
+    pub fn index(&self, hidden: Hidden) -> usize {
+        self.code.locals.len() + hidden as usize
+    }
+
+    pub fn hidden(&self, hidden: Hidden) -> Option<&V> {
+        self.locals[self.index(hidden)].as_ref()
+    }
+
+    pub fn store(&mut self, local: usize, value: Option<V>) {
+        if let Some(inherited) = &mut self.inherited {
+            inherited.untouched[local] = false;
+        }
+        self.locals[local] = value;
+    }
+
+    pub fn set(&mut self, hidden: Hidden, value: Option<V>) {
+        self.store(self.index(hidden), value);
+    }
+
+    /// The instruction that is running, or that has called the frame above.
+    pub fn current(&self) -> &Located {
+        &self.code.instructions[self.pc.saturating_sub(1)]
+    }
+
+    pub fn map<W>(self, mut convert: impl FnMut(V) -> W) -> Frame<W> {
+        let locals = self.locals.into_iter().map(|local| local.map(&mut convert)).collect();
+        Frame { code: self.code, pc: self.pc, locals, stack: self.stack.into_iter().map(convert).collect(), inherited: None }
+    }
+}
+
+impl<'py> Frame<Bound<'py, PyAny>> {
+    /// The first argument and the class of the method, which `super()` takes by default.
+    pub fn super_locals(&self, py: Python<'py>) -> Option<(usize, bool)> {
+        let class = self.code.locals.iter().rposition(|name| crate::object::chars(name.bind(py)) == "__class__")?;
+        let in_cell = |located: &Located| located.instruction == crate::code::Instruction::MakeCell(0);
+        (self.code.parameters.positional > 0).then(|| (class, self.code.instructions.iter().any(in_cell)))
+    }
+}

@@ -1,0 +1,321 @@
+//! A compiled function: runs each call as a chain of segments, cached by position.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::controls::{self, Stance};
+use crate::frame::{Frame, Hidden, Inherited};
+use crate::library::{Ambient, Library};
+use crate::machine::{Live, Machine, Pause, Until};
+use crate::message::{self, GraphBreakError};
+use crate::object::{self, Obj};
+use crate::plan::Exit;
+use crate::record::{Break, Recorder, Widening};
+use crate::site::{Lookup, Site, lock};
+use crate::trace::Backend;
+use crate::{counters, decode};
+
+/// A position with this many entries runs uncompiled when none of them applies.
+const ENTRY_LIMIT: usize = 16;
+/// From this many entries on, every size is left free.
+const WIDEN_AT: usize = ENTRY_LIMIT / 2;
+/// A torch call that has raised in this many recordings in a row is taken to be a graph break.
+const FAILURE_LIMIT: usize = 3;
+
+pub struct Options {
+    pub backend: Arc<dyn Backend>,
+    pub library: Arc<dyn Library>,
+    pub fullgraph: bool,
+    /// Whether sizes and numbers are left free at once, never, or (`None`) once they have varied.
+    pub dynamic: Option<bool>,
+}
+
+/// For each frame: its code, its next instruction, and how it ends if it is a generator's.
+type Position = Vec<(usize, usize, bool)>;
+
+#[derive(Default)]
+struct Cache {
+    epoch: u64,
+    start: Arc<Site>,
+    /// The codes keep the addresses in the position in use.
+    sites: FxHashMap<Position, (Arc<Site>, Vec<Arc<crate::Code>>)>,
+    breaks: FxHashSet<String>,
+}
+
+pub struct Function {
+    options: Options,
+    cache: Mutex<Cache>,
+}
+
+/// How a call goes on from a position.
+enum Course<'py> {
+    Finished(PyResult<Obj<'py>>),
+    /// Look for a segment here.
+    Compiled,
+    Uncompiled(Until),
+}
+
+impl Function {
+    pub fn new(options: Options) -> Self {
+        Self { options, cache: Mutex::default() }
+    }
+
+    /// Calls the first of the `roots` on the rest, of which the last is a tuple of keywords or `None`.
+    pub fn call<'py>(&self, py: Python<'py>, roots: &[Option<Obj<'py>>]) -> PyResult<Obj<'py>> {
+        let natively = || {
+            let values: Vec<_> = roots.iter().flatten().cloned().collect();
+            object::call(&values[0], &values[1..values.len() - 1], values[values.len() - 1].cast().ok())
+        };
+        let Some(ambient) = self.ambient(py) else { return natively() };
+        let site = self.start_site();
+        let (mut machine, course) = match site.run(py, ambient, roots) {
+            Lookup::Hit(exit) => match exit? {
+                Exit::Return(value) => return Ok(value),
+                Exit::Resume { frames, stuck } => (Machine::new(py, frames), after_hit(stuck)),
+            },
+            Lookup::Failed => return natively(),
+            Lookup::Miss => {
+                let frame = Frame { stack: roots.iter().flatten().cloned().collect(), ..Frame::new(decode::start(py)) };
+                let mut machine = Machine::new(py, vec![frame]);
+                match self.record(py, &site, ambient, roots, &mut machine)? {
+                    Some(course) => (machine, course),
+                    None => return natively(),
+                }
+            }
+        };
+        self.drive(py, &mut machine, course)
+    }
+
+    fn ambient(&self, py: Python<'_>) -> Option<Ambient> {
+        self.options.library.ambient(py).filter(|_| controls::stance() != Stance::ForceEager)
+    }
+
+    fn start_site(&self) -> Arc<Site> {
+        let mut cache = lock(&self.cache);
+        let stale = (cache.epoch != controls::epoch())
+            .then(|| std::mem::replace(&mut *cache, Cache { epoch: controls::epoch(), ..Cache::default() }));
+        let site = cache.start.clone();
+        // Dropping entries can run Python code, which must find the lock free.
+        drop(cache);
+        drop(stale);
+        site
+    }
+
+    /// Drops every entry.
+    pub fn clear(&self) {
+        let cache = std::mem::take(&mut *lock(&self.cache));
+        drop(cache);
+    }
+
+    fn site_at(&self, frames: &[Live<'_>]) -> Arc<Site> {
+        let place = |frame: &Live<'_>| (Arc::as_ptr(&frame.code) as usize, frame.pc, frame.hidden(Hidden::Exhausted).is_some());
+        let mut cache = lock(&self.cache);
+        let codes = || frames.iter().map(|frame| frame.code.clone()).collect();
+        cache.sites.entry(frames.iter().map(place).collect()).or_insert_with(|| (Arc::default(), codes())).0.clone()
+    }
+
+    fn drive<'py>(&self, py: Python<'py>, machine: &mut Machine<'py>, mut course: Course<'py>) -> PyResult<Obj<'py>> {
+        loop {
+            course = match course {
+                Course::Finished(result) => return result,
+                Course::Uncompiled(until) => match machine.run(None, until) {
+                    Pause::Finished(result) => return result,
+                    _ => Course::Compiled,
+                },
+                Course::Compiled if machine.is_only_returning() => Course::Uncompiled(Until::End),
+                Course::Compiled => self.segment(py, machine),
+            }
+        }
+    }
+
+    fn segment<'py>(&self, py: Python<'py>, machine: &mut Machine<'py>) -> Course<'py> {
+        let Some(ambient) = self.ambient(py) else { return Course::Uncompiled(Until::LoopOrReturn) };
+        let site = self.site_at(&machine.frames);
+        let values = |frame: &Live<'py>| frame.locals.iter().cloned().chain(frame.stack.iter().cloned().map(Some)).collect::<Vec<_>>();
+        let roots: Vec<_> = machine.frames.iter().flat_map(values).collect();
+        let outcome = match site.run(py, ambient, &roots) {
+            Lookup::Hit(exit) => exit.map(|exit| match exit {
+                Exit::Return(value) => Course::Finished(Ok(value)),
+                Exit::Resume { frames, stuck } => {
+                    machine.frames = frames;
+                    after_hit(stuck)
+                }
+            }),
+            Lookup::Failed => Ok(Course::Uncompiled(Until::LoopAfterRaise)),
+            Lookup::Miss => {
+                let course = self.record(py, &site, ambient, &roots, machine);
+                course.map(|course| course.unwrap_or(Course::Uncompiled(Until::LoopOrReturn)))
+            }
+        };
+        outcome.unwrap_or_else(|error| abort(machine, error))
+    }
+
+    /// Records a segment, or gives `None`, with nothing done, if it should run uncompiled.
+    fn record<'py>(
+        &self,
+        py: Python<'py>,
+        site: &Site,
+        ambient: Ambient,
+        roots: &[Option<Obj<'py>>],
+        machine: &mut Machine<'py>,
+    ) -> PyResult<Option<Course<'py>>> {
+        if !self.may_record(py, site, ambient, roots, &machine.frames)? {
+            return Ok(None);
+        }
+        let widening = match self.options.dynamic {
+            Some(false) => Widening::Never,
+            Some(true) => Widening::Inputs,
+            None if site.entries().len() >= WIDEN_AT => Widening::Inputs,
+            None => Widening::Varied,
+        };
+        let mut first_root = 0;
+        for frame in &mut machine.frames {
+            let untouched = vec![true; frame.locals.len()];
+            frame.inherited = Some(Inherited { first_root, untouched, stack_untouched: true });
+            first_root += frame.locals.len() + frame.stack.len();
+        }
+        let history = site.past().history.clone();
+        let mut recorder = Recorder::new(py, self.options.library.clone(), roots, &machine.frames, history, widening);
+        let course = catch_unwind(AssertUnwindSafe(|| {
+            let pause = machine.run(Some(&mut recorder), Until::End);
+            self.conclude(py, site, ambient, recorder, machine, pause)
+        }));
+        machine.frames.iter_mut().for_each(|frame| frame.inherited = None);
+        Ok(Some(course.unwrap_or_else(|panic| {
+            message::fall_back(py, &message::panic_text(&*panic));
+            site.past().abandoned = ENTRY_LIMIT;
+            machine.recover()
+                .map_or(Course::Uncompiled(Until::End), Course::Finished)
+        })))
+    }
+
+    fn may_record<'py>(
+        &self,
+        py: Python<'py>,
+        site: &Site,
+        ambient: Ambient,
+        roots: &[Option<Obj<'py>>],
+        frames: &[Live<'py>],
+    ) -> PyResult<bool> {
+        if !decode::is_supported(py) {
+            static WARNED: AtomicBool = AtomicBool::new(false);
+            let version = py.version_info();
+            let text = || format!("Firesteel cannot read Python {}.{}'s bytecode, so it runs eagerly", version.major, version.minor);
+            message::warn_once(py, &WARNED, text);
+            return Ok(false);
+        }
+        let entries = site.entries();
+        let why = || {
+            let complaints = entries.iter().rev().map(|entry| entry.complaint(&*self.options.library, ambient, roots, py));
+            let place = match (frames, roots) {
+                ([_], [Some(callee), ..]) => message::describe(&callee.getattr("__func__").unwrap_or_else(|_| callee.clone())),
+                _ => message::place(frames),
+            };
+            format!("{place}: {}", complaints.take(3).collect::<Vec<_>>().join("; "))
+        };
+        match controls::stance() {
+            Stance::EagerOnRecompile => return Ok(false),
+            Stance::FailOnRecompile if !entries.is_empty() => {
+                return Err(PyRuntimeError::new_err(format!("The stance is fail_on_recompile, but a recompile is needed in {}", why())));
+            }
+            _ => {}
+        }
+        let (abandoned, warned) = {
+            let past = site.past();
+            (past.abandoned, past.warned)
+        };
+        if entries.len() + abandoned < ENTRY_LIMIT {
+            if !entries.is_empty() {
+                log::debug!(target: "recompiles", "Recompiling {}", why());
+            }
+            return Ok(true);
+        }
+        if !warned && abandoned == 0 {
+            site.past().warned = true;
+            message::warn(py, &format!("Firesteel has compiled {ENTRY_LIMIT} variants, and runs any others eagerly, in {}", why()));
+        }
+        Ok(false)
+    }
+
+    /// Keeps what has been recorded, if it can be repeated.
+    fn conclude<'py>(
+        &self,
+        py: Python<'py>,
+        site: &Site,
+        ambient: Ambient,
+        mut recorder: Recorder<'py>,
+        machine: &mut Machine<'py>,
+        pause: Pause<'py>,
+    ) -> Course<'py> {
+        let (first, failures) = {
+            let mut past = site.past();
+            let raised = matches!(&pause, Pause::Break(Break { settled: Some(Err(_)), .. }));
+            past.failures = if raised { past.failures + 1 } else { 0 };
+            past.recordings += 1;
+            past.history = recorder.take_history();
+            (past.recordings == 1, past.failures)
+        };
+        let (exit, course) = match pause {
+            Pause::Finished(Err(error)) => return Course::Finished(Err(error)),
+            Pause::Finished(Ok(value)) => {
+                machine.settled = Some(Ok(value.clone()));
+                (Exit::Return(value.clone()), Course::Finished(Ok(value)))
+            }
+            Pause::Reached => (Exit::Resume { frames: Vec::new(), stuck: false }, Course::Compiled),
+            Pause::Break(mut cause) => {
+                machine.settled = cause.settled.take();
+                // Whether a torch call raises can depend on the elements of its tensors.
+                if failures > 0 && (failures < FAILURE_LIMIT || self.options.fullgraph) {
+                    return Course::Uncompiled(Until::LoopAfterRaise);
+                }
+                if !cause.sequel && self.options.fullgraph {
+                    let error = GraphBreakError::new_err(message::graph_break(py, &machine.frames, &cause));
+                    machine.settled = None;
+                    machine.top().pc += 1;
+                    return abort(machine, error);
+                }
+                if !cause.sequel && lock(&self.cache).breaks.insert(message::place(&machine.frames)) {
+                    counters::GRAPH_BREAKS.add(1);
+                    log::debug!(target: "graph_breaks", "{}", message::graph_break(py, &machine.frames, &cause));
+                }
+                (Exit::Resume { frames: Vec::new(), stuck: true }, Course::Uncompiled(Until::OneInstruction))
+            }
+        };
+        if first && matches!(controls::stance(), Stance::EagerThenCompile | Stance::AotEagerThenCompile) {
+            return course;
+        }
+        match recorder.finish(ambient, exit, &machine.frames, &*self.options.backend) {
+            Ok(entry) => {
+                counters::CAPTURES.add(1);
+                counters::RECOMPILES.add(usize::from(!site.entries().is_empty()));
+                site.add(entry);
+            }
+            Err(reason) => {
+                site.past().abandoned += ENTRY_LIMIT / 4;
+                let text = format!("The segment that ends at {} stays uncompiled: {reason}.", message::place(&machine.frames));
+                log::debug!(target: "graph_breaks", "{text}");
+                if self.options.fullgraph {
+                    return abort(machine, GraphBreakError::new_err(text));
+                }
+            }
+        }
+        course
+    }
+}
+
+fn after_hit<'py>(stuck: bool) -> Course<'py> {
+    if stuck { Course::Uncompiled(Until::OneInstruction) } else { Course::Compiled }
+}
+
+/// Ends a call with an error that the user's handlers see pass, but cannot keep from the caller.
+fn abort<'py>(machine: &mut Machine<'py>, error: PyErr) -> Course<'py> {
+    if machine.unwind(error.clone_ref(machine.py), true, &mut None).is_ok() {
+        drop(machine.finish());
+    }
+    Course::Finished(Err(error))
+}

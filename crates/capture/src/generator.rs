@@ -1,0 +1,168 @@
+//! The generators that interpreted generator functions return. They work in native code too.
+
+use std::cell::Cell;
+use std::sync::{Mutex, MutexGuard};
+
+use pyo3::exceptions::{PyGeneratorExit, PyStopIteration, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::code::Instruction;
+use crate::frame::{Frame, Hidden};
+use crate::machine::Machine;
+use crate::object::{Obj, call, none, tuple};
+use crate::prelude;
+use crate::record::Flow;
+
+thread_local! {
+    /// How often a dropped generator has run its clean-up code, which no recorder sees.
+    pub static CLEANUPS: Cell<usize> = const { Cell::new(0) };
+}
+
+#[pyclass(frozen, weakref, name = "generator", module = "firesteel")]
+#[derive(Default)]
+pub struct Generator {
+    /// Missing while it runs, and once it has ended.
+    frame: Mutex<Option<Frame<Py<PyAny>>>>,
+}
+
+pub enum Input<'py> {
+    Send(Obj<'py>),
+    Throw(Obj<'py>),
+}
+
+impl Generator {
+    fn frame(&self) -> MutexGuard<'_, Option<Frame<Py<PyAny>>>> {
+        self.frame.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    pub fn copy_frame<'py>(&self, py: Python<'py>) -> Option<Frame<Obj<'py>>> {
+        let copy = |value: &Py<PyAny>| value.bind(py).clone();
+        self.frame().as_ref().map(|frame| Frame {
+            code: frame.code.clone(),
+            pc: frame.pc,
+            locals: frame.locals.iter().map(|local| local.as_ref().map(copy)).collect(),
+            stack: frame.stack.iter().map(copy).collect(),
+            inherited: None,
+        })
+    }
+
+    pub fn suspend(&self, mut frame: Frame<Obj<'_>>) {
+        frame.set(Hidden::Generator, None);
+        frame.set(Hidden::Exhausted, None);
+        *self.frame() = Some(frame.map(Bound::unbind));
+    }
+
+    /// Goes on to the next item. If there is none, it gives `exhausted`, or lacking that raises `StopIteration`.
+    pub fn resume<'py>(this: &Bound<'py, Self>, input: Input<'py>, exhausted: Option<Obj<'py>>) -> PyResult<Flow<'py>> {
+        let py = this.py();
+        let frame = this.get().frame().take();
+        let Some(mut frame) = frame.map(|frame| frame.map(|value| value.into_bound(py))) else {
+            return match input {
+                Input::Send(_) => exhausted.map(Flow::Value).ok_or_else(|| PyStopIteration::new_err(())),
+                Input::Throw(exception) => Err(PyErr::from_value(exception)),
+            };
+        };
+        frame.set(Hidden::Generator, Some(this.clone().into_any()));
+        frame.set(Hidden::Exhausted, exhausted);
+        match (input, frame.current().instruction) {
+            (Input::Send(value), Instruction::MakeGenerator) if !value.is_none() => {
+                this.get().suspend(frame);
+                return Err(PyTypeError::new_err("can't send non-None value to a just-started generator"));
+            }
+            (Input::Send(value), _) => frame.stack.push(value),
+            (Input::Throw(exception), Instruction::Yield { delegating: true }) => {
+                frame.stack.push(tuple(py, &[prelude::get(py, "THROWN"), exception])?);
+            }
+            (Input::Throw(exception), _) => return Ok(Flow::Throw(Box::new(frame), PyErr::from_value(exception))),
+        }
+        Ok(Flow::Enter(Box::new(frame)))
+    }
+
+    fn run<'py>(this: &Bound<'py, Self>, input: Input<'py>) -> PyResult<Obj<'py>> {
+        Machine::complete(this.py(), Self::resume(this, input, None)?)
+    }
+
+    fn function_attribute<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Obj<'py>> {
+        let function = self.frame().as_ref().and_then(|frame| Some(frame.hidden(Hidden::Function)?.clone_ref(py)));
+        function.map_or(Ok(none(py)), |function| function.bind(py).getattr(name))
+    }
+}
+
+#[pymethods]
+impl Generator {
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__<'py>(this: &Bound<'py, Self>) -> PyResult<Obj<'py>> {
+        Self::run(this, Input::Send(none(this.py())))
+    }
+
+    fn send<'py>(this: &Bound<'py, Self>, value: Obj<'py>) -> PyResult<Obj<'py>> {
+        Self::run(this, Input::Send(value))
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn throw<'py>(this: &Bound<'py, Self>, exception: &Bound<'py, PyTuple>) -> PyResult<Obj<'py>> {
+        let exception = call(&prelude::get(this.py(), "exception_to_throw"), exception.as_slice(), None)?;
+        Self::run(this, Input::Throw(exception))
+    }
+
+    fn close<'py>(this: &Bound<'py, Self>) -> PyResult<Obj<'py>> {
+        prelude::get(this.py(), "close_generator").call1((this,))
+    }
+
+    /// Makes `isinstance` and `inspect.isgenerator` take it for one of CPython's.
+    #[getter(__class__)]
+    fn class<'py>(&self, py: Python<'py>) -> Obj<'py> {
+        prelude::get(py, "types.GeneratorType")
+    }
+
+    #[getter(__name__)]
+    fn name<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
+        self.function_attribute(py, "__name__")
+    }
+
+    #[getter(__qualname__)]
+    fn qualified_name<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
+        self.function_attribute(py, "__qualname__")
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Ok(frame) = self.frame.try_lock() else { return Ok(()) };
+        let mut values = frame.iter().flat_map(|frame| frame.locals.iter().flatten().chain(&frame.stack));
+        values.try_for_each(|value| visit.call(value))
+    }
+
+    fn __clear__(&self) {
+        let frame = self.frame().take();
+        drop(frame);
+    }
+}
+
+impl Drop for Generator {
+    /// Runs the `finally` and `with` blocks that it was suspended in.
+    fn drop(&mut self) {
+        let Some(frame) = self.frame().take().filter(|frame| frame.current().handler.is_some()) else { return };
+        CLEANUPS.set(CLEANUPS.get() + 1);
+        Python::attach(|py| {
+            let pending = PyErr::take(py);
+            let closed = Bound::new(py, Generator { frame: Mutex::new(Some(frame)) }).and_then(|last| {
+                let result = Self::run(&last, Input::Throw(PyGeneratorExit::new_err(()).into_value(py).into_bound(py).into_any()));
+                last.get().__clear__();
+                result
+            });
+            match closed {
+                Err(error) if !error.is_instance_of::<PyGeneratorExit>(py) && !error.is_instance_of::<PyStopIteration>(py) => {
+                    error.write_unraisable(py, None);
+                }
+                _ => {}
+            }
+            if let Some(error) = pending {
+                error.restore(py);
+            }
+        });
+    }
+}

@@ -1,0 +1,299 @@
+//! Guards: the reads that a segment made of the world outside it, and what each must give.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyComplex, PyDict, PyFloat, PyList, PyTuple, PyType};
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+
+use crate::kind::Kind;
+use crate::library::TensorGuard;
+use crate::message::describe;
+use crate::object::{self, Obj, chars, id, items};
+use crate::prelude;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Source {
+    Constant(u32),
+    Read(u32),
+}
+
+/// A read, which may find nothing.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// An argument, or a value in the frames at a graph break.
+    Root(u32),
+    /// From the storage of a dictionary, by key.
+    Item(Source, Source),
+    /// From a list or tuple. A negative index counts from the end.
+    Index(Source, isize),
+    /// An object's dictionary of attributes.
+    Dict(Source),
+    /// From a class or its bases, by name.
+    TypeItem(Source, Source),
+    /// What a native descriptor, the second, gives for an object.
+    Field(Source, Source),
+    /// A tuple of a dictionary's keys, or of the items of a set or deque.
+    Members(Source),
+    /// A call without effects. The last of the arguments go by the tuple of names.
+    Call { callee: Source, arguments: SmallVec<[Source; 2]>, names: Option<Source> },
+}
+
+pub enum Check {
+    Absent,
+    Is(Source),
+    /// Of the same type and value, all the way down.
+    Equal(Source),
+    Type(Source),
+    Length(usize),
+    NotEmpty,
+    /// Its keys or items are equal to those in this tuple, in order.
+    Members(Source),
+    /// A builtin method with this C definition.
+    Method(usize),
+    Tensor(Box<dyn TensorGuard>),
+}
+
+pub struct Read {
+    pub access: Access,
+    pub checks: SmallVec<[Check; 1]>,
+    /// The variable that the user knows it as.
+    pub label: Option<Py<PyAny>>,
+}
+
+#[derive(Default)]
+pub struct Guards {
+    pub constants: Vec<Py<PyAny>>,
+    /// Each comes after those that it refers to.
+    pub reads: Vec<Read>,
+    /// Reads that must give as many different objects.
+    pub distinct: Vec<u32>,
+    /// Reads that must give none of those.
+    pub apart: Vec<u32>,
+}
+
+/// What each read gave.
+pub type Values<'py> = SmallVec<[Option<Obj<'py>>; 24]>;
+
+pub enum Mismatch {
+    Check { read: usize, check: usize },
+    Alias(u32),
+}
+
+impl Guards {
+    pub fn value<'a, 'py>(&'a self, py: Python<'py>, values: &'a [Option<Obj<'py>>], source: Source) -> Option<&'a Obj<'py>> {
+        match source {
+            Source::Constant(index) => Some(self.constants[index as usize].bind(py)),
+            Source::Read(index) => values[index as usize].as_ref(),
+        }
+    }
+
+    /// Fills `values`, as far as the guards hold.
+    pub fn check<'py>(&self, py: Python<'py>, roots: &[Option<Obj<'py>>], values: &mut Values<'py>) -> Result<(), Mismatch> {
+        values.reserve(self.reads.len());
+        for (index, read) in self.reads.iter().enumerate() {
+            let value = self.fetch(py, &read.access, roots, values);
+            let failed = read.checks.iter().position(|check| !self.holds(py, check, value.as_ref(), values));
+            values.push(value);
+            if let Some(check) = failed {
+                return Err(Mismatch::Check { read: index, check });
+            }
+        }
+        self.check_aliases(values)
+    }
+
+    fn check_aliases(&self, values: &[Option<Obj<'_>>]) -> Result<(), Mismatch> {
+        let address = |read: &u32| values[*read as usize].as_ref().map_or(0, id);
+        let repeated = if self.distinct.len() <= 8 && self.apart.len() <= 8 {
+            let among = |read, others: &[u32]| others.iter().any(|other| address(other) == address(read));
+            let first = self.distinct.iter().enumerate().find(|(at, read)| among(read, &self.distinct[..*at]));
+            first.map(|(_, read)| read).or_else(|| self.apart.iter().find(|read| among(read, &self.distinct)))
+        } else {
+            let mut seen = FxHashSet::with_capacity_and_hasher(self.distinct.len() * 2, Default::default());
+            let first = self.distinct.iter().find(|read| !seen.insert(address(read)));
+            first.or_else(|| self.apart.iter().find(|read| seen.contains(&address(read))))
+        };
+        repeated.map_or(Ok(()), |read| Err(Mismatch::Alias(*read)))
+    }
+
+    pub fn fetch<'py>(
+        &self,
+        py: Python<'py>,
+        access: &Access,
+        roots: &[Option<Obj<'py>>],
+        values: &[Option<Obj<'py>>],
+    ) -> Option<Obj<'py>> {
+        let get = |source: &Source| self.value(py, values, *source);
+        match access {
+            Access::Root(index) => roots.get(*index as usize)?.clone(),
+            Access::Item(dict, key) => object::dict_item(get(dict)?, get(key)?),
+            Access::Index(sequence, index) => item_at(get(sequence)?, *index),
+            Access::Dict(owner) => object::instance_dict(get(owner)?),
+            Access::TypeItem(class, name) => object::type_item(get(class)?.cast().ok()?, get(name)?),
+            Access::Field(owner, descriptor) => {
+                let owner = get(owner)?;
+                object::bind(get(descriptor)?, Some(owner), &owner.get_type()).ok()
+            }
+            Access::Members(container) => members(get(container)?).ok(),
+            Access::Call { callee, arguments, names } => {
+                let arguments: Option<SmallVec<[_; 4]>> = arguments.iter().map(|source| get(source).cloned()).collect();
+                object::call(get(callee)?, &arguments?, names.as_ref().and_then(|names| get(names)?.cast().ok())).ok()
+            }
+        }
+    }
+
+    fn holds<'py>(&self, py: Python<'py>, check: &Check, value: Option<&Obj<'py>>, values: &[Option<Obj<'py>>]) -> bool {
+        let Some(value) = value else { return matches!(check, Check::Absent) };
+        let get = |source: &Source| self.value(py, values, *source);
+        match check {
+            Check::Absent => false,
+            Check::Is(other) => get(other).is_some_and(|other| value.is(other)),
+            Check::Equal(other) => get(other).is_some_and(|other| equal(value, other)),
+            Check::Type(class) => get(class).is_some_and(|class| class.as_ptr() == value.get_type_ptr().cast()),
+            Check::Length(expected) => length(value) == Some(*expected),
+            Check::NotEmpty => length(value).is_some_and(|length| length > 0),
+            Check::Members(expected) => get(expected).is_some_and(|expected| match value.cast_exact::<PyDict>() {
+                Ok(dict) => dict.len() == items(expected).len() && dict.iter().zip(items(expected)).all(|((key, _), other)| equal(&key, other)),
+                Err(_) => members(value).is_ok_and(|members| equal(&members, expected)),
+            }),
+            Check::Method(definition) => object::c_function(value).is_some_and(|found| found.0 == *definition),
+            Check::Tensor(guard) => guard.admits(value),
+        }
+    }
+
+    /// The path of a source, as Python.
+    pub fn path(&self, py: Python<'_>, source: Source) -> String {
+        let read = match source {
+            Source::Constant(index) => return describe(self.constants[index as usize].bind(py)),
+            Source::Read(index) => &self.reads[index as usize],
+        };
+        let path = |source: &Source| self.path(py, *source);
+        let name = |source: &Source| match source {
+            Source::Constant(index) => {
+                let key = self.constants[*index as usize].bind(py);
+                chars(&key.getattr("__name__").unwrap_or_else(|_| key.clone())).to_owned()
+            }
+            _ => path(source),
+        };
+        match (&read.label, &read.access) {
+            (Some(label), _) => chars(label.bind(py)).to_owned(),
+            (_, Access::Root(_)) => "a value at a graph break".into(),
+            (_, Access::Item(dict, key)) => match path(dict).strip_suffix(".__dict__") {
+                Some(owner) => format!("{owner}.{}", name(key)),
+                None => format!("{}[{}]", path(dict), path(key)),
+            },
+            (_, Access::Index(sequence, index)) => format!("{}[{index}]", path(sequence)),
+            (_, Access::Dict(owner)) => format!("{}.__dict__", path(owner)),
+            (_, Access::TypeItem(owner, key) | Access::Field(owner, key)) => format!("{}.{}", path(owner), name(key)),
+            (_, Access::Members(container)) => format!("tuple({})", path(container)),
+            (_, Access::Call { callee, arguments, .. }) => {
+                format!("{}({})", path(callee), arguments.iter().map(path).collect::<Vec<_>>().join(", "))
+            }
+        }
+    }
+
+    fn expectation(&self, py: Python<'_>, check: &Check) -> String {
+        match check {
+            Check::Absent => "absent".into(),
+            Check::Is(other @ Source::Read(_)) => format!("the same object as {}", self.path(py, *other)),
+            Check::Is(other) | Check::Equal(other) => self.path(py, *other),
+            Check::Type(class) => format!("of type {}", self.path(py, *class)),
+            Check::Length(length) => format!("of length {length}"),
+            Check::NotEmpty => "not empty".into(),
+            Check::Members(members) => format!("made of {}", self.path(py, *members)),
+            Check::Method(_) => "a certain builtin method".into(),
+            Check::Tensor(guard) => guard.to_string(),
+        }
+    }
+
+    /// Names what differs, given the values that [`Self::check`] left.
+    pub fn complaint(&self, py: Python<'_>, mismatch: &Mismatch, values: &[Option<Obj<'_>>]) -> String {
+        let (read, check) = match *mismatch {
+            Mismatch::Check { read, check } => (read, &self.reads[read].checks[check]),
+            Mismatch::Alias(read) => {
+                return format!("{} is now the same object as another", self.path(py, Source::Read(read)));
+            }
+        };
+        let path = self.path(py, Source::Read(read as u32));
+        let found = match (check, &values[read]) {
+            (_, None) => "absent".into(),
+            (Check::Tensor(guard), Some(tensor)) => return format!("{path}: {}", guard.complaint(tensor)),
+            (Check::Length(_) | Check::NotEmpty, Some(value)) => format!("of length {}", length(value).unwrap_or(0)),
+            (Check::Members(_), Some(value)) => format!("made of {}", members(value).map(|all| describe(&all)).unwrap_or_default()),
+            (Check::Type(_), Some(value)) => format!("of type {}", describe(&value.get_type())),
+            (_, Some(value)) => describe(value),
+        };
+        format!("{path} was {}, is {found}", self.expectation(py, check))
+    }
+
+    pub fn list(&self, py: Python<'_>) -> Vec<String> {
+        let lines = (0..).zip(&self.reads).flat_map(|(index, read)| {
+            let path = self.path(py, Source::Read(index));
+            read.checks.iter().map(move |check| format!("{path} is {}", self.expectation(py, check)))
+        });
+        lines.collect()
+    }
+}
+
+pub fn item_at<'py>(sequence: &Obj<'py>, index: isize) -> Option<Obj<'py>> {
+    let place = |length: usize| if index < 0 { length.checked_add_signed(index) } else { Some(index as usize) };
+    match sequence.cast::<PyList>() {
+        Ok(list) => list.get_item(place(list.len()).filter(|at| *at < list.len())?).ok(),
+        Err(_) => items(sequence).get(place(items(sequence).len())?).cloned(),
+    }
+}
+
+/// The length of a builtin container's storage, whatever its class overrides.
+pub fn length(container: &Obj<'_>) -> Option<usize> {
+    if let Ok(dict) = container.cast::<PyDict>() {
+        return Some(dict.len());
+    }
+    match (container.cast::<PyList>(), container.cast::<PyTuple>()) {
+        (Ok(list), _) => Some(list.len()),
+        (_, Ok(tuple)) => Some(tuple.len()),
+        _ => native(container).call_method1("__len__", (container,)).ok()?.extract().ok(),
+    }
+}
+
+fn native<'py>(container: &Obj<'py>) -> Bound<'py, PyType> {
+    object::native_base(&container.get_type())
+}
+
+/// A tuple of what a builtin container's own iterator gives, whatever its class overrides.
+pub fn members<'py>(container: &Obj<'py>) -> PyResult<Obj<'py>> {
+    let py = container.py();
+    let iterator = match object::is_native(&container.get_type()) {
+        true => container.clone(),
+        false => native(container).call_method1("__iter__", (container,))?,
+    };
+    py.get_type::<PyTuple>().call1((iterator,))
+}
+
+/// A copy of a builtin container, of its native class.
+pub fn snapshot<'py>(container: &Obj<'py>, kind: Kind) -> PyResult<Obj<'py>> {
+    let members = members(container)?;
+    if kind != Kind::Dict {
+        return prelude::get(container.py(), if kind == Kind::Set { "tuple" } else { "list" }).call1((members,));
+    }
+    let copy = PyDict::new(container.py());
+    items(&members).iter().try_for_each(|key| copy.set_item(key, object::dict_item(container, key)))?;
+    Ok(copy.into_any())
+}
+
+pub fn equal(left: &Obj<'_>, right: &Obj<'_>) -> bool {
+    if left.is(right) {
+        return true;
+    }
+    if left.get_type_ptr() != right.get_type_ptr() {
+        return false;
+    }
+    if let (Ok(left), Ok(right)) = (left.cast::<PyFloat>(), right.cast::<PyFloat>()) {
+        return left.value().to_bits() == right.value().to_bits();
+    }
+    if let (Ok(left), Ok(right)) = (left.cast::<PyComplex>(), right.cast::<PyComplex>()) {
+        return [left.real(), left.imag()].map(f64::to_bits) == [right.real(), right.imag()].map(f64::to_bits);
+    }
+    match (left.cast::<PyTuple>(), items(right)) {
+        (Ok(left), right) => left.len() == right.len() && left.as_slice().iter().zip(right).all(|(l, r)| equal(l, r)),
+        _ => left.eq(right).unwrap_or(false),
+    }
+}

@@ -1,0 +1,82 @@
+//! Sorts objects by how they are guarded and rebuilt.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PySlice, PyString, PyTuple, PyType};
+
+use crate::library::Library;
+use crate::object::{is_native, items};
+use crate::prelude;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Known by identity: `None`, classes, modules, enum members, code.
+    Unique,
+    /// An exact int or float.
+    Number,
+    /// An exact string.
+    Text,
+    /// Any other immutable object that is known by equality.
+    Value,
+    Tuple,
+    List,
+    Dict,
+    Set,
+    Deque,
+    Slice,
+    /// The keys, values or items of a dictionary.
+    View,
+    /// A builtin iterator over one of the above.
+    Iterator,
+    Tensor,
+    Other,
+}
+
+impl Kind {
+    /// Whether it holds no other object, as far as guards go.
+    pub fn is_atom(self) -> bool {
+        matches!(self, Kind::Unique | Kind::Number | Kind::Text | Kind::Value)
+    }
+
+    pub fn is_container(self) -> bool {
+        matches!(self, Kind::Tuple | Kind::List | Kind::Dict | Kind::Set | Kind::Deque)
+    }
+
+    pub fn of(class: &Bound<'_, PyType>, library: &dyn Library) -> Kind {
+        let py = class.py();
+        let ancestors = class.mro();
+        let extends = |base: &Bound<'_, PyAny>| ancestors.iter().any(|ancestor| ancestor.is(base));
+        let listed = |name| items(&prelude::get(py, name)).iter().any(|listed| listed.is(class));
+        let is_numpy = |name: &str| {
+            ancestors.iter().any(|base| base.repr().is_ok_and(|text| text == format!("<class 'numpy.{name}'>").as_str()))
+        };
+        let builtins = [
+            (py.get_type::<PyTuple>(), Kind::Tuple),
+            (py.get_type::<PyList>(), Kind::List),
+            (py.get_type::<PyDict>(), Kind::Dict),
+            (py.get_type::<PySet>(), Kind::Set),
+            (py.get_type::<PyFrozenSet>(), Kind::Set),
+            (py.get_type::<PySlice>(), Kind::Slice),
+        ];
+        if class.is(py.get_type::<PyInt>()) || class.is(py.get_type::<PyFloat>()) {
+            Kind::Number
+        } else if class.is(py.get_type::<PyString>()) {
+            Kind::Text
+        } else if let Some(kind) = library.kind(class) {
+            kind
+        } else if listed("VALUES") || is_native(class) && (is_numpy("number") || is_numpy("bool") || is_numpy("dtype")) {
+            Kind::Value
+        } else if items(&prelude::get(py, "UNIQUE")).iter().any(extends) || is_native(class) && is_numpy("ufunc") {
+            Kind::Unique
+        } else if let Some((_, kind)) = builtins.iter().find(|(base, _)| extends(base)) {
+            *kind
+        } else if extends(&prelude::get(py, "deque")) {
+            Kind::Deque
+        } else if listed("VIEWS") {
+            Kind::View
+        } else if listed("ITERATORS") {
+            Kind::Iterator
+        } else {
+            Kind::Other
+        }
+    }
+}

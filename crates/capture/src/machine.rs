@@ -1,0 +1,521 @@
+//! The interpreter. With a [`Recorder`] it inlines calls and reports all that it reads; without one it calls natively.
+
+use pyo3::exceptions::{PyNameError, PyRuntimeError, PyStopIteration, PyUnboundLocalError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::code::Instruction::{self, *};
+use crate::frame::{Frame, Hidden};
+use crate::generator::{Generator, Input};
+use crate::object::{self, Arguments, Obj, cell_value, chars, dict_item, items, none, tuple};
+use crate::record::{Break, Flow, Halt, Outcome, Recorder};
+use crate::{message, prelude};
+
+pub type Live<'py> = Frame<Obj<'py>>;
+
+/// How long to run without a recorder.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Until {
+    OneInstruction,
+    /// The next turn of a loop.
+    Loop,
+    /// That, or the end of the current function.
+    LoopOrReturn,
+    /// The first turn of a loop after an exception.
+    LoopAfterRaise,
+    End,
+}
+
+pub enum Pause<'py> {
+    Finished(PyResult<Obj<'py>>),
+    /// The next instruction cannot be recorded.
+    Break(Break<'py>),
+    /// It has run as long as it was asked to, or to the head of a loop that is too long to unroll.
+    Reached,
+}
+
+pub struct Machine<'py> {
+    pub py: Python<'py>,
+    pub frames: Vec<Live<'py>>,
+    /// What came of the call in the next instruction, where the recorder has made it and then given up.
+    pub settled: Option<PyResult<Obj<'py>>>,
+    turns: u32,
+    in_instruction: bool,
+}
+
+/// What an instruction leaves to the main loop.
+enum Next<'py> {
+    Proceed,
+    Jump(u32),
+    Enter(Flow<'py>),
+    Leave(PyResult<Obj<'py>>),
+    Reraise(PyErr),
+}
+
+type Watcher<'a, 'py> = Option<&'a mut Recorder<'py>>;
+
+impl<'py> Machine<'py> {
+    pub fn new(py: Python<'py>, frames: Vec<Live<'py>>) -> Self {
+        Self { py, frames, settled: None, turns: 0, in_instruction: false }
+    }
+
+    /// Takes a call that has begun to its end, unrecorded.
+    pub fn complete(py: Python<'py>, flow: Flow<'py>) -> PyResult<Obj<'py>> {
+        let mut machine = Self::new(py, Vec::new());
+        match flow {
+            Flow::Value(value) => return Ok(value),
+            Flow::Enter(frame) => machine.frames.push(*frame),
+            Flow::Throw(frame, error) => {
+                machine.frames.push(*frame);
+                machine.unwind(error, true, &mut None)?;
+            }
+        }
+        machine.finish()
+    }
+
+    pub fn finish(&mut self) -> PyResult<Obj<'py>> {
+        match self.run(None, Until::End) {
+            Pause::Finished(result) => result,
+            _ => Err(PyRuntimeError::new_err("the interpreter stopped early")),
+        }
+    }
+
+    pub fn run(&mut self, mut recorder: Watcher<'_, 'py>, mut until: Until) -> Pause<'py> {
+        let depth = self.frames.len();
+        self.activate(&mut recorder);
+        loop {
+            let frame = self.top();
+            let instruction = frame.code.instructions[frame.pc].instruction;
+            frame.pc += 1;
+            let (mut turned, mut raised) = (false, None);
+            self.in_instruction = true;
+            let next = self.execute(instruction, &mut recorder);
+            self.in_instruction = false;
+            match next {
+                Ok(Next::Proceed) => {}
+                Ok(Next::Jump(target)) => {
+                    turned = (target as usize) < self.top().pc;
+                    match if turned { self.attend() } else { Ok(()) } {
+                        Ok(()) => self.top().pc = target as usize,
+                        Err(error) => raised = Some((error, true)),
+                    }
+                }
+                Ok(Next::Enter(Flow::Value(value))) => self.top().stack.push(value),
+                Ok(Next::Enter(Flow::Enter(frame))) => self.frames.push(*frame),
+                Ok(Next::Enter(Flow::Throw(frame, error))) => {
+                    self.frames.push(*frame);
+                    raised = Some((error, true));
+                }
+                Ok(Next::Leave(result)) if self.frames.is_empty() => return Pause::Finished(result),
+                Ok(Next::Leave(result)) => {
+                    self.activate(&mut recorder);
+                    match result {
+                        Ok(value) => self.top().stack.push(value),
+                        Err(error) => raised = Some((error, true)),
+                    }
+                }
+                Ok(Next::Reraise(error)) => raised = Some((error, false)),
+                Err(Halt::Raise(error)) => raised = Some((error, true)),
+                Err(Halt::Break(cause)) => {
+                    self.top().pc -= 1;
+                    return Pause::Break(*cause);
+                }
+            }
+            if let Some((error, fresh)) = raised {
+                if let Err(error) = self.unwind(error, fresh, &mut recorder) {
+                    return Pause::Finished(Err(error));
+                }
+                until = if until == Until::LoopAfterRaise { Until::Loop } else { until };
+            }
+            let reached = match (&mut recorder, until) {
+                (Some(recorder), _) => turned && recorder.ends_at_loop(&self.frames),
+                (None, Until::OneInstruction) => true,
+                (None, Until::Loop) => turned,
+                (None, Until::LoopOrReturn) => turned || self.frames.len() < depth,
+                (None, Until::LoopAfterRaise | Until::End) => false,
+            };
+            if reached {
+                return Pause::Reached;
+            }
+        }
+    }
+
+    /// After a panic of the recorder, gives the result of a call that had ended, or makes ready to go on without it.
+    pub fn recover(&mut self) -> Option<PyResult<Obj<'py>>> {
+        if self.frames.is_empty() {
+            return self.settled.take().or_else(|| Some(Err(PyRuntimeError::new_err("the interpreter lost its frames"))));
+        }
+        self.top().pc -= usize::from(std::mem::take(&mut self.in_instruction));
+        None
+    }
+
+    /// Whether all that is left to do is to hand a value to the caller.
+    pub fn is_only_returning(&self) -> bool {
+        self.frames.iter().all(|frame| frame.code.instructions[frame.pc].instruction == Return)
+    }
+
+    pub fn top(&mut self) -> &mut Live<'py> {
+        self.frames.last_mut().expect("a running machine has a frame")
+    }
+
+    /// Lets signals and other threads in, as CPython does in loops.
+    fn attend(&mut self) -> PyResult<()> {
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(4096) {
+            self.py.detach(std::thread::yield_now);
+        }
+        self.py.check_signals()
+    }
+
+    fn activate(&mut self, recorder: &mut Watcher<'_, 'py>) {
+        if let Some(recorder) = recorder {
+            recorder.read_stack(self.top());
+        }
+    }
+
+    /// Goes to the nearest handler, or gives the exception back if there is none.
+    pub fn unwind(&mut self, mut error: PyErr, mut fresh: bool, recorder: &mut Watcher<'_, 'py>) -> PyResult<()> {
+        let py = self.py;
+        if fresh && let Some(handled) = self.handled(recorder) {
+            message::chain(&error, &handled);
+        }
+        while let Some(frame) = self.frames.last_mut() {
+            if fresh && !frame.code.in_prelude {
+                message::add_to_traceback(py, &error, frame);
+            }
+            fresh = true;
+            if let Some(handler) = frame.current().handler {
+                if let Some(recorder) = recorder {
+                    recorder.read_stack(frame);
+                }
+                frame.stack.truncate(handler.depth as usize);
+                frame.stack.extend(handler.offset.then(|| none(py)));
+                frame.stack.push(error.into_value(py).into_bound(py).into_any());
+                frame.pc = handler.target as usize;
+                return Ok(());
+            }
+            if frame.hidden(Hidden::Generator).is_some() && error.is_instance_of::<PyStopIteration>(py) {
+                let cause = std::mem::replace(&mut error, PyRuntimeError::new_err("generator raised StopIteration"));
+                message::chain(&error, cause.value(py));
+                error.set_cause(py, Some(cause));
+            }
+            self.frames.pop();
+        }
+        Err(error)
+    }
+
+    fn handled(&mut self, recorder: &mut Watcher<'_, 'py>) -> Option<Obj<'py>> {
+        let frame = self.frames.iter_mut().rev().find(|frame| frame.hidden(Hidden::Handled).is_some())?;
+        hidden(frame, Hidden::Handled, recorder)
+    }
+
+    fn execute(&mut self, instruction: Instruction, recorder: &mut Watcher<'_, 'py>) -> Outcome<'py, Next<'py>> {
+        let py = self.py;
+        let frame = self.frames.last_mut().expect("a running machine has a frame");
+        let height = frame.stack.len();
+        match instruction {
+            Constant(index) => frame.stack.push(frame.code.constants[index as usize].bind(py).clone()),
+            Pop => drop(pop(frame)),
+            Copy(depth) => frame.stack.push(frame.stack[height - depth as usize].clone()),
+            Swap(depth) => frame.stack.swap(height - 1, height - depth as usize),
+            LoadLocal(index) => {
+                let value = local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
+                frame.stack.push(value);
+            }
+            StoreLocal(index) => {
+                let value = pop(frame);
+                frame.store(index as usize, Some(value));
+            }
+            DeleteLocal(index) => {
+                local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
+                frame.store(index as usize, None);
+            }
+            MakeCell(index) => {
+                let cell = object::new_cell(py, local(frame, index as usize, recorder).as_ref())?;
+                frame.store(index as usize, Some(cell));
+            }
+            LoadCell(index) => {
+                let value = load_cell(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
+                frame.stack.push(value);
+            }
+            StoreCell(index) | DeleteCell(index) => {
+                let value = match instruction {
+                    StoreCell(_) => Some(pop(frame)),
+                    _ => load_cell(frame, index as usize, recorder).map(|_| None).ok_or_else(|| unbound(py, frame, index))?,
+                };
+                let cell = local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
+                let name = intern!(py, "cell_contents");
+                match (recorder, value) {
+                    (Some(recorder), value) => recorder.write_field(&cell, name, value)?,
+                    (None, Some(value)) => cell.setattr(name, value)?,
+                    (None, None) => cell.delattr(name)?,
+                }
+            }
+            LoadGlobal(name) => {
+                let value = load_global(frame, &frame.code.constants[name as usize].bind(py).clone(), recorder)?;
+                frame.stack.push(value);
+            }
+            Globals => {
+                let globals = globals(py, frame, recorder)?;
+                frame.stack.push(globals);
+            }
+            Apply { callee, count } => {
+                let callee = frame.code.constants[callee as usize].bind(py).clone();
+                let base = height - count as usize;
+                let arguments = Arguments::named(&frame.stack[base..], &[]);
+                return self.call(callee, arguments, base, recorder);
+            }
+            Call { count, named } => {
+                let end = height - usize::from(named);
+                let first = end - count as usize;
+                let names = frame.stack.get(end).map_or(&[][..], items);
+                let arguments = Arguments::named(&frame.stack[first..end], names);
+                return self.call_from_stack(arguments, first - 2, recorder);
+            }
+            CallSpread { named } => {
+                let first = height - 1 - usize::from(named);
+                let mut arguments = Arguments::named(items(&frame.stack[first]), &[]);
+                if let Some(keywords) = frame.stack.get(first + 1) {
+                    if let Some(recorder) = recorder {
+                        recorder.open(keywords);
+                    }
+                    arguments.keywords = keywords.cast::<PyDict>().map_err(PyErr::from)?.iter().collect();
+                }
+                return self.call_from_stack(arguments, first - 2, recorder);
+            }
+            Start => {
+                let arguments = Arguments::named(&frame.stack[1..height - 1], items(&frame.stack[height - 1]));
+                let callee = frame.stack[0].clone();
+                return self.call(callee, arguments, 0, recorder);
+            }
+            Tuple(count) | List(count) => {
+                let values = frame.stack.split_off(height - count as usize);
+                frame.stack.push(match instruction {
+                    Tuple(_) => tuple(py, &values)?,
+                    _ => PyList::new(py, values)?.into_any(),
+                });
+            }
+            Unpack { count, done } => {
+                let sequence = &frame.stack[height - 1];
+                let values: Vec<_> = match (sequence.cast_exact::<PyTuple>(), sequence.cast_exact::<PyList>()) {
+                    (Ok(tuple), _) => tuple.iter().collect(),
+                    (_, Ok(list)) => {
+                        recorder.iter_mut().for_each(|recorder| recorder.open(sequence));
+                        list.iter().collect()
+                    }
+                    _ => return Ok(Next::Proceed),
+                };
+                if values.len() == count as usize {
+                    frame.stack.pop();
+                    frame.stack.extend(values.into_iter().rev());
+                    return Ok(Next::Jump(done));
+                }
+            }
+            Jump(target) => return Ok(Next::Jump(target)),
+            JumpIf(when, target) => {
+                if pop(frame).is_truthy()? == when {
+                    return Ok(Next::Jump(target));
+                }
+            }
+            JumpIfIs { constant, is, target } => {
+                if frame.stack[height - 1].is(&frame.code.constants[constant as usize]) == is {
+                    return Ok(Next::Jump(target));
+                }
+            }
+            Return => {
+                let value = pop(frame);
+                let result = match frame.hidden(Hidden::Generator) {
+                    None => Ok(value),
+                    Some(_) => hidden(frame, Hidden::Exhausted, recorder).ok_or_else(|| match value.is_none() {
+                        true => PyStopIteration::new_err(()),
+                        false => PyStopIteration::new_err((value.unbind(),)),
+                    }),
+                };
+                self.frames.pop();
+                return Ok(Next::Leave(result));
+            }
+            MakeGenerator => {
+                let generator = Bound::new(py, Generator::default())?;
+                generator.get().suspend(self.frames.pop().expect("it was on top"));
+                return Ok(Next::Leave(Ok(generator.into_any())));
+            }
+            Yield { .. } => {
+                if recorder.is_some() && frame.inherited.is_some() {
+                    return Err(Halt::sequel("a generator that an earlier graph break interrupted yields"));
+                }
+                let value = pop(frame);
+                let generator = frame.hidden(Hidden::Generator).expect("only a generator yields").clone();
+                let generator = generator.cast_into::<Generator>().map_err(PyErr::from)?;
+                generator.get().suspend(self.frames.pop().expect("it was on top"));
+                return Ok(Next::Leave(Ok(value)));
+            }
+            Raise => return Err(PyErr::from_value(pop(frame)).into()),
+            Reraise => return Ok(Next::Reraise(PyErr::from_value(pop(frame)))),
+            LoadHandled => {
+                let handled = self.current_exception(recorder)?;
+                self.top().stack.push(handled);
+            }
+            PushHandled => {
+                let previous = hidden(frame, Hidden::Handled, recorder).unwrap_or_else(|| none(py));
+                frame.set(Hidden::Handled, frame.stack.last().cloned());
+                frame.stack.insert(height - 1, previous);
+            }
+            PopHandled => {
+                let previous = pop(frame);
+                frame.set(Hidden::Handled, (!previous.is_none()).then_some(previous));
+            }
+        }
+        Ok(Next::Proceed)
+    }
+
+    /// The exception being handled here or in the caller of the compiled function, or `None`.
+    fn current_exception(&mut self, recorder: &mut Watcher<'_, 'py>) -> Outcome<'py, Obj<'py>> {
+        match (self.handled(recorder), recorder) {
+            (Some(exception), _) => Ok(exception),
+            (None, Some(recorder)) => recorder.read_call(&prelude::get(self.py, "sys.exception"), &Arguments::default()),
+            (None, None) => Ok(object::handled_exception(self.py).unwrap_or_else(|| none(self.py))),
+        }
+    }
+
+    fn call_from_stack(
+        &mut self,
+        mut arguments: Arguments<'py>,
+        base: usize,
+        recorder: &mut Watcher<'_, 'py>,
+    ) -> Outcome<'py, Next<'py>> {
+        let (py, known) = (self.py, prelude::known(self.py));
+        let frame = self.top();
+        let callee = match &frame.stack[base..base + 2] {
+            [null, callee] | [callee, null] if null.is(&known.null) => callee.clone(),
+            pair => {
+                arguments = arguments.after(pair[1].clone());
+                pair[0].clone()
+            }
+        };
+        // These builtins look at the frame that calls them.
+        let value = match arguments.values().next() {
+            Some(_) => None,
+            None if callee.is(&known.globals) => Some(globals(py, frame, recorder)?),
+            None if callee.is(&known.exception) => Some(self.current_exception(recorder)?),
+            None if callee.is(&known.exc_info) => {
+                let arguments = Arguments::of(&[&self.current_exception(recorder)?]);
+                return self.call(prelude::get(py, "exception_info"), arguments, base, recorder);
+            }
+            None if callee.is(&known.super_) => {
+                let missing = || PyRuntimeError::new_err("super(): no arguments");
+                let (class, in_cell) = frame.super_locals(py).ok_or_else(missing)?;
+                let instance = if in_cell { load_cell(frame, 0, recorder) } else { local(frame, 0, recorder) };
+                let class = load_cell(frame, class, recorder).ok_or_else(missing)?;
+                arguments = Arguments::of(&[&class, &instance.ok_or_else(missing)?]);
+                None
+            }
+            None => None,
+        };
+        match value {
+            Some(value) => {
+                self.top().stack.truncate(base);
+                Ok(Next::Enter(Flow::Value(value)))
+            }
+            None => self.call(callee, arguments, base, recorder),
+        }
+    }
+
+    /// Makes a call whose operands lie on the stack from `base` up. They stay there if the recorder refuses it.
+    fn call(
+        &mut self,
+        callee: Obj<'py>,
+        arguments: Arguments<'py>,
+        base: usize,
+        recorder: &mut Watcher<'_, 'py>,
+    ) -> Outcome<'py, Next<'py>> {
+        let flow = match (recorder, self.settled.take()) {
+            (_, Some(result)) => Flow::Value(result?),
+            (Some(recorder), None) => recorder.call_from(&self.frames, &callee, arguments)?,
+            (None, None) => self.call_natively(&callee, &arguments)?,
+        };
+        self.top().stack.truncate(base);
+        Ok(Next::Enter(flow))
+    }
+
+    fn call_natively(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> PyResult<Flow<'py>> {
+        let py = self.py;
+        // Our own generators join the stack of frames, so that their bodies can be compiled.
+        if callee.is(&prelude::known(py).next)
+            && let [iterator, exhausted @ ..] = &arguments.positional[..]
+            && let Ok(generator) = iterator.cast::<Generator>()
+        {
+            return Generator::resume(generator, Input::Send(none(py)), exhausted.first().cloned());
+        }
+        let outer = self.handled(&mut None).map(|handled| {
+            let outer = object::handled_exception(py);
+            object::set_handled_exception(py, Some(&handled));
+            outer
+        });
+        let result = match self.top().current().instruction {
+            Apply { .. } => arguments.pass_to(callee),
+            _ => message::call_from_user_lines(&self.frames, callee, arguments),
+        };
+        if let Some(outer) = outer {
+            object::set_handled_exception(py, outer.as_ref());
+        }
+        result.map(Flow::Value)
+    }
+}
+
+fn pop<'py>(frame: &mut Live<'py>) -> Obj<'py> {
+    frame.stack.pop().expect("bytecode never pops an empty stack")
+}
+
+fn local<'py>(frame: &mut Live<'py>, index: usize, recorder: &mut Watcher<'_, 'py>) -> Option<Obj<'py>> {
+    if let Some(recorder) = recorder {
+        recorder.read_local(frame, index);
+    }
+    frame.locals[index].clone()
+}
+
+fn hidden<'py>(frame: &mut Live<'py>, which: Hidden, recorder: &mut Watcher<'_, 'py>) -> Option<Obj<'py>> {
+    local(frame, frame.index(which), recorder)
+}
+
+fn load_cell<'py>(frame: &mut Live<'py>, index: usize, recorder: &mut Watcher<'_, 'py>) -> Option<Obj<'py>> {
+    let cell = local(frame, index, recorder)?;
+    match recorder {
+        Some(recorder) => recorder.read_cell(&cell, frame.code.locals[index].bind(cell.py())),
+        None => cell_value(&cell),
+    }
+}
+
+fn globals<'py>(py: Python<'py>, frame: &mut Live<'py>, recorder: &mut Watcher<'_, 'py>) -> PyResult<Obj<'py>> {
+    if frame.code.in_prelude {
+        return Ok(prelude::globals(py).clone());
+    }
+    let function = hidden(frame, Hidden::Function, recorder).expect("a frame has its function");
+    match recorder {
+        Some(recorder) => recorder.field(&function, intern!(py, "__globals__")),
+        None => function.getattr(intern!(py, "__globals__")),
+    }
+}
+
+fn load_global<'py>(frame: &mut Live<'py>, name: &Obj<'py>, recorder: &mut Watcher<'_, 'py>) -> PyResult<Obj<'py>> {
+    let py = name.py();
+    let globals = globals(py, frame, recorder)?;
+    let function = frame.hidden(Hidden::Function).expect("a frame has its function");
+    let builtins = || function.getattr(intern!(py, "__builtins__")).ok();
+    let found = match recorder {
+        Some(recorder) if !frame.code.in_prelude => {
+            recorder.read_global(&globals, name).or_else(|| recorder.read_builtin(&builtins()?, name))
+        }
+        _ => dict_item(&globals, name).or_else(|| dict_item(&builtins()?, name)),
+    };
+    found.ok_or_else(|| PyNameError::new_err(format!("name '{}' is not defined", chars(name))))
+}
+
+fn unbound(py: Python<'_>, frame: &Live<'_>, index: u32) -> PyErr {
+    let name = chars(frame.code.locals[index as usize].bind(py));
+    let message = |kind| format!("cannot access {kind} variable '{name}' where it is not associated with a value");
+    match index as usize >= frame.code.locals.len() - frame.code.free {
+        true => PyNameError::new_err(message("free") + " in enclosing scope"),
+        false => PyUnboundLocalError::new_err(message("local")),
+    }
+}

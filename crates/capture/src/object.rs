@@ -1,0 +1,298 @@
+//! Safe forms of the few parts of CPython's C API that PyO3 does not wrap.
+
+use std::ptr::null_mut;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFloat, PyInt, PyString, PyTuple, PyType};
+use smallvec::SmallVec;
+
+pub type Obj<'py> = Bound<'py, PyAny>;
+
+unsafe extern "C" {
+    fn _PyType_Lookup(class: *mut ffi::PyTypeObject, name: *mut ffi::PyObject) -> *mut ffi::PyObject;
+    fn _PyObject_GetDictPtr(object: *mut ffi::PyObject) -> *mut *mut ffi::PyObject;
+}
+
+pub fn id<T>(object: &Bound<'_, T>) -> usize {
+    object.as_ptr() as usize
+}
+
+pub fn none(py: Python<'_>) -> Obj<'_> {
+    py.None().into_bound(py)
+}
+
+pub fn boolean(py: Python<'_>, value: bool) -> Obj<'_> {
+    pyo3::types::PyBool::new(py, value).to_owned().into_any()
+}
+
+pub fn int(py: Python<'_>, value: i64) -> Obj<'_> {
+    PyInt::new(py, value).into_any()
+}
+
+pub fn text<'py>(py: Python<'py>, value: &str) -> Obj<'py> {
+    PyString::intern(py, value).into_any()
+}
+
+/// The characters of a string, and none for anything else.
+pub fn chars<'a>(object: &'a Obj<'_>) -> &'a str {
+    object.cast::<PyString>().ok().and_then(|string| string.to_str().ok()).unwrap_or("")
+}
+
+pub fn tuple<'py>(py: Python<'py>, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+    Ok(PyTuple::new(py, items)?.into_any())
+}
+
+/// The items of a tuple of any class, and none for anything else.
+pub fn items<'a, 'py>(object: &'a Obj<'py>) -> &'a [Obj<'py>] {
+    object.cast::<PyTuple>().map_or(&[], |tuple| tuple.as_slice())
+}
+
+/// Makes an instance of a subclass of `tuple` without running Python code.
+pub fn tuple_of_class<'py>(class: &Bound<'py, PyType>, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+    let (py, plain) = (class.py(), tuple(class.py(), items)?);
+    let base = native_base(class);
+    match base.is(py.get_type::<PyTuple>()) {
+        true if base.is(class) => Ok(plain),
+        true if type_item(class, &text(py, "n_sequence_fields")).is_some() => class.call1((plain,)),
+        _ => base.call_method1(pyo3::intern!(py, "__new__"), (class, plain)),
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Arguments<'py> {
+    pub positional: SmallVec<[Obj<'py>; 4]>,
+    pub keywords: Vec<(Obj<'py>, Obj<'py>)>,
+}
+
+impl<'py> Arguments<'py> {
+    pub fn of(positional: &[&Obj<'py>]) -> Self {
+        Self { positional: positional.iter().map(|&value| value.clone()).collect(), keywords: Vec::new() }
+    }
+
+    /// The last of `values` go by the `names`.
+    pub fn named(values: &[Obj<'py>], names: &[Obj<'py>]) -> Self {
+        let (positional, named) = values.split_at(values.len() - names.len());
+        let keywords = names.iter().cloned().zip(named.iter().cloned()).collect();
+        Self { positional: positional.iter().cloned().collect(), keywords }
+    }
+
+    pub fn after(mut self, first: Obj<'py>) -> Self {
+        self.positional.insert(0, first);
+        self
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Obj<'py>> {
+        self.positional.iter().chain(self.keywords.iter().map(|(_, value)| value))
+    }
+
+    pub fn keyword(&self, name: &str) -> Option<&Obj<'py>> {
+        self.keywords.iter().find(|(key, _)| chars(key) == name).map(|(_, value)| value)
+    }
+
+    /// The argument for a parameter with this position and name.
+    pub fn get(&self, position: usize, name: &str) -> Option<&Obj<'py>> {
+        self.positional.get(position).or_else(|| self.keyword(name))
+    }
+
+    pub fn pass_to(&self, callee: &Obj<'py>) -> PyResult<Obj<'py>> {
+        if self.keywords.is_empty() {
+            return call(callee, &self.positional, None);
+        }
+        let names = PyTuple::new(callee.py(), self.keywords.iter().map(|(name, _)| name))?;
+        call(callee, &self.values().cloned().collect::<Vec<_>>(), Some(&names))
+    }
+}
+
+/// Calls with `values`, the last of which go by the `names`.
+pub fn call<'py>(callee: &Obj<'py>, values: &[Obj<'py>], names: Option<&Bound<'py, PyTuple>>) -> PyResult<Obj<'py>> {
+    let count = values.len() - names.map_or(0, |names| names.len());
+    let names = names.map_or(null_mut(), Bound::as_ptr);
+    // SAFETY: a `Bound` has the layout of an object pointer, and the slice covers all the arguments.
+    unsafe {
+        let result = ffi::PyObject_Vectorcall(callee.as_ptr(), values.as_ptr().cast(), count, names);
+        Bound::from_owned_ptr_or_err(callee.py(), result)
+    }
+}
+
+fn slots<'a>(class: &'a Bound<'_, PyType>) -> &'a ffi::PyTypeObject {
+    // SAFETY: the reference keeps the type alive.
+    unsafe { &*class.as_type_ptr() }
+}
+
+/// The name of a class, which tells apart the few native ones that have protocols of their own.
+pub fn class_name<'a>(class: &'a Bound<'_, PyType>) -> &'a str {
+    // SAFETY: a type's name is a C string that lives until the type is renamed, which no caller does.
+    let name = unsafe { std::ffi::CStr::from_ptr(slots(class).tp_name) };
+    name.to_str().ok().and_then(|name| name.rsplit('.').next()).unwrap_or("")
+}
+
+/// Whether Python code can neither have defined this class nor change it.
+pub fn is_native(class: &Bound<'_, PyType>) -> bool {
+    // SAFETY: the pointer is to a live type.
+    let flags = unsafe { ffi::PyType_GetFlags(class.as_type_ptr()) };
+    flags & ffi::Py_TPFLAGS_HEAPTYPE == 0 || flags & ffi::Py_TPFLAGS_IMMUTABLETYPE != 0
+}
+
+/// The nearest native class whose layout this one extends.
+pub fn native_base<'py>(class: &Bound<'py, PyType>) -> Bound<'py, PyType> {
+    let mut class = class.clone();
+    while !is_native(&class) {
+        // SAFETY: only `object`, which is native, has no base.
+        class = unsafe { PyType::from_borrowed_type_ptr(class.py(), slots(&class).tp_base) };
+    }
+    class
+}
+
+/// Finds a name along a class's method resolution order, and calls no descriptor.
+pub fn type_item<'py>(class: &Bound<'py, PyType>, name: &Obj<'py>) -> Option<Obj<'py>> {
+    // SAFETY: both objects are live, and the function gives a borrowed reference or null without raising.
+    unsafe { Bound::from_borrowed_ptr_or_opt(class.py(), _PyType_Lookup(class.as_type_ptr(), name.as_ptr())) }
+}
+
+pub fn has_generic_getattr(class: &Bound<'_, PyType>) -> bool {
+    slots(class).tp_getattro.is_some_and(|get| get as usize == ffi::PyObject_GenericGetAttr as *const () as usize)
+}
+
+pub fn has_generic_setattr(class: &Bound<'_, PyType>) -> bool {
+    slots(class).tp_setattro.is_some_and(|set| set as usize == ffi::PyObject_GenericSetAttr as *const () as usize)
+}
+
+pub fn hashes_by_identity(class: &Bound<'_, PyType>) -> bool {
+    let object = class.py().get_type::<PyAny>();
+    slots(class).tp_hash.map(|hash| hash as usize) == slots(&object).tp_hash.map(|hash| hash as usize)
+}
+
+pub fn has_getter(descriptor: &Obj<'_>) -> bool {
+    slots(&descriptor.get_type()).tp_descr_get.is_some()
+}
+
+pub fn has_setter(descriptor: &Obj<'_>) -> bool {
+    slots(&descriptor.get_type()).tp_descr_set.is_some()
+}
+
+/// What `descriptor` gives as an attribute of `instance`, or of `class` where there is no instance.
+pub fn bind<'py>(descriptor: &Obj<'py>, instance: Option<&Obj<'py>>, class: &Obj<'py>) -> PyResult<Obj<'py>> {
+    let Some(get) = slots(&descriptor.get_type()).tp_descr_get else { return Ok(descriptor.clone()) };
+    // SAFETY: the slot belongs to the descriptor's type, and takes null for a missing instance.
+    unsafe {
+        let result = get(descriptor.as_ptr(), instance.map_or(null_mut(), Bound::as_ptr), class.as_ptr());
+        Bound::from_owned_ptr_or_err(descriptor.py(), result)
+    }
+}
+
+pub fn instance_dict<'py>(object: &Obj<'py>) -> Option<Obj<'py>> {
+    if slots(&object.get_type()).tp_dictoffset == 0 {
+        return None;
+    }
+    // SAFETY: the object is live, and the function gives a new reference or raises.
+    unsafe { Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), null_mut())).ok() }
+}
+
+/// Whether an object's own dictionary has this key. Unlike [`instance_dict`], it leaves one without a dictionary so.
+pub fn has_own(object: &Obj<'_>, name: &Obj<'_>) -> bool {
+    // SAFETY: the function gives null, or the place in the live object that holds its dictionary or null.
+    let dict = unsafe { _PyObject_GetDictPtr(object.as_ptr()).as_ref().and_then(|dict| Bound::from_borrowed_ptr_or_opt(object.py(), *dict)) };
+    dict.is_some_and(|dict| dict_item(&dict, name).is_some())
+}
+
+pub fn set_instance_dict(object: &Obj<'_>, dict: &Obj<'_>) -> PyResult<()> {
+    // SAFETY: both objects are live, and the function checks their types.
+    match unsafe { ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), null_mut()) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(object.py())),
+    }
+}
+
+/// Reads the storage of a dictionary of any class.
+pub fn dict_item<'py>(dict: &Obj<'py>, key: &Obj<'py>) -> Option<Obj<'py>> {
+    dict.cast::<PyDict>().ok()?.get_item(key).ok()?
+}
+
+pub fn is_function(object: &Obj<'_>) -> bool {
+    // SAFETY: the object is live.
+    unsafe { ffi::PyFunction_Check(object.as_ptr()) != 0 }
+}
+
+pub fn new_cell<'py>(py: Python<'py>, value: Option<&Obj<'py>>) -> PyResult<Obj<'py>> {
+    // SAFETY: the function takes a live object or null, and gives a new reference or raises.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCell_New(value.map_or(null_mut(), Bound::as_ptr))) }
+}
+
+pub fn cell_value<'py>(cell: &Obj<'py>) -> Option<Obj<'py>> {
+    // SAFETY: `PyCell_Get` gives a new reference, or null for an empty cell.
+    unsafe {
+        let is_cell = ffi::PyCell_Check(cell.as_ptr()) != 0;
+        is_cell.then(|| Bound::from_owned_ptr_or_opt(cell.py(), ffi::PyCell_Get(cell.as_ptr())))?
+    }
+}
+
+/// The C definition behind a builtin function or a method descriptor, and the object that it is bound to.
+pub fn c_function<'py>(callee: &Obj<'py>) -> Option<(usize, Option<Obj<'py>>)> {
+    let pointer = callee.as_ptr();
+    // SAFETY: each cast follows a check of the object's type.
+    unsafe {
+        if ffi::PyCFunction_Check(pointer) != 0 {
+            let function = &*pointer.cast::<ffi::PyCFunctionObject>();
+            let bound = ffi::PyCFunction_GET_SELF(pointer);
+            return Some((function.m_ml as usize, Bound::from_borrowed_ptr_or_opt(callee.py(), bound)));
+        }
+        let class = ffi::Py_TYPE(pointer);
+        (class == &raw mut ffi::PyMethodDescr_Type || class == &raw mut ffi::PyClassMethodDescr_Type)
+            .then(|| ((*pointer.cast::<ffi::PyMethodDescrObject>()).d_method as usize, None))
+    }
+}
+
+/// An equal int, float or string that nothing else refers to, so that its identity can tell where it came from.
+pub fn twin<'py>(value: &Obj<'py>) -> Option<Obj<'py>> {
+    let py = value.py();
+    if let Ok(float) = value.cast_exact::<PyFloat>() {
+        return Some(PyFloat::new(py, float.value()).into_any());
+    }
+    if let Ok(string) = value.cast_exact::<PyString>() {
+        // CPython shares its strings of one character too, unless they are written in place.
+        let copy = match string.to_str().ok()?.as_bytes() {
+            // SAFETY: the new string has room for one ASCII character.
+            [character] => unsafe {
+                let copy = Bound::from_owned_ptr_or_opt(py, ffi::PyUnicode_New(1, 127))?;
+                ffi::PyUnicode_WriteChar(copy.as_ptr(), 0, (*character).into());
+                copy
+            },
+            _ => PyString::new(py, string.to_str().ok()?).into_any(),
+        };
+        return (references(&copy) == 1).then_some(copy);
+    }
+    let number: i64 = value.cast_exact::<PyInt>().ok()?.extract().ok()?;
+    let copy = int(py, number);
+    if references(&copy) == 1 {
+        return Some(copy);
+    }
+    // CPython shares its small ints, so a large one is overwritten. The word after the header holds the sign: as the
+    // count of digits before 3.12, and since then as 0, 1 or 2 (for +, 0 and -) below eight times that count.
+    let copy = int(py, 1 << 20);
+    let sign = number.signum() as isize;
+    let tag = if py.version_info() >= (3, 12) { sign.abs() << 3 | (1 - sign) } else { sign };
+    // SAFETY: nothing else refers to the new int, which has room for its one digit.
+    unsafe {
+        let body = copy.as_ptr().add(1).cast::<isize>();
+        body.write(tag);
+        body.add(1).cast::<u32>().write(number.unsigned_abs() as u32);
+    }
+    Some(copy)
+}
+
+pub fn references(object: &Obj<'_>) -> isize {
+    // SAFETY: the object is live.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) }
+}
+
+/// The exception that native code sees as being handled.
+pub fn handled_exception(py: Python<'_>) -> Option<Obj<'_>> {
+    // SAFETY: the function gives a new reference or null.
+    unsafe { Bound::from_owned_ptr_or_opt(py, ffi::PyErr_GetHandledException()) }
+}
+
+pub fn set_handled_exception<'py>(py: Python<'py>, exception: Option<&Obj<'py>>) {
+    // SAFETY: the function takes a live exception or `None`, and steals no reference.
+    unsafe { ffi::PyErr_SetHandledException(exception.map_or(py.None().as_ptr(), Bound::as_ptr)) }
+}

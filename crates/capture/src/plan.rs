@@ -1,0 +1,108 @@
+//! What is left to do in Python once a segment's Trace has run: repeat its writes, and rebuild what it leaves behind.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
+use smallvec::SmallVec;
+
+use crate::frame::Frame;
+use crate::generator::Generator;
+use crate::machine::Live;
+use crate::object::{self, Obj};
+
+pub enum Operand {
+    Constant(Py<PyAny>),
+    /// What this read of the guards gave.
+    Read(u32),
+    /// A root that the segment never looked at. It may be an unbound local.
+    Root(u32),
+    /// An output of the Trace.
+    Output(u32),
+    /// The result of an earlier action.
+    Built(u32),
+}
+
+pub enum Action {
+    Tuple { class: Option<Py<PyType>>, items: Vec<Operand> },
+    Call { callee: Operand, arguments: Vec<Operand>, names: Option<Py<PyTuple>> },
+    SetDict { owner: Operand, dict: Operand },
+    NewGenerator,
+    Suspend { generator: Operand, frame: Frame<Operand> },
+}
+
+pub enum Exit<V> {
+    Return(V),
+    /// The interpreter goes on in these frames. If `stuck`, their next instruction must run unrecorded.
+    Resume { frames: Vec<Frame<V>>, stuck: bool },
+}
+
+pub struct Plan {
+    pub actions: Vec<Action>,
+    pub exit: Exit<Operand>,
+}
+
+pub struct Materials<'a, 'py> {
+    pub py: Python<'py>,
+    pub roots: &'a [Option<Obj<'py>>],
+    pub reads: &'a [Option<Obj<'py>>],
+    pub outputs: &'a [Obj<'py>],
+    pub built: SmallVec<[Obj<'py>; 8]>,
+}
+
+impl<'py> Materials<'_, 'py> {
+    fn find(&self, operand: &Operand) -> Option<Obj<'py>> {
+        match *operand {
+            Operand::Constant(ref value) => Some(value.bind(self.py).clone()),
+            Operand::Read(index) => self.reads[index as usize].clone(),
+            Operand::Root(index) => self.roots[index as usize].clone(),
+            Operand::Output(index) => Some(self.outputs[index as usize].clone()),
+            Operand::Built(index) => Some(self.built[index as usize].clone()),
+        }
+    }
+
+    fn get(&self, operand: &Operand) -> Obj<'py> {
+        self.find(operand).expect("only a local can be unbound")
+    }
+
+    fn all(&self, operands: &[Operand]) -> SmallVec<[Obj<'py>; 8]> {
+        operands.iter().map(|operand| self.get(operand)).collect()
+    }
+
+    fn frame(&self, frame: &Frame<Operand>) -> Live<'py> {
+        Frame {
+            code: frame.code.clone(),
+            pc: frame.pc,
+            locals: frame.locals.iter().map(|local| self.find(local.as_ref()?)).collect(),
+            stack: self.all(&frame.stack).into_vec(),
+            inherited: None,
+        }
+    }
+
+    fn perform(&self, action: &Action) -> PyResult<Obj<'py>> {
+        let py = self.py;
+        match action {
+            Action::Tuple { class: None, items } => return object::tuple(py, &self.all(items)),
+            Action::Tuple { class: Some(class), items } => return object::tuple_of_class(class.bind(py), &self.all(items)),
+            Action::Call { callee, arguments, names } => {
+                return object::call(&self.get(callee), &self.all(arguments), names.as_ref().map(|names| names.bind(py)));
+            }
+            Action::NewGenerator => return Ok(Bound::new(py, Generator::default())?.into_any()),
+            Action::SetDict { owner, dict } => object::set_instance_dict(&self.get(owner), &self.get(dict))?,
+            Action::Suspend { generator, frame } => self.get(generator).cast::<Generator>()?.get().suspend(self.frame(frame)),
+        }
+        Ok(object::none(py))
+    }
+}
+
+impl Plan {
+    pub fn run<'py>(&self, mut materials: Materials<'_, 'py>) -> PyResult<Exit<Obj<'py>>> {
+        for action in &self.actions {
+            materials.built.push(materials.perform(action)?);
+        }
+        Ok(match &self.exit {
+            Exit::Return(value) => Exit::Return(materials.get(value)),
+            Exit::Resume { frames, stuck } => {
+                Exit::Resume { frames: frames.iter().map(|frame| materials.frame(frame)).collect(), stuck: *stuck }
+            }
+        })
+    }
+}

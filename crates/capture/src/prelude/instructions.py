@@ -1,0 +1,354 @@
+"""The work of CPython's more involved instructions, and what rebuilding a segment's objects needs."""
+
+import _thread
+import abc
+import builtins
+import collections
+import collections.abc
+import contextvars
+import enum
+import functools
+import gc
+import itertools
+import math
+import operator
+import re
+import sys
+import types
+import warnings
+import weakref
+
+
+# Markers are classes, because a class is known by its identity alone.
+class NULL:
+    """Fills the place of a call's absent first argument."""
+
+
+class DONE:
+    """What an exhausted iterator gives."""
+
+
+class MISSING:
+    """Stands for no value, where None is one."""
+
+
+class THROWN:
+    """Heads an exception on its way through `yield from`."""
+
+
+def lookup(cls, name):
+    """Finds a special method as the interpreter does. The recorder answers this itself."""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def bind(attribute, instance, cls):
+    get = lookup(type(attribute), "__get__")
+    return attribute if get is MISSING else get(attribute, instance, cls)
+
+
+def special(instance, name):
+    found = lookup(type(instance), name)
+    if instance is None and found is not MISSING:
+        return getattr(None, name)
+    return found if found is MISSING else bind(found, instance, type(instance))
+
+
+def build_dict(*parts):
+    return dict(zip(parts[::2], parts[1::2]))
+
+
+def build_dict_with_keys(*parts):
+    return dict(zip(parts[-1], parts))
+
+
+def build_string(*parts):
+    return "".join(parts)
+
+
+def update_display(target, mapping):
+    if type(mapping) is not dict and not hasattr(mapping, "keys"):
+        raise TypeError(f"'{type(mapping).__name__}' object is not a mapping")
+    target.update(mapping)
+
+
+def merge_keywords(target, mapping):
+    if type(mapping) is not dict:
+        if not hasattr(mapping, "keys"):
+            raise TypeError(f"argument after ** must be a mapping, not {type(mapping).__name__}")
+        mapping = dict(mapping)
+    if target:
+        for key in mapping:
+            if key in target:
+                raise TypeError(f"got multiple values for keyword argument '{key}'")
+    target.update(mapping)
+
+
+def iterate_to_unpack(sequence):
+    if lookup(type(sequence), "__iter__") is MISSING and lookup(type(sequence), "__getitem__") is MISSING:
+        raise TypeError(f"cannot unpack non-iterable {type(sequence).__name__} object")
+    return iter(sequence)
+
+
+def unpack(sequence, count):
+    found = []
+    for item in iterate_to_unpack(sequence):
+        if len(found) == count:
+            raise ValueError(f"too many values to unpack (expected {count})")
+        found.append(item)
+    if len(found) < count:
+        raise ValueError(f"not enough values to unpack (expected {count}, got {len(found)})")
+    return tuple(found)
+
+
+def unpack_starred(sequence, before, after):
+    found = list(iterate_to_unpack(sequence))
+    if len(found) < before + after:
+        raise ValueError(f"not enough values to unpack (expected at least {before + after}, got {len(found)})")
+    end = len(found) - after
+    return (*found[:before], found[before:end], *found[end:])
+
+
+def delete_global(scope, name):
+    if name not in scope:
+        raise NameError(f"name '{name}' is not defined")
+    del scope[name]
+
+
+def make_function(*parts):
+    """Takes the optional parts that the flags name, then the code, the globals and the flags."""
+    *parts, code, scope, flags = parts
+    function = types.FunctionType(code, scope, None, None, parts.pop() if flags & 8 else None)
+    if flags & 4:
+        function.__annotations__ = build_dict(*parts.pop())
+    if flags & 2:
+        function.__kwdefaults__ = parts.pop()
+    if flags & 1:
+        function.__defaults__ = parts.pop()
+    return function
+
+
+def delegate(iterator, sent):
+    """One turn of `yield from`: whether it has ended, and the value."""
+    try:
+        if sent is None:
+            return False, next(iterator)
+        if not (type(sent) is tuple and len(sent) == 2 and sent[0] is THROWN):
+            return False, iterator.send(sent)
+        if isinstance(sent[1], GeneratorExit):
+            if hasattr(iterator, "close"):
+                iterator.close()
+        elif hasattr(iterator, "throw"):
+            return False, iterator.throw(sent[1])
+    except StopIteration as stop:
+        return True, stop.value
+    raise sent[1]
+
+
+def is_exception_class(value):
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+def exception_to_raise(exception, cause=MISSING):
+    if is_exception_class(exception):
+        exception = exception()
+    if not isinstance(exception, BaseException):
+        raise TypeError("exceptions must derive from BaseException")
+    if cause is not MISSING:
+        if is_exception_class(cause):
+            cause = cause()
+        if cause is not None and not isinstance(cause, BaseException):
+            raise TypeError("exception causes must derive from BaseException")
+        BaseException.__cause__.__set__(exception, cause)
+    return exception
+
+
+def exception_to_reraise(handled):
+    if handled is None:
+        raise RuntimeError("No active exception to reraise")
+    return handled
+
+
+def exception_to_throw(kind, value=None, traceback=None):
+    if is_exception_class(kind):
+        return value if isinstance(value, kind) else kind() if value is None else kind(value)
+    if not isinstance(kind, BaseException):
+        name = type(kind).__name__
+        raise TypeError(f"exceptions must be classes or instances deriving from BaseException, not {name}")
+    if value is not None:
+        raise TypeError("instance exception may not have a separate value")
+    return kind
+
+
+def exception_info(handled):
+    return (None, None, None) if handled is None else (type(handled), handled, handled.__traceback__)
+
+
+def close_generator(generator):
+    try:
+        generator.throw(GeneratorExit())
+    except (GeneratorExit, StopIteration):
+        return
+    raise RuntimeError("generator ignored GeneratorExit")
+
+
+def catches(classes, exception):
+    found = False
+    for cls in classes if isinstance(classes, tuple) else (classes,):
+        if not is_exception_class(cls):
+            raise TypeError("catching classes that do not inherit from BaseException is not allowed")
+        found = found or type.__subclasscheck__(cls, type(exception))
+    return found
+
+
+def enter_context(manager):
+    enter, leave = special(manager, "__enter__"), special(manager, "__exit__")
+    if enter is MISSING or leave is MISSING:
+        detail = "" if enter is MISSING else " (missed __exit__ method)"
+        raise TypeError(f"'{type(manager).__name__}' object does not support the context manager protocol{detail}")
+    return enter(), leave
+
+
+def exit_context(leave, exception):
+    return leave(type(exception), exception, exception.__traceback__)
+
+
+def import_name(level, names, name, scope):
+    return __import__(name, scope, None, names, level)
+
+
+def import_from(module, name):
+    found = getattr(module, name, MISSING)
+    if found is MISSING:
+        found = sys.modules.get(f"{module.__name__}.{name}", MISSING)
+    if found is MISSING:
+        place = getattr(module, "__file__", "unknown location")
+        raise ImportError(f"cannot import name {name!r} from {module.__name__!r} ({place})")
+    return found
+
+
+def match_sequence(subject):
+    return bool(type(subject).__flags__ & 1 << 5)
+
+
+def match_mapping(subject):
+    return bool(type(subject).__flags__ & 1 << 6)
+
+
+def match_keys(subject, keys):
+    found = []
+    for position, key in enumerate(keys):
+        if key in keys[:position]:
+            raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
+        found.append(subject.get(key, MISSING))
+        if found[-1] is MISSING:
+            return None
+    return tuple(found)
+
+
+def match_class(subject, cls, names, count):
+    if not isinstance(cls, type):
+        raise TypeError("called match pattern must be a type")
+    if not isinstance(subject, cls):
+        return None
+    found = []
+    if count:
+        positional = getattr(cls, "__match_args__", MISSING)
+        matches_itself = positional is MISSING and bool(cls.__flags__ & 1 << 22)
+        if positional is MISSING:
+            positional = ()
+        if type(positional) is not tuple:
+            raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple (got {type(positional).__name__})")
+        allowed = 1 if matches_itself else len(positional)
+        if count > allowed:
+            plural = "" if allowed == 1 else "s"
+            raise TypeError(f"{cls.__name__}() accepts {allowed} positional sub-pattern{plural} ({count} given)")
+        found += [subject] * matches_itself
+        names = positional[:count] + names
+    for position, name in enumerate(names):
+        if name in names[:position]:
+            raise TypeError(f"{cls.__name__}() got multiple sub-patterns for attribute {name!r}")
+        found.append(getattr(subject, name, MISSING))
+        if found[-1] is MISSING:
+            return None
+    return tuple(found)
+
+
+def relay(callee, args, kwargs):
+    """Copies of this function bear the user's file and line, for warnings and logs to find."""
+    return callee(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=4096)
+def relay_code(file, name, line):
+    # The call is two lines below the `def`.
+    return relay.__code__.replace(co_filename=file, co_name=name, co_firstlineno=max(line - 2, 0))
+
+
+def proxied(proxy):
+    return gc.get_referents(proxy)[0]
+
+
+def local_attributes(local):
+    return _thread._local.__getattribute__(local, "__dict__")
+
+
+def warn_at(message, category, file, line, module):
+    registry = vars(sys.modules.get(module, warnings)).setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category or UserWarning, file, line, module, registry)
+
+
+def bind_native(descriptor, owner):
+    if type(descriptor) is types.ClassMethodDescriptorType:
+        return descriptor.__get__(None, owner)
+    return descriptor.__get__(owner, type(owner))
+
+
+def restore_exception(exception, args, cause, context, suppress):
+    native = next(base for base in type(exception).__mro__ if base.__module__ == "builtins")
+    native.__init__(exception, *args)
+    for name, value in ("__cause__", cause), ("__context__", context), ("__suppress_context__", suppress):
+        getattr(BaseException, name).__set__(exception, value)
+
+
+def restore_function(function, *values):
+    for name, value in zip(FUNCTION_FIELDS, values):
+        setattr(function, name, value)
+
+
+FUNCTION_FIELDS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__ __annotations__".split()
+
+
+def slot_descriptors(cls):
+    """Those of the classes that Python code has defined."""
+    defined = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(item for base in defined for item in vars(base).values() if type(item) is types.MemberDescriptorType)
+
+
+def sample_types(*samples):
+    return tuple(map(type, samples))
+
+
+def views_of(mapping):
+    return mapping.keys(), mapping.values(), mapping.items()
+
+
+VIEWS = sample_types(*views_of({}), *views_of(collections.OrderedDict()))
+ITERATORS = sample_types(
+    *map(iter, ([], (), "", "\u1234", b"", range(0), range(1 << 99), set(), collections.deque(), *views_of({}))),
+    *map(reversed, ([], (), collections.deque(), *views_of({}))),
+    iter(collections.OrderedDict()),
+    enumerate(()),
+    zip(),
+)
+UNIQUE = (
+    *sample_types(None, True, ..., NotImplemented, relay.__code__, re.compile(""), re.match("", ""), int | str),
+    *sample_types(list[int], str.join, int.__add__, vars(dict)["fromkeys"], type.__dict__["__name__"], slice.start),
+    *sample_types(collections.namedtuple("Pair", "first").first),
+    *(type, types.ModuleType, enum.Enum, contextvars.ContextVar, int, float, str, bytes),
+)
+VALUES = (bytes, complex, range)
+METHOD_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+PLAIN_FIELDS = (types.FunctionType, types.CellType, BaseException)

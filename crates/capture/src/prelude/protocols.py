@@ -1,0 +1,179 @@
+"""The protocols that take several calls. Being Python, they can be interrupted by a graph break like any other code."""
+
+
+def construct(cls, /, *args, **kwargs):
+    instance = cls.__new__(cls, *args, **kwargs)
+    if type.__subclasscheck__(cls, type(instance)):
+        result = special(instance, "__init__")(*args, **kwargs)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
+    return instance
+
+
+def call_special(instance, name, /, *args, **kwargs):
+    return special(instance, name)(*args, **kwargs)
+
+
+def get_or_fall_back(instance, name, get, /, *args):
+    try:
+        return get(*args)
+    except AttributeError:
+        pass
+    return special(instance, "__getattr__")(name)
+
+
+def getattr_or(instance, name, default):
+    try:
+        return getattr(instance, name)
+    except AttributeError:
+        return default
+
+
+def has_attribute(instance, name):
+    return getattr(instance, name, MISSING) is not MISSING
+
+
+def discard_result(callee, /, *args):
+    callee(*args)
+
+
+def attempt(instance, name, other):
+    method = lookup(type(instance), name)
+    if type(method) is types.WrapperDescriptorType or type(method) is types.FunctionType:
+        return method(instance, other)
+    return NotImplemented if method is MISSING else special(instance, name)(other)
+
+
+def binary(left, right, name, reflected, in_place, symbol):
+    first, second = type(left), type(right)
+    # A builtin sequence concatenates or repeats only once the other operand has declined.
+    sequence = isinstance(left, (list, tuple, str, bytes, collections.deque)) and symbol in ("+", "*")
+    late = sequence and type(lookup(first, name)) is types.WrapperDescriptorType
+    if in_place and not late and (result := attempt(left, in_place, right)) is not NotImplemented:
+        return result
+    overrides = type.__subclasscheck__(first, second) and lookup(first, reflected) is not lookup(second, reflected)
+    early = first is not second and (late and type(lookup(second, reflected)) is types.FunctionType or overrides)
+    if early and (result := attempt(right, reflected, left)) is not NotImplemented:
+        return result
+    if in_place and late and (result := attempt(left, in_place, right)) is not NotImplemented:
+        return result
+    if (result := attempt(left, name, right)) is not NotImplemented:
+        return result
+    if first is not second and not early and (result := attempt(right, reflected, left)) is not NotImplemented:
+        return result
+    symbol = symbol + "=" if in_place else "** or pow()" if symbol == "**" else symbol
+    raise TypeError(f"unsupported operand type(s) for {symbol}: '{first.__name__}' and '{second.__name__}'")
+
+
+def compare(left, right, name, reflected, _, symbol):
+    first, second = type(left), type(right)
+    early = first is not second and type.__subclasscheck__(first, second)
+    if early and (result := attempt(right, reflected, left)) is not NotImplemented:
+        return result
+    if (result := attempt(left, name, right)) is not NotImplemented:
+        return result
+    if not early and (result := attempt(right, reflected, left)) is not NotImplemented:
+        return result
+    if symbol in ("==", "!="):
+        return (left is right) == (symbol == "==")
+    raise TypeError(f"'{symbol}' not supported between instances of '{first.__name__}' and '{second.__name__}'")
+
+
+def checked_truth(instance):
+    result = special(instance, "__bool__")()
+    if type(result) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
+    return result
+
+
+def checked_length(instance):
+    length = operator.index(special(instance, "__len__")())
+    if length < 0:
+        raise ValueError("__len__() should return >= 0")
+    return length
+
+
+def checked_iterator(instance):
+    iterator = special(instance, "__iter__")()
+    if lookup(type(iterator), "__next__") is MISSING:
+        raise TypeError(f"iter() returned non-iterator of type '{type(iterator).__name__}'")
+    return iterator
+
+
+def is_nonempty(instance):
+    return len(instance) != 0
+
+
+def negate(value):
+    return not value
+
+
+def on_float(function, number):
+    return function(float(number))
+
+
+def through_index(convert, instance):
+    return convert(operator.index(instance))
+
+
+def next_or(iterator, default):
+    try:
+        return next(iterator)
+    except StopIteration:
+        return default
+
+
+def iterate_by_index(sequence):
+    position = 0
+    while True:
+        try:
+            item = sequence[position]
+        except (IndexError, StopIteration):
+            return
+        yield item
+        position += 1
+
+
+def reverse_by_index(sequence):
+    return (sequence[position] for position in range(len(sequence) - 1, -1, -1))
+
+
+def iterate_until(function, sentinel):
+    while not same(item := function(), sentinel):
+        yield item
+
+
+def same(left, right):
+    return left is right or left == right
+
+
+def search(items, wanted):
+    for item in items:
+        if same(item, wanted):
+            return True
+    return False
+
+
+def any_class(check, subject, classes):
+    for cls in classes:
+        if check(subject, cls):
+            return True
+    return False
+
+
+def ask_metaclass(cls, name, subject):
+    return type(subject) is cls and name == "__instancecheck__" or bool(special(cls, name)(subject))
+
+
+def with_listed(position, callee, /, *args, **kwargs):
+    """Runs an iterable's Python code first, so that the native callee meets only a list."""
+    return callee(*args[:position], [item for item in args[position]], *args[position + 1 :], **kwargs)
+
+
+def forward_to_mapping(name, proxy, /, *args):
+    return getattr(proxied(proxy), name)(*args)
+
+
+def is_transparent(iterable):
+    """Whether native code can iterate over it unseen. The recorder answers this itself."""
+    return True

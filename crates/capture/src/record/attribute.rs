@@ -1,0 +1,295 @@
+//! The attribute and descriptor protocols.
+
+use pyo3::exceptions::PyAttributeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyModule, PyType};
+
+use super::{Flow, Halt, Outcome, Recorder};
+use crate::kind::Kind;
+use crate::message::describe;
+use crate::object::{self, Arguments, Obj, chars, items, none};
+use crate::prelude;
+
+/// What a search for an attribute comes to, before any Python code has run.
+pub(super) enum Attribute<'py> {
+    Value(Obj<'py>),
+    Missing,
+    Call(Obj<'py>, Arguments<'py>),
+}
+
+type Found<'py> = Outcome<'py, Attribute<'py>>;
+
+/// The class that defines a native special method, or `None` for any other object.
+pub(super) fn slot_owner<'py>(method: &Obj<'py>) -> Option<Bound<'py, PyType>> {
+    let is_slot = method.get_type().is(&prelude::known(method.py()).slot_wrapper);
+    is_slot.then(|| method.getattr(intern!(method.py(), "__objclass__")).ok()?.cast_into().ok())?
+}
+
+fn is_data_descriptor(found: &Option<Obj<'_>>) -> bool {
+    found.as_ref().is_some_and(|found| object::has_setter(found) && object::has_getter(found))
+}
+
+impl<'py> Recorder<'py> {
+    /// How to call a special method that has been found in the class of the first argument.
+    pub(super) fn special(&self, method: Obj<'py>, name: &Obj<'py>, mut arguments: Arguments<'py>) -> (Obj<'py>, Arguments<'py>) {
+        if object::is_function(&method) || super::call::is_method_descriptor(&method) {
+            return (method, arguments);
+        }
+        arguments.positional.insert(1, name.clone());
+        (prelude::get(self.py, "call_special"), arguments)
+    }
+
+    pub(super) fn find_attribute(&mut self, owner: &Obj<'py>, name: &Obj<'py>) -> Found<'py> {
+        let (py, class) = (self.py, owner.get_type());
+        let hook_name = intern!(py, "__getattribute__");
+        let hook = self.type_item(&class, hook_name).expect("`object` has it");
+        let found = match slot_owner(&hook) {
+            Some(definer) => self.find_natively(&definer, owner, name)?,
+            None => {
+                let (callee, arguments) = self.special(hook, hook_name, Arguments::of(&[owner, name]));
+                Attribute::Call(callee, arguments)
+            }
+        };
+        if matches!(found, Attribute::Value(_)) {
+            return Ok(found);
+        }
+        let fallback_name = intern!(py, "__getattr__");
+        let (callee, arguments) = match (self.type_item(&class, fallback_name), found) {
+            (None, found) => return Ok(found),
+            (_, Attribute::Call(callee, arguments)) => {
+                (prelude::get(py, "get_or_fall_back"), arguments.after(callee).after(name.clone()).after(owner.clone()))
+            }
+            (Some(fallback), _) => self.special(fallback, fallback_name, Arguments::of(&[owner, name])),
+        };
+        Ok(Attribute::Call(callee, arguments))
+    }
+
+    /// Does the work of `definer.__getattribute__`.
+    pub(super) fn find_natively(&mut self, definer: &Bound<'py, PyType>, owner: &Obj<'py>, name: &Obj<'py>) -> Found<'py> {
+        let py = self.py;
+        if object::has_generic_getattr(definer) {
+            return self.find_in_instance(owner, name);
+        }
+        if let Ok(class) = owner.cast::<PyType>() {
+            return self.find_in_class(class, name);
+        }
+        if owner.is_instance_of::<PyModule>() {
+            let found = self.find_in_instance(owner, name)?;
+            let is_missing = matches!(found, Attribute::Missing);
+            let hook = is_missing.then(|| self.dict_of(owner)).flatten().and_then(|dict| self.item(&dict, intern!(py, "__getattr__")));
+            return Ok(hook.map_or(found, |hook| Attribute::Call(hook, Arguments::of(&[name]))));
+        }
+        match object::class_name(definer) {
+            "super" => self.find_in_super(owner, name),
+            "method" | "instancemethod" if object::type_item(definer, name).is_some() => self.find_in_instance(owner, name),
+            "method" | "instancemethod" => {
+                let function = self.field(owner, intern!(py, "__func__"))?;
+                self.find_attribute(&function, name)
+            }
+            "_local" => {
+                let attributes = self.read_call(&prelude::get(py, "local_attributes"), &Arguments::of(&[owner]))?;
+                match self.item(&attributes, name) {
+                    Some(value) => Ok(Attribute::Value(value)),
+                    None => self.find_in_instance(owner, name),
+                }
+            }
+            _ if self.kind(owner).is_atom() => caught(py, owner.getattr(name.str()?)),
+            _ => Err(Halt::unknown(format!("{} finds its attributes in native code", describe(owner)))),
+        }
+    }
+
+    fn find_in_instance(&mut self, owner: &Obj<'py>, name: &Obj<'py>) -> Found<'py> {
+        let class = owner.get_type();
+        let inherited = self.type_item(&class, name);
+        // Guarding that no tensor shadows a method would give each a dictionary, and slow every call.
+        let trusted = inherited.is_some() && self.kind(owner) == Kind::Tensor && !object::has_own(owner, name);
+        if !(is_data_descriptor(&inherited) || trusted)
+            && let Some(dict) = self.dict_of(owner)
+            && let Some(value) = self.item(&dict, name)
+        {
+            return Ok(Attribute::Value(value));
+        }
+        inherited.map_or(Ok(Attribute::Missing), |found| self.through(found, Some(owner), &class))
+    }
+
+    fn find_in_class(&mut self, class: &Bound<'py, PyType>, name: &Obj<'py>) -> Found<'py> {
+        let metaclass = class.get_type();
+        let inherited = self.type_item(&metaclass, name);
+        if !is_data_descriptor(&inherited)
+            && let Some(found) = self.type_item(class, name)
+        {
+            return self.through(found, None, class);
+        }
+        inherited.map_or(Ok(Attribute::Missing), |found| self.through(found, Some(class), &metaclass))
+    }
+
+    fn find_in_super(&mut self, proxy: &Obj<'py>, name: &Obj<'py>) -> Found<'py> {
+        let py = self.py;
+        let after = self.field(proxy, intern!(py, "__thisclass__"))?;
+        let instance = self.field(proxy, intern!(py, "__self__"))?;
+        let class = self.field(proxy, intern!(py, "__self_class__"))?;
+        if let Some(class) = class.cast::<PyType>().ok().filter(|_| chars(name) != "__class__") {
+            for base in class.mro().iter().skip_while(|base| !base.is(&after)).skip(1) {
+                let members = self.dict_of_class(&base)?;
+                if let Some(found) = self.item(&members, name) {
+                    return self.through(found, (!instance.is(class)).then_some(&instance), class);
+                }
+            }
+        }
+        self.find_in_instance(proxy, name)
+    }
+
+    /// The dictionary behind a class's `__dict__`.
+    fn dict_of_class(&mut self, class: &Obj<'py>) -> PyResult<Obj<'py>> {
+        match class.cast::<PyType>().is_ok_and(object::is_native) {
+            true => prelude::get(self.py, "proxied").call1((class.getattr(intern!(self.py, "__dict__"))?,)),
+            false => Ok(self.dict_of(class).expect("a class has a dictionary")),
+        }
+    }
+
+    /// What something that was found in `class` gives as an attribute.
+    fn through(&mut self, found: Obj<'py>, instance: Option<&Obj<'py>>, class: &Obj<'py>) -> Found<'py> {
+        let py = self.py;
+        if object::is_function(&found) {
+            return Ok(Attribute::Value(object::bind(&found, instance, class)?));
+        }
+        let Some(get) = self.type_item(&found.get_type(), intern!(py, "__get__")) else { return Ok(Attribute::Value(found)) };
+        match slot_owner(&get) {
+            Some(definer) => self.through_native(&definer, found, instance, class),
+            None => Ok(Attribute::Call(get, Arguments::of(&[&found, instance.unwrap_or(&none(py)), class]))),
+        }
+    }
+
+    /// Does the work of `definer.__get__`.
+    pub(super) fn through_native(&mut self, definer: &Bound<'py, PyType>, found: Obj<'py>, instance: Option<&Obj<'py>>, class: &Obj<'py>) -> Found<'py> {
+        let py = self.py;
+        Ok(match (object::class_name(definer), instance) {
+            ("staticmethod", _) | ("instancemethod", None) => Attribute::Value(self.field(&found, intern!(py, "__func__"))?),
+            (name @ ("classmethod" | "instancemethod"), _) => {
+                let function = self.field(&found, intern!(py, "__func__"))?;
+                let first = instance.filter(|_| name == "instancemethod").unwrap_or(class);
+                Attribute::Value(prelude::known(py).method.bind(py).call1((function, first))?)
+            }
+            ("property" | "getset_descriptor" | "member_descriptor" | "_tuplegetter", None) | ("method", _) => Attribute::Value(found),
+            ("property", Some(instance)) => match self.field(&found, intern!(py, "fget"))? {
+                getter if getter.is_none() => Attribute::Missing,
+                getter => Attribute::Call(getter, Arguments::of(&[instance])),
+            },
+            ("getset_descriptor" | "member_descriptor" | "_tuplegetter", Some(instance)) => self.native_field(instance, &found)?,
+            ("function" | "method_descriptor" | "wrapper_descriptor" | "classmethod_descriptor" | "_lru_cache_wrapper" | "Compiled", _) => {
+                Attribute::Value(object::bind(&found, instance, class)?)
+            }
+            _ => return Err(Halt::unknown(format!("an attribute is {}, which is native code", describe(&found)))),
+        })
+    }
+
+    fn native_field(&mut self, owner: &Obj<'py>, descriptor: &Obj<'py>) -> Found<'py> {
+        let py = self.py;
+        let name = descriptor.getattr(intern!(py, "__name__")).unwrap_or_else(|_| none(py));
+        let real = || object::bind(descriptor, Some(owner), &owner.get_type());
+        match (chars(&name), self.kind(owner)) {
+            ("__dict__", _) if owner.is_instance_of::<PyType>() => {
+                let members = self.dict_of_class(owner)?;
+                Ok(Attribute::Value(self.hold(&prelude::get(py, "types.MappingProxyType"), Arguments::of(&[&members]))?))
+            }
+            ("__dict__", _) => Ok(self.dict_of(owner).map_or(Attribute::Missing, Attribute::Value)),
+            ("__class__", _) | (_, Kind::Tuple | Kind::Value | Kind::Slice) => caught(py, real()),
+            (_, Kind::Tensor) => self.library.clone().get(self, owner, descriptor).map(Attribute::Value),
+            (_, Kind::Number | Kind::Text) => self.pin(owner).and_then(|()| caught(py, real())),
+            ("__name__" | "__qualname__" | "__module__" | "__mro__" | "__bases__" | "__flags__", Kind::Unique) => caught(py, real()),
+            _ => caught(py, self.read_field(owner, descriptor)),
+        }
+    }
+
+    pub(super) fn deliver(&mut self, found: Attribute<'py>, owner: &Obj<'py>, name: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+        match found {
+            Attribute::Value(value) => Ok(Flow::Value(value)),
+            Attribute::Call(callee, arguments) => self.call(&callee, arguments),
+            // With no Python code in the way, the native search gives the very message that eager would.
+            Attribute::Missing => {
+                let search = object::type_item(&object::native_base(&owner.get_type()), intern!(self.py, "__getattribute__"));
+                Ok(Flow::Value(search.expect("`object` has it").call1((owner, name))?))
+            }
+        }
+    }
+
+    /// Sets an attribute, or with no value deletes it.
+    pub(super) fn set_attribute(&mut self, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let hook_name = if arguments.positional.len() == 3 { intern!(self.py, "__setattr__") } else { intern!(self.py, "__delattr__") };
+        let hook = self.type_item(&arguments.positional[0].get_type(), hook_name).expect("`object` has it");
+        let (callee, arguments) = self.special(hook, hook_name, arguments);
+        self.call(&callee, arguments)
+    }
+
+    /// Does the work of `definer.__setattr__` or `definer.__delattr__`, which `native` is.
+    pub(super) fn set_natively(&mut self, definer: &Bound<'py, PyType>, native: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let (py, owner, name, value) = (self.py, &arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
+        if !object::has_generic_setattr(definer) || owner.is_instance_of::<PyType>() {
+            return Err(Halt::unknown(format!("an attribute of {} is set", describe(owner))));
+        }
+        self.pin(name)?;
+        if let Some(descriptor) = self.type_item(&owner.get_type(), name).filter(object::has_setter) {
+            let hook_name = if value.is_some() { intern!(py, "__set__") } else { intern!(py, "__delete__") };
+            let Some(hook) = self.type_item(&descriptor.get_type(), hook_name) else {
+                return Err(PyAttributeError::new_err(hook_name.to_string()).into());
+            };
+            let mut arguments = Arguments::of(&[&descriptor, owner]);
+            arguments.positional.extend(value.cloned());
+            let (callee, arguments) = self.special(hook, hook_name, arguments);
+            return self.call(&callee, arguments);
+        }
+        if self.kind(owner) == Kind::Tensor && !self.is_outside(owner) {
+            return Err(Halt::unknown(format!("the attribute `{}` is set on a computed tensor", chars(name))));
+        }
+        match (self.dict_of(owner), value) {
+            (Some(dict), Some(value)) => self.delegate("dict.__setitem__", Arguments::of(&[&dict, name, value])),
+            (Some(dict), None) if self.item(&dict, name).is_some() => self.delegate("dict.__delitem__", Arguments::of(&[&dict, name])),
+            _ => Ok(Flow::Value(arguments.pass_to(native)?)),
+        }
+    }
+
+    /// Writes through a native descriptor, or with no value deletes.
+    pub fn write_through(&mut self, owner: &Obj<'py>, descriptor: &Obj<'py>, value: Option<&Obj<'py>>) -> PyResult<()> {
+        let hook = descriptor.get_type().getattr(if value.is_some() { "__set__" } else { "__delete__" })?;
+        let mut arguments = Arguments::of(&[descriptor, owner]);
+        arguments.positional.extend(value.cloned());
+        if value.is_none() {
+            drop(self.read_field(owner, descriptor));
+        }
+        match self.before_write(owner, Some(descriptor))? || self.kind(owner) == Kind::Tensor {
+            true => self.effect(&hook, arguments).map(drop),
+            false => arguments.pass_to(&hook).map(drop),
+        }
+    }
+
+    pub(crate) fn write_field(&mut self, owner: &Obj<'py>, name: &Obj<'py>, value: Option<Obj<'py>>) -> PyResult<()> {
+        let descriptor = object::type_item(&owner.get_type(), name).ok_or_else(|| PyAttributeError::new_err(chars(name).to_owned()))?;
+        self.write_through(owner, &descriptor, value.as_ref())
+    }
+
+    /// Does the work of `__set__` or `__delete__` of a getset or member descriptor.
+    pub(super) fn set_field(&mut self, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let (descriptor, owner, value) = (&arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
+        let name = descriptor.getattr(intern!(self.py, "__name__"))?;
+        let definer = descriptor.getattr(intern!(self.py, "__objclass__"))?;
+        // Other native setters may look into the value, or change more than their own field.
+        let is_storage = object::class_name(&descriptor.get_type()) == "member_descriptor"
+            || items(&prelude::get(self.py, "PLAIN_FIELDS")).iter().any(|class| class.is(&definer));
+        match (self.kind(owner), value) {
+            (Kind::Tensor, Some(value)) => self.library.clone().set(self, owner, descriptor, value)?,
+            (kind, _) if !kind.is_atom() && if chars(&name) == "__dict__" { !self.is_outside(owner) } else { is_storage } => {
+                self.write_through(owner, descriptor, value)?;
+            }
+            _ => return Err(Halt::unknown(format!("`{}` of {} is set", chars(&name), describe(owner)))),
+        }
+        Ok(Flow::Value(none(self.py)))
+    }
+}
+
+fn caught<'py>(py: Python<'py>, result: PyResult<Obj<'py>>) -> Found<'py> {
+    match result {
+        Err(error) if error.is_instance_of::<PyAttributeError>(py) => Ok(Attribute::Missing),
+        result => Ok(Attribute::Value(result?)),
+    }
+}

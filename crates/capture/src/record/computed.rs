@@ -1,0 +1,294 @@
+//! Tensors and numbers that the Trace computes again on every run.
+
+use cranelift_entity::SecondaryMap;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyList};
+
+use super::{Halt, Outcome, Recorder, Use, Widening};
+use crate::guard::{self, Check, Source};
+use crate::kind::Kind;
+use crate::message::describe;
+use crate::object::{self, Arguments, Obj, chars, id, items};
+use crate::trace::{Call, Conduct, Input, Modes, Observed, Pattern, Slot, Step, Term};
+
+/// What a number, or the sizes of a tensor, may depend on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Variation {
+    /// Nothing that guards leave free.
+    #[default]
+    Fixed,
+    /// The sizes and numbers among the inputs.
+    Inputs,
+    /// The elements of tensors.
+    Data,
+}
+
+/// The arguments of a call that is about to become a step.
+pub struct Pending<'py> {
+    args: Vec<Term>,
+    kwargs: Vec<(String, Term)>,
+    modes: Modes,
+    pub tensors: Vec<(Obj<'py>, Slot)>,
+    /// The most that the sizes of its tensors, its ints and its floats depend on.
+    pub sizes: Variation,
+    pub ints: Variation,
+    pub floats: Variation,
+}
+
+fn observe_number(number: &Obj<'_>) -> Observed {
+    match (number.cast::<PyBool>(), number.cast::<PyFloat>()) {
+        (Ok(truth), _) => Observed::Bool(truth.is_true()),
+        (_, Ok(float)) => Observed::Float(float.value()),
+        _ => number.extract().map_or(Observed::Object, Observed::Int),
+    }
+}
+
+impl<'py> Recorder<'py> {
+    fn new_slot(&mut self, object: &Obj<'py>, observed: Observed, variation: Variation) -> Slot {
+        let slot = self.trace.slots.push(observed);
+        self.variations[slot] = variation;
+        self.learn(object).slot = Some(slot);
+        slot
+    }
+
+    fn new_input(&mut self, object: &Obj<'py>, read: u32, observed: Observed, varying: u64) -> Slot {
+        let is_fixed = varying == 0 && matches!(observed, Observed::Tensor(_));
+        let slot = self.new_slot(object, observed, if is_fixed { Variation::Fixed } else { Variation::Inputs });
+        self.trace.inputs.push(Input { slot, name: String::new(), varying });
+        self.input_reads.push(read);
+        slot
+    }
+
+    /// The slot of a tensor. One from outside becomes an input, and is guarded.
+    pub fn tensor(&mut self, tensor: &Obj<'py>) -> Outcome<'py, Slot> {
+        let unfit = || Halt::unknown(format!("only plain dense CPU tensors are compiled, and this {} is none", describe(&tensor.get_type())));
+        let known = self.known.get_mut(&id(tensor)).ok_or_else(unfit)?;
+        if let Some(slot) = known.slot {
+            return Ok(slot);
+        }
+        let read = known.read.ok_or_else(unfit)?;
+        let is_guarded = std::mem::replace(&mut known.opened, true);
+        let Some(facts) = self.library.facts(tensor) else {
+            if !is_guarded {
+                self.require(read, Check::Tensor(self.library.guard(tensor, 0)));
+            }
+            return Err(unfit());
+        };
+        let seen = self.history.observe(self.paths[read as usize] ^ 1, &facts.sizes);
+        let seen = if self.widening == Widening::Never { 0 } else { seen };
+        let varying = self.library.varying_sizes(tensor, seen, self.widening == Widening::Inputs);
+        self.require(read, Check::Tensor(self.library.guard(tensor, varying)));
+        Ok(self.new_input(tensor, read, Observed::Tensor(facts), varying))
+    }
+
+    pub fn variation(&self, slot: Slot) -> Variation {
+        self.variations[slot]
+    }
+
+    /// The sizes that guards leave free, if the slot is an input's.
+    pub fn varying_sizes(&self, slot: Slot) -> Option<u64> {
+        let found = self.trace.inputs.binary_search_by_key(&slot, |input| input.slot);
+        found.ok().map(|position| self.trace.inputs[position].varying)
+    }
+
+    /// Notes that a step has changed the sizes of a tensor in place.
+    pub fn vary(&mut self, slot: Slot, variation: Variation) {
+        self.variations[slot] = self.variations[slot].max(variation);
+    }
+
+    /// Whether this very object is a tensor or twin that the segment has met.
+    pub fn is_tracked(&self, value: &Obj<'py>) -> bool {
+        self.known.contains_key(&id(value))
+    }
+
+    fn number(&mut self, number: &Obj<'py>) -> Option<Slot> {
+        let Some(&super::Known { read, slot, .. }) = self.known.get(&id(number)) else { return None };
+        slot.or_else(|| Some(self.new_input(number, read?, observe_number(number), 0)))
+    }
+
+    /// Makes a twin a constant, by a guard or an assumption.
+    pub fn pin(&mut self, twin: &Obj<'py>) -> Outcome<'py, ()> {
+        let is_twin = matches!(self.kind(twin), Kind::Number | Kind::Text);
+        let Some(known) = self.known.get(&id(twin)).filter(|_| is_twin) else { return Ok(()) };
+        match (known.read, known.slot, known.recipe.clone()) {
+            (Some(read), ..) => {
+                let check = Check::Equal(self.constant(twin));
+                self.require(read, check);
+            }
+            (_, Some(slot), _) if self.variations[slot] == Variation::Data => {
+                return Err(Halt::on_data("Python needs a number that depends on the elements of a tensor"));
+            }
+            (_, Some(slot), _) => self.trace.steps.push(Step::Assume(slot, twin.clone().unbind())),
+            (.., Some(recipe)) => drop(self.settle(recipe.arguments.values(), Use::Text)?),
+            _ => {}
+        }
+        self.known.remove(&id(twin));
+        Ok(())
+    }
+
+    /// Turns arguments into terms, or breaks if one of them is no tensor, number, constant or sequence of those.
+    pub fn prepare(&mut self, arguments: &Arguments<'py>) -> Outcome<'py, Pending<'py>> {
+        let (fixed, modes) = (Variation::Fixed, self.library.modes());
+        let mut pending = Pending { args: Vec::new(), kwargs: Vec::new(), modes, tensors: Vec::new(), sizes: fixed, ints: fixed, floats: fixed };
+        pending.args = self.terms(&arguments.positional, &mut pending, 0)?;
+        for (name, value) in &arguments.keywords {
+            let term = self.term(value, &mut pending, 0)?;
+            pending.kwargs.push((chars(name).into(), term));
+        }
+        Ok(pending)
+    }
+
+    fn terms(&mut self, values: &[Obj<'py>], pending: &mut Pending<'py>, depth: usize) -> Outcome<'py, Vec<Term>> {
+        values.iter().map(|value| self.term(value, pending, depth + 1)).collect()
+    }
+
+    fn term(&mut self, value: &Obj<'py>, pending: &mut Pending<'py>, depth: usize) -> Outcome<'py, Term> {
+        Ok(match self.kind(value) {
+            Kind::Tensor => {
+                let slot = self.tensor(value)?;
+                pending.tensors.push((value.clone(), slot));
+                pending.sizes = pending.sizes.max(self.variations[slot]);
+                Term::Slot(slot)
+            }
+            Kind::Number if self.is_tracked(value) => {
+                let slot = self.number(value).expect("a twin is read or computed");
+                let most = if value.is_instance_of::<PyFloat>() { &mut pending.floats } else { &mut pending.ints };
+                *most = self.variations[slot].max(*most);
+                Term::Slot(slot)
+            }
+            kind if kind.is_atom() || self.is_constant(value) => {
+                self.pin(value)?;
+                Term::Constant(value.clone().unbind())
+            }
+            Kind::Tuple if depth < 32 => Term::Tuple(self.terms(items(value), pending, depth)?),
+            Kind::List if depth < 32 => {
+                self.open(value);
+                Term::List(self.terms(items(&guard::members(value)?), pending, depth)?)
+            }
+            Kind::Slice => {
+                let parts = self.terms(&slice_parts(value)?, pending, depth)?;
+                Term::Slice(parts.into_boxed_slice().try_into().ok().expect("a slice has three parts"))
+            }
+            _ => return Err(Halt::unknown(format!("a tensor call is given {}", describe(value)))),
+        })
+    }
+
+    /// Appends a call that has been made, and gives what the interpreter should use for its result.
+    pub fn commit(&mut self, callee: &Obj<'py>, pending: Pending<'py>, result: Obj<'py>, conduct: Conduct, variation: Variation) -> Outcome<'py, Obj<'py>> {
+        if !self.can_hold(&result, variation) {
+            let halt = match variation {
+                Variation::Data => Halt::on_data(format!("Python needs the result of `{}`, which depends on the elements of a tensor", describe(callee))),
+                _ => Halt::unknown(format!("`{}` gives {}, which a graph cannot hold", describe(callee), describe(&result))),
+            };
+            return Err(halt.after(Ok(result)));
+        }
+        let mut assumptions = Vec::new();
+        let (pattern, value) = self.bind(result, variation, &mut assumptions)?;
+        let Pending { args, kwargs, modes, .. } = pending;
+        let (callee, origin) = (callee.clone().unbind(), Default::default());
+        self.trace.steps.push(Step::Call(Call { callee, args, kwargs, result: pattern, modes, conduct, origin }));
+        self.trace.steps.append(&mut assumptions);
+        self.release_dead_tensors();
+        Ok(value)
+    }
+
+    fn can_hold(&mut self, result: &Obj<'py>, variation: Variation) -> bool {
+        match self.kind(result) {
+            Kind::Tensor => self.library.facts(result).is_some(),
+            Kind::Number => observe_number(result) != Observed::Object,
+            Kind::Tuple | Kind::List => result.try_iter().into_iter().flatten().flatten().all(|part| self.can_hold(&part, variation)),
+            kind => result.is_none() || kind.is_atom() && variation < Variation::Data,
+        }
+    }
+
+    fn bind(&mut self, result: Obj<'py>, variation: Variation, assumptions: &mut Vec<Step>) -> Outcome<'py, (Pattern, Obj<'py>)> {
+        let pattern = match self.kind(&result) {
+            Kind::Tensor if self.is_tracked(&result) => Pattern::Same(self.tensor(&result)?),
+            Kind::Tensor => {
+                let observed = self.library.facts(&result).map_or(Observed::Object, Observed::Tensor);
+                self.tensors.push(id(&result));
+                Pattern::Bind(self.new_slot(&result, observed, variation))
+            }
+            Kind::Number => {
+                let twin = object::twin(&result).expect("it fits in a slot");
+                let slot = self.new_slot(&twin, observe_number(&result), variation.max(Variation::Inputs));
+                return Ok((Pattern::Bind(slot), twin));
+            }
+            kind @ (Kind::Tuple | Kind::List) => {
+                let parts = result.try_iter()?.map(|part| self.bind(part?, variation, assumptions));
+                let (patterns, values): (Vec<_>, Vec<_>) = parts.collect::<Result<_, _>>()?;
+                let value = match kind {
+                    Kind::List => PyList::new(self.py, values)?.into_any(),
+                    _ => object::tuple_of_class(&result.get_type(), &values)?,
+                };
+                return Ok((Pattern::Items(patterns), value));
+            }
+            // There is only one `True`, so it can have no twin.
+            _ if result.is_instance_of::<PyBool>() => {
+                let slot = self.trace.slots.push(observe_number(&result));
+                assumptions.push(Step::Assume(slot, result.clone().unbind()));
+                Pattern::Bind(slot)
+            }
+            _ => Pattern::Constant(result.clone().unbind()),
+        };
+        Ok((pattern, result))
+    }
+
+    /// Lets go of the tensors that the program has dropped, so that recording needs no more memory than eager.
+    fn release_dead_tensors(&mut self) {
+        if self.tensors.len() <= self.tensor_allowance {
+            return;
+        }
+        self.tensors.retain(|tensor| object::references(&self.known[tensor].object) > 1 || self.known.remove(tensor).is_none());
+        self.tensor_allowance = self.tensors.len() + self.tensors.len() / 16;
+    }
+
+    /// Applies a function of numbers, some of which are twins.
+    pub fn compute(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>, may_fail: bool) -> Outcome<'py, Obj<'py>> {
+        let pending = self.prepare(arguments)?;
+        let variation = pending.ints.max(pending.floats);
+        match arguments.pass_to(callee) {
+            Ok(result) if self.can_hold(&result, variation) && self.kind(&result) != Kind::Value => {
+                self.commit(callee, pending, result, Conduct { may_fail, ..Conduct::default() }, variation)
+            }
+            Ok(_) if variation == Variation::Data => Err(Halt::on_data("a branch depends on the elements of a tensor")),
+            result => {
+                self.settle(arguments.values(), Use::Text)?;
+                Ok(result?)
+            }
+        }
+    }
+
+    /// Drops the numbers and inputs that nothing uses, names the inputs, and gives the read behind each.
+    pub(super) fn prune(&mut self) -> Vec<u32> {
+        let mut used = SecondaryMap::<Slot, bool>::new();
+        self.trace.outputs.iter().for_each(|slot| used[*slot] = true);
+        let mut steps = Vec::with_capacity(self.trace.steps.len());
+        while let Some(step) = self.trace.steps.pop() {
+            if let Step::Call(Call { result: Pattern::Bind(slot), conduct, .. }) = &step
+                && matches!(self.trace.slots[*slot], Observed::Int(_) | Observed::Float(_))
+                && !(used[*slot] || conduct.may_fail || conduct.random || !conduct.writes.is_empty())
+            {
+                continue;
+            }
+            step.visit(&mut |slot| used[slot] = true);
+            steps.push(step);
+        }
+        self.trace.steps.extend(steps.into_iter().rev());
+        let mut reads = Vec::new();
+        for (mut input, read) in std::mem::take(&mut self.trace.inputs).into_iter().zip(&self.input_reads) {
+            if used[input.slot] {
+                input.name = self.library.tidy(self.guards.path(self.py, Source::Read(*read)));
+                self.trace.inputs.push(input);
+                reads.push(*read);
+            }
+        }
+        reads
+    }
+}
+
+pub(super) fn slice_parts<'py>(slice: &Obj<'py>) -> PyResult<[Obj<'py>; 3]> {
+    let py = slice.py();
+    Ok([slice.getattr(intern!(py, "start"))?, slice.getattr(intern!(py, "stop"))?, slice.getattr(intern!(py, "step"))?])
+}

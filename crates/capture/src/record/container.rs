@@ -1,0 +1,320 @@
+//! The methods of builtin containers. Each runs natively once all that it may look at has been read.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+
+use super::attribute::slot_owner;
+use super::computed::slice_parts;
+use super::operator::is_operator;
+use super::{Flow, Outcome, Recorder};
+use crate::guard::{self, Check};
+use crate::kind::Kind;
+use crate::object::{self, Arguments, Obj, boolean, id, int, items, none};
+use crate::prelude;
+
+/// What native code is about to do with a value and all that it holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    /// Anything at all, such as turning it into text.
+    Text,
+    Compare,
+    Hash,
+}
+
+/// What a method looks at in its container or in an argument.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Nothing,
+    /// Which items it has.
+    Items,
+    /// Those, and their hashes.
+    Hashes,
+    /// The item under the first argument.
+    Entry,
+    /// All of it.
+    All(Use),
+    /// All of it, where a stand-in does better with twins than pinning them would.
+    Fixed,
+    /// The items of an exact dictionary.
+    Mapping,
+}
+
+/// The needs of the container and of the arguments, of which the last holds for any others, and whether it writes.
+type Rule = (Need, &'static [Need], bool);
+
+fn rule(family: Kind, name: &str) -> Option<Rule> {
+    use Kind::*;
+    use Need::*;
+    const INDEX: Need = All(Use::Text);
+    const KEY: Need = All(Use::Hash);
+    Some(match (family, name) {
+        (_, "__repr__" | "__hash__") => (All(Use::Text), &[Nothing], false),
+        (List | Tuple | Dict, "__eq__" | "__ne__" | "__lt__" | "__le__" | "__gt__" | "__ge__") => (Fixed, &[Fixed], false),
+        (List | Tuple, "__contains__" | "count" | "index") => (Fixed, &[Fixed], false),
+        (_, "__iter__" | "__reversed__" | "__len__" | "copy" | "__copy__" | "__getnewargs__") => (Items, &[Nothing], false),
+        (_, "clear" | "reverse" | "popleft") | (Dict, "popitem") | (Set, "pop") => (Items, &[INDEX], true),
+
+        (List | Tuple | Deque, "__getitem__" | "__mul__" | "__rmul__") => (Items, &[INDEX], false),
+        (List | Tuple | Deque, "__add__" | "__radd__") => (Items, &[Items], false),
+        (List | Deque, "append") | (Deque, "appendleft") => (Nothing, &[Nothing], true),
+        (List | Deque, "extend" | "__iadd__") | (Deque, "extendleft") => (Nothing, &[Items], true),
+        (List | Deque, "__init__") => (Items, &[Items, INDEX], true),
+        (List | Deque, "insert" | "pop" | "__setitem__" | "__delitem__" | "__imul__" | "rotate") => (Items, &[INDEX, Nothing], true),
+        (List | Deque, "remove") => (Fixed, &[Fixed], true),
+        (Deque, "__contains__" | "count" | "index" | "__eq__" | "__ne__") => (All(Use::Compare), &[All(Use::Compare)], false),
+
+        (Dict, "__setitem__") => (Nothing, &[KEY, Nothing], true),
+        (Dict, "__delitem__" | "pop" | "setdefault") => (Entry, &[KEY, Nothing], true),
+        (Dict, "move_to_end") => (Items, &[KEY, INDEX], true),
+        (Dict, "keys" | "values" | "items") => (Items, &[Nothing], false),
+        (Dict, "update" | "__init__" | "__ior__") => (Items, &[Mapping], true),
+        (Dict, "__or__" | "__ror__") => (Items, &[Mapping], false),
+
+        (Set, "__contains__") => (Items, &[KEY], false),
+        (Set, "add" | "discard") => (Nothing, &[KEY], true),
+        (Set, "remove") => (Items, &[KEY], true),
+        (Set, "__init__" | "__ior__" | "__iand__" | "__isub__" | "__ixor__") => (Items, &[Hashes], true),
+        (Set, _) if !name.starts_with("__") || is_operator(name) => (Items, &[Hashes], name.ends_with("update")),
+        (View, "__contains__") => (All(Use::Compare), &[All(Use::Compare)], false),
+        (View, _) if name == "isdisjoint" || is_operator(name) => (Hashes, &[Hashes], false),
+        _ => return None,
+    })
+}
+
+impl<'py> Recorder<'py> {
+    /// Whether `class` leaves this special method to native code.
+    fn is_native_slot(&mut self, class: &Bound<'py, PyType>, name: &Obj<'py>) -> bool {
+        self.type_item(class, name).is_none_or(|method| method.is_none() || super::call::is_method_descriptor(&method))
+    }
+
+    /// Whether native code can iterate over it and run no Python code. If so, its items have been read.
+    pub fn is_transparent(&mut self, iterable: &Obj<'py>) -> bool {
+        match self.kind(iterable) {
+            Kind::View | Kind::Iterator => !self.is_outside(iterable),
+            Kind::Text => self.pin(iterable).is_ok(),
+            Kind::Value | Kind::Number => true,
+            kind if kind.is_container() && self.is_native_slot(&iterable.get_type(), intern!(self.py, "__iter__")) => {
+                self.open(iterable);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether native code can put `value` to a use and run no Python code. Collects the twins that it would meet.
+    fn scan(&mut self, value: &Obj<'py>, purpose: Use, twins: &mut Vec<Obj<'py>>, depth: usize) -> bool {
+        let (py, class, kind) = (self.py, value.get_type(), self.kind(value));
+        let slot = match purpose {
+            Use::Text => intern!(py, "__repr__"),
+            Use::Compare => intern!(py, "__eq__"),
+            Use::Hash => intern!(py, "__hash__"),
+        };
+        let parts = match kind {
+            Kind::Number | Kind::Text => {
+                twins.extend(self.known.contains_key(&id(value)).then(|| value.clone()));
+                return true;
+            }
+            Kind::Unique | Kind::Value => return true,
+            Kind::Slice => slice_parts(value).and_then(|parts| object::tuple(py, &parts)),
+            Kind::View if !self.is_outside(value) => guard::members(value),
+            _ if kind.is_container() && depth < 32 && self.is_native_slot(&class, slot) => {
+                self.open(value);
+                guard::members(value)
+            }
+            _ => {
+                let equality = self.type_item(&class, intern!(py, "__eq__")).and_then(|method| slot_owner(&method));
+                let by_identity = object::hashes_by_identity(&class) && equality.is_some_and(|definer| definer.is(py.get_type::<PyAny>()));
+                let is_fit = by_identity && purpose != Use::Text || kind == Kind::Tensor && purpose == Use::Hash;
+                if is_fit {
+                    self.distinguish(value);
+                }
+                return is_fit;
+            }
+        };
+        let Ok(parts) = parts else { return false };
+        let keys_use = if matches!(kind, Kind::Dict | Kind::Set) && purpose == Use::Compare { Use::Hash } else { purpose };
+        items(&parts).iter().all(|part| {
+            let stored = (kind == Kind::Dict).then(|| object::dict_item(value, part)).flatten();
+            self.scan(part, keys_use, twins, depth + 1) && stored.is_none_or(|stored| self.scan(&stored, purpose, twins, depth + 1))
+        })
+    }
+
+    /// The twins in `values`, or `None` if native code cannot put them all to this use unseen.
+    pub(super) fn twins_in<'a>(&mut self, values: impl IntoIterator<Item = &'a Obj<'py>>, purpose: Use) -> Option<Vec<Obj<'py>>>
+    where
+        'py: 'a,
+    {
+        let mut twins = Vec::new();
+        values.into_iter().all(|value| self.scan(value, purpose, &mut twins, 0)).then_some(twins)
+    }
+
+    /// Whether native code can put `values` to this use unseen. If so, they are constants from now on.
+    pub fn settle<'a>(&mut self, values: impl IntoIterator<Item = &'a Obj<'py>>, purpose: Use) -> Outcome<'py, bool>
+    where
+        'py: 'a,
+    {
+        let Some(twins) = self.twins_in(values, purpose) else { return Ok(false) };
+        twins.iter().try_for_each(|twin| self.pin(twin))?;
+        Ok(true)
+    }
+
+    fn meets(&mut self, value: &Obj<'py>, need: Need) -> Outcome<'py, bool> {
+        Ok(match need {
+            Need::Nothing | Need::Entry => true,
+            Need::Items => self.is_transparent(value),
+            Need::Hashes if self.kind(value) == Kind::Iterator || !self.is_transparent(value) => false,
+            Need::Hashes => self.settle(items(&guard::members(value).unwrap_or_else(|_| none(self.py))), Use::Hash)?,
+            Need::All(purpose) => self.settle([value], purpose)?,
+            Need::Fixed => self.twins_in([value], Use::Compare).is_some_and(|twins| twins.is_empty()),
+            Need::Mapping => value.is_exact_instance_of::<PyDict>() && self.meets(value, Need::Hashes)?,
+        })
+    }
+
+    /// Calls native code that only iterates over the argument at `position`, and perhaps hashes the items.
+    pub(super) fn consume(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>, position: usize, hashes: bool) -> Outcome<'py, Flow<'py>> {
+        match arguments.positional.get(position) {
+            Some(iterable) if !self.meets(iterable, if hashes { Need::Hashes } else { Need::Items })? => self.listed(callee, arguments, position),
+            _ => Ok(Flow::Value(arguments.pass_to(callee)?)),
+        }
+    }
+
+    /// Makes the call again on a list of the items of one argument, unless that would gain nothing.
+    fn listed(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>, position: usize) -> Outcome<'py, Flow<'py>> {
+        if arguments.positional[position].is_exact_instance_of::<PyList>() {
+            return Err(self.residual(callee));
+        }
+        self.delegate("with_listed", arguments.after(callee.clone()).after(int(self.py, position as i64)))
+    }
+
+    pub(super) fn join(&mut self, join: &Obj<'py>, mut arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        if !self.is_transparent(&arguments.positional[1]) || self.kind(&arguments.positional[1]) == Kind::Iterator {
+            return self.listed(join, arguments, 1);
+        }
+        arguments.positional[1] = guard::members(&arguments.positional[1])?;
+        self.textual(join, &arguments)
+    }
+
+    /// Whether a builtin container has items, with no guard on how many.
+    pub(super) fn has_items(&mut self, container: &Obj<'py>) -> bool {
+        let has_items = guard::length(container) != Some(0);
+        match self.unopened(container) {
+            Some((read, original)) if original.is(container) => {
+                let checks = &self.guards.reads[read as usize].checks;
+                if !checks.iter().any(|check| matches!(check, Check::NotEmpty | Check::Length(_))) {
+                    self.require(read, if has_items { Check::NotEmpty } else { Check::Length(0) });
+                }
+            }
+            _ => self.open(container),
+        }
+        has_items
+    }
+
+    /// The methods that can do with reading a part of their container.
+    fn read_part(&mut self, method: &Obj<'py>, family: Kind, name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Option<Obj<'py>>> {
+        let (py, container) = (self.py, &arguments.positional[0]);
+        Ok(match (family, name, &arguments.positional[1..]) {
+            (Kind::Dict, "__getitem__" | "get" | "__contains__", [key, default @ ..]) if default.len() <= usize::from(name == "get") => {
+                if !self.settle([key], Use::Hash)? {
+                    return Err(self.residual(method));
+                }
+                key.hash()?;
+                match (self.item(container, key), name) {
+                    (found, "__contains__") => Some(boolean(py, found.is_some())),
+                    (None, "get") => Some(default.first().cloned().unwrap_or_else(|| none(py))),
+                    (found, _) => found,
+                }
+            }
+            (Kind::List, "__getitem__", [index]) if self.kind(index) == Kind::Number && self.is_outside(container) => {
+                self.pin(index)?;
+                index.extract().ok().and_then(|index| self.index(container, index))
+            }
+            (Kind::Set, "__contains__", [key]) if self.unopened(container).is_some_and(|(_, original)| original.is(container)) && self.settle([key], Use::Hash)? => {
+                self.read_call(method, arguments).ok()
+            }
+            // A list that has only been appended to is as much longer as it has grown.
+            (_, "__len__", []) => match self.unopened(container).filter(|(_, original)| original.is(container) || family == Kind::List) {
+                Some((read, original)) => {
+                    let growth = guard::length(container).zip(guard::length(&original)).map_or(0, |(now, then)| now - then);
+                    match self.original_length(read, method, &original) {
+                        Some(length) if growth > 0 => Some(self.arithmetic("operator.add", &[&length, &int(py, growth as i64)])?),
+                        length => length,
+                    }
+                }
+                None => None,
+            },
+            _ => None,
+        })
+    }
+
+    /// Whether a method of a subclass of `dict` would call Python code of a further subclass.
+    fn calls_overrides(&mut self, definer: &Bound<'py, PyType>, name: &str, container: &Obj<'py>) -> bool {
+        let is_direct = matches!(name, "__setitem__" | "__delitem__" | "__iter__" | "__reversed__" | "keys" | "values" | "items" | "move_to_end" | "clear");
+        let slots = [intern!(self.py, "__setitem__"), intern!(self.py, "__getitem__")];
+        !definer.is(self.py.get_type::<PyDict>())
+            && (name == "__init__" || !is_direct && slots.iter().any(|slot| !self.is_native_slot(&container.get_type(), slot)))
+    }
+
+    pub(super) fn call_container_method(
+        &mut self,
+        method: &Obj<'py>,
+        definer: &Bound<'py, PyType>,
+        family: Kind,
+        name: &str,
+        mut arguments: Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
+        let container = arguments.positional[0].clone();
+        if !container.get_type().is_subclass(definer)? {
+            return self.stand_in(method, arguments);
+        }
+        match family {
+            Kind::Iterator if name == "__iter__" || !self.is_outside(&container) => return Ok(Flow::Value(arguments.pass_to(method)?)),
+            Kind::Iterator | Kind::View if self.is_outside(&container) => return Err(self.outside_iterator()),
+            _ => {}
+        }
+        if let Some(value) = self.read_part(method, family, name, &arguments)? {
+            return Ok(Flow::Value(value));
+        }
+        let is_hidden = family == Kind::Dict && self.calls_overrides(definer, name, &container);
+        let Some((own, needs, writes)) = rule(family, name).filter(|_| !is_hidden) else { return self.stand_in(method, arguments) };
+        let assigns_slice = name == "__setitem__" && arguments.positional.get(1).is_some_and(|key| self.kind(key) == Kind::Slice);
+        let needs = if assigns_slice && family == Kind::List { &[Need::All(Use::Text), Need::Items] } else { needs };
+        if own != Need::Items && !arguments.keywords.is_empty() || family != Kind::Dict && !self.settle(arguments.keywords.iter().map(|(_, value)| value), Use::Text)? {
+            return self.stand_in(method, arguments);
+        }
+        for position in 1..arguments.positional.len() {
+            let (value, need) = (arguments.positional[position].clone(), needs[(position - 1).min(needs.len() - 1)]);
+            match (self.meets(&value, need)?, need) {
+                (false, Need::Items | Need::Hashes) if !is_operator(name) || name == "__iadd__" => return self.listed(method, arguments, position),
+                (false, Need::Items | Need::Hashes) if self.kind(&value) != family && family != Kind::View => {}
+                (false, _) => return self.stand_in(method, arguments),
+                // The write is repeated later, when the argument may have changed or be used up.
+                (true, Need::Items | Need::Hashes | Need::Mapping) if writes && self.is_outside(&container) => {
+                    arguments.positional[position] = match self.kind(&value) {
+                        Kind::Dict | Kind::Set if object::is_native(&value.get_type()) => value.call_method0("copy")?,
+                        _ => self.py.get_type::<PyTuple>().call1((&value,))?,
+                    };
+                }
+                (true, _) => {}
+            }
+        }
+        let key = arguments.positional.get(1).filter(|_| family == Kind::Dict && matches!(own, Need::Nothing | Need::Entry)).cloned();
+        match (own, &key) {
+            (Need::Entry, Some(key)) => self.expose(&container, key),
+            (Need::Items, _) => self.open(&container),
+            _ if !self.meets(&container, own)? => return self.stand_in(method, arguments),
+            _ => {}
+        }
+        Ok(Flow::Value(match name {
+            _ if writes && self.before_write(&container, key.as_ref())? => self.effect(method, arguments)?,
+            "keys" | "values" | "items" => self.hold(method, arguments)?,
+            _ => arguments.pass_to(method)?,
+        }))
+    }
+
+    /// The dictionary behind a read-only view of one.
+    pub(super) fn proxied(&mut self, proxy: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
+        let (find, arguments) = (prelude::get(self.py, "proxied"), Arguments::of(&[proxy]));
+        if self.is_outside(proxy) { self.read_call(&find, &arguments) } else { Ok(arguments.pass_to(&find)?) }
+    }
+}

@@ -1,0 +1,342 @@
+//! Watches the interpreter run one segment.
+//!
+//! Values are the real objects, and what is known of them is kept by their identity. An object is *outside* if a
+//! guarded read gave it, *computed* if a step of the Trace did, and otherwise a constant or *made here*. For that to
+//! hold, native code may look into an outside container only once it has been *opened*, which reads all its items.
+//! Numbers and strings that vary are *twins*: equal copies with an identity of their own.
+
+mod attribute;
+mod builtin;
+mod call;
+mod computed;
+mod container;
+mod operator;
+mod read;
+mod rebuild;
+
+use std::sync::Arc;
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::Origin;
+use pyo3::prelude::*;
+use pyo3::types::{PySet, PyType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use computed::{Pending, Variation};
+pub use container::Use;
+
+use crate::code::{Code, Instruction};
+use crate::generator::CLEANUPS;
+use crate::guard::{Access, Guards};
+use crate::kind::Kind;
+use crate::library::{Ambient, Library};
+use crate::machine::Live;
+use crate::object::{Arguments, Obj, id};
+use crate::plan::Exit;
+use crate::prelude;
+use crate::site::{Entry, History};
+use crate::trace::{Backend, Slot, Step, Trace};
+
+/// A loop with this many turns to go is not unrolled if that would add more than [`UNROLLED_STEPS`].
+const UNROLLED_TURNS: usize = 64;
+const UNROLLED_STEPS: usize = 8192;
+/// Loops that do no tensor work cost nothing at run time, but must not be watched for ever.
+const WATCHED_TURNS: usize = 1 << 20;
+
+/// What comes of a call.
+pub enum Flow<'py> {
+    Value(Obj<'py>),
+    Enter(Box<Live<'py>>),
+    /// Enter a generator's frame, and raise there.
+    Throw(Box<Live<'py>>, PyErr),
+}
+
+pub struct Break<'py> {
+    pub reason: String,
+    pub advice: &'static str,
+    /// What came of the call, if it has been made already.
+    pub settled: Option<PyResult<Obj<'py>>>,
+    /// It follows from an earlier break, and is not the user's concern.
+    pub sequel: bool,
+}
+
+pub enum Halt<'py> {
+    /// The user's program raises.
+    Raise(PyErr),
+    /// The instruction cannot be recorded, and has had no effect yet.
+    Break(Box<Break<'py>>),
+}
+
+pub type Outcome<'py, T> = Result<T, Halt<'py>>;
+
+impl From<PyErr> for Halt<'_> {
+    fn from(error: PyErr) -> Self {
+        Halt::Raise(error)
+    }
+}
+
+impl<'py> Halt<'py> {
+    pub fn because(reason: impl Into<String>, advice: &'static str) -> Self {
+        Halt::Break(Box::new(Break { reason: reason.into(), advice, settled: None, sequel: false }))
+    }
+
+    pub fn unknown(reason: impl Into<String>) -> Self {
+        Self::because(reason, "It runs eagerly on every call. To keep one graph, move it out of the compiled function.")
+    }
+
+    pub fn on_data(reason: impl Into<String>) -> Self {
+        Self::because(reason, "To keep one graph, leave the value in a tensor and choose with `torch.where` or a mask.")
+    }
+
+    pub(crate) fn sequel(reason: &str) -> Self {
+        Halt::Break(Box::new(Break { reason: reason.into(), advice: "", settled: None, sequel: true }))
+    }
+
+    /// Says that the call has been made, with this result, and must not be made again.
+    pub fn after(mut self, result: PyResult<Obj<'py>>) -> Self {
+        if let Halt::Break(cause) = &mut self {
+            cause.settled = Some(result);
+        }
+        self
+    }
+}
+
+/// Which sizes and numbers are left free.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Widening {
+    Never,
+    Varied,
+    /// Those too, and all sizes and number arguments.
+    Inputs,
+}
+
+/// A call that gives the same again when it is repeated on the rebuilt arguments.
+#[derive(Clone)]
+struct Recipe<'py> {
+    callee: Obj<'py>,
+    arguments: Arguments<'py>,
+}
+
+struct Known<'py> {
+    /// Keeps the identity in use.
+    object: Obj<'py>,
+    read: Option<u32>,
+    slot: Option<Slot>,
+    recipe: Option<Recipe<'py>>,
+    /// All its items have been read or, for a tensor, its metadata is guarded.
+    opened: bool,
+    /// The segment depends on its being no other outside object.
+    distinct: bool,
+    /// A copy of an outside container from before the first write to it, which is what guards will see.
+    original: Option<Obj<'py>>,
+    /// The keys and descriptors that have been written.
+    written: Option<Bound<'py, PySet>>,
+}
+
+struct Effect<'py> {
+    recipe: Recipe<'py>,
+    result: Obj<'py>,
+    /// It changes only the ambient state, and is dropped if the segment leaves that as it found it.
+    ambient: bool,
+}
+
+/// The depth, code and instruction of a loop's head.
+type Head = (usize, usize, usize);
+
+pub struct Recorder<'py> {
+    pub py: Python<'py>,
+    library: Arc<dyn Library>,
+    roots: Vec<Option<Obj<'py>>>,
+    start: Head,
+    history: History,
+    widening: Widening,
+
+    guards: Guards,
+    /// What each read gave the interpreter, and the hash of its path.
+    values: Vec<Option<Obj<'py>>>,
+    paths: Vec<u64>,
+    reads: FxHashMap<Access, u32>,
+    constants: FxHashMap<usize, u32>,
+    known: FxHashMap<usize, Known<'py>>,
+    kinds: FxHashMap<usize, (Kind, Bound<'py, PyType>)>,
+    written_classes: FxHashSet<usize>,
+    effects: Vec<Effect<'py>>,
+
+    trace: Trace,
+    variations: SecondaryMap<Slot, Variation>,
+    /// The read behind each input of the Trace.
+    input_reads: Vec<u32>,
+    /// The computed tensors that are in `known`, and how many there may be before the dead ones are dropped.
+    tensors: Vec<usize>,
+    tensor_allowance: usize,
+
+    /// For each loop, its turns so far and the length of the Trace at the last.
+    loops: FxHashMap<Head, (usize, usize)>,
+    cleanups: usize,
+    caller: Arc<Code>,
+    /// Goes into the origin of each step.
+    pub checkpoint: u32,
+}
+
+fn head(frames: &[Live<'_>]) -> Head {
+    frames.last().map_or((0, 0, 0), |top| (frames.len(), Arc::as_ptr(&top.code) as usize, top.pc))
+}
+
+impl<'py> Recorder<'py> {
+    pub(crate) fn new(
+        py: Python<'py>,
+        library: Arc<dyn Library>,
+        roots: &[Option<Obj<'py>>],
+        frames: &[Live<'py>],
+        history: History,
+        widening: Widening,
+    ) -> Self {
+        Self {
+            py,
+            library,
+            roots: roots.to_vec(),
+            start: head(frames),
+            history,
+            widening,
+            guards: Guards::default(),
+            values: Vec::new(),
+            paths: Vec::new(),
+            reads: FxHashMap::default(),
+            constants: FxHashMap::default(),
+            known: FxHashMap::default(),
+            kinds: FxHashMap::default(),
+            written_classes: FxHashSet::default(),
+            effects: Vec::new(),
+            trace: Trace::default(),
+            variations: SecondaryMap::new(),
+            input_reads: Vec::new(),
+            tensors: Vec::new(),
+            tensor_allowance: 0,
+            loops: FxHashMap::default(),
+            cleanups: CLEANUPS.get(),
+            caller: frames[0].code.clone(),
+            checkpoint: 0,
+        }
+    }
+
+    pub(crate) fn take_history(&mut self) -> History {
+        std::mem::take(&mut self.history)
+    }
+
+    /// The innermost function that is the user's or a library's.
+    pub fn caller(&self) -> &Code {
+        &self.caller
+    }
+
+    /// The steps so far.
+    pub fn steps(&self) -> &[Step] {
+        &self.trace.steps
+    }
+
+    fn learn(&mut self, object: &Obj<'py>) -> &mut Known<'py> {
+        self.known.entry(id(object)).or_insert_with(|| Known {
+            object: object.clone(),
+            read: None,
+            slot: None,
+            recipe: None,
+            opened: false,
+            distinct: false,
+            original: None,
+            written: None,
+        })
+    }
+
+    /// Records a call that the top frame makes.
+    pub(crate) fn call_from(&mut self, frames: &[Live<'py>], callee: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let mut callers = frames.iter().rev().filter(|frame| !frame.code.in_prelude);
+        if let Some(frame) = callers.clone().next().filter(|frame| !Arc::ptr_eq(&frame.code, &self.caller)) {
+            self.caller = frame.code.clone();
+        }
+        if callee.is(&prelude::known(self.py).warn) {
+            return self.warn(callers, &arguments);
+        }
+        let first = self.trace.steps.len();
+        let flow = self.call(callee, arguments);
+        if self.trace.steps.len() > first {
+            let user = callers.clone().find(|frame| !frame.code.belongs_to(self.library.package()));
+            let place = user.or_else(|| callers.next()).map(|frame| (frame.code.file.clone(), frame.current().line));
+            let (file, line) = place.unwrap_or_default();
+            for step in &mut self.trace.steps[first..] {
+                if let Step::Call(call) = step {
+                    call.origin = Origin { file: file.clone(), line, checkpoint: self.checkpoint };
+                }
+            }
+        }
+        flow
+    }
+
+    /// Makes a native call now, and again on every run once the Trace has succeeded.
+    pub fn effect(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>) -> PyResult<Obj<'py>> {
+        let result = arguments.pass_to(callee)?;
+        let recipe = Recipe { callee: callee.clone(), arguments };
+        self.effects.push(Effect { recipe, result: result.clone(), ambient: false });
+        Ok(result)
+    }
+
+    /// As [`Self::effect`], for a call that changes nothing but what [`Library::ambient`] shows.
+    pub fn ambient_effect(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>) -> PyResult<Obj<'py>> {
+        let result = self.effect(callee, arguments)?;
+        self.effects.last_mut().expect("it was just pushed").ambient = true;
+        Ok(result)
+    }
+
+    /// Makes a native object that only holds its arguments, and that is rebuilt by the same call.
+    pub fn hold(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>) -> PyResult<Obj<'py>> {
+        let holder = arguments.pass_to(callee)?;
+        self.learn(&holder).recipe = Some(Recipe { callee: callee.clone(), arguments });
+        Ok(holder)
+    }
+
+    /// Whether the segment should end here, at the head of a loop that has just turned.
+    pub(crate) fn ends_at_loop(&mut self, frames: &[Live<'py>]) -> bool {
+        let (top, length) = (&frames[frames.len() - 1], self.trace.steps.len());
+        let (turns, last) = self.loops.entry(head(frames)).or_insert((0, length));
+        *turns += 1;
+        let (turns, steps) = (*turns, length - std::mem::replace(last, length));
+        let iterator = top.stack.last().filter(|_| top.code.instructions[top.pc].instruction == Instruction::Copy(1));
+        if iterator.is_some_and(|iterator| self.is_outside(iterator)) {
+            return false;
+        }
+        if turns > WATCHED_TURNS || head(frames) == self.start && length > 0 {
+            return true;
+        }
+        if steps == 0 || top.code.in_prelude || top.code.belongs_to(self.library.package()) {
+            return false;
+        }
+        let native = iterator.filter(|iterator| self.kind(iterator) == Kind::Iterator);
+        match native.and_then(|iterator| iterator.call_method0("__length_hint__").ok()?.extract::<usize>().ok()) {
+            Some(left) => left >= UNROLLED_TURNS && left.saturating_mul(steps) > UNROLLED_STEPS,
+            None => turns >= 4 * UNROLLED_TURNS && turns * steps > UNROLLED_STEPS / 4,
+        }
+    }
+
+    /// Makes the entry, or says why the segment cannot be repeated.
+    pub(crate) fn finish(mut self, ambient: Ambient, exit: Exit<Obj<'py>>, frames: &[Live<'py>], backend: &dyn Backend) -> Result<Entry, String> {
+        if CLEANUPS.get() != self.cleanups {
+            return Err("a generator was dropped inside its `try` or `with` block".into());
+        }
+        if self.library.ambient(self.py) == Some(ambient) {
+            self.effects.retain(|effect| !effect.ambient);
+        }
+        let plan = self.plan(exit, frames).map_err(|error| error.value(self.py).to_string())?;
+        let inputs = self.prune();
+        for known in self.known.values() {
+            match known.read {
+                Some(read) if known.distinct || known.slot.is_some() && known.opened => self.guards.distinct.push(read),
+                Some(read) if self.written_classes.contains(&id(&known.object.get_type())) => self.guards.apart.push(read),
+                _ => {}
+            }
+        }
+        self.guards.distinct.sort_unstable();
+        self.guards.apart.sort_unstable();
+        log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
+        log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
+        let executable = (!self.trace.steps.is_empty()).then(|| backend.prepare(self.py, Arc::new(self.trace)));
+        Ok(Entry { ambient, roots: self.roots.len(), guards: self.guards, inputs, executable, plan })
+    }
+}

@@ -1,0 +1,217 @@
+//! Operators, truth and iteration: the builtins that look for a special method.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyType};
+
+use super::attribute::Attribute;
+use super::call::is_method_descriptor;
+use super::{Flow, Outcome, Recorder, Use};
+use crate::generator::{Generator, Input};
+use crate::kind::Kind;
+use crate::object::{self, Arguments, Obj, boolean, int, none, text};
+use crate::prelude;
+
+/// Each has a reflected and an in-place form.
+pub(super) const ARITHMETIC: [(&str, &str); 13] = [
+    ("add", "+"), ("sub", "-"), ("mul", "*"), ("matmul", "@"), ("truediv", "/"), ("floordiv", "//"), ("mod", "%"),
+    ("pow", "**"), ("lshift", "<<"), ("rshift", ">>"), ("and", "&"), ("or", "|"), ("xor", "^"),
+];
+
+/// With their reflections.
+pub(super) const COMPARISONS: [(&str, &str, &str); 6] =
+    [("eq", "eq", "=="), ("ne", "ne", "!="), ("lt", "gt", "<"), ("le", "ge", "<="), ("gt", "lt", ">"), ("ge", "le", ">=")];
+
+/// Whether this special method may decline its operand with `NotImplemented`.
+pub(super) fn is_operator(name: &str) -> bool {
+    let Some(name) = name.strip_prefix("__").and_then(|name| name.strip_suffix("__")) else { return false };
+    let is_form_of = |stem: &str| name == stem || name.strip_prefix(['r', 'i']) == Some(stem);
+    ARITHMETIC.iter().any(|(stem, _)| is_form_of(stem)) || COMPARISONS.iter().any(|(stem, ..)| name == *stem)
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Binary {
+    Arithmetic { index: usize, in_place: bool },
+    Comparison(usize),
+}
+
+impl<'py> Recorder<'py> {
+    pub(super) fn is_number(&mut self, value: &Obj<'py>) -> bool {
+        self.kind(value) == Kind::Number || value.is_instance_of::<PyBool>()
+    }
+
+    fn is_native_atom(&mut self, value: &Obj<'py>) -> bool {
+        self.kind(value).is_atom() && object::is_native(&value.get_type())
+    }
+
+    /// Applies an operator of the prelude that cannot fail to numbers, which may be twins.
+    pub fn arithmetic(&mut self, path: &str, operands: &[&Obj<'py>]) -> Outcome<'py, Obj<'py>> {
+        self.numeric(&prelude::get(self.py, path), &Arguments::of(operands), false)
+    }
+
+    pub(super) fn numeric(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>, may_fail: bool) -> Outcome<'py, Obj<'py>> {
+        match arguments.values().any(|value| self.is_tracked(value)) {
+            true => self.compute(callee, arguments, may_fail),
+            false => Ok(arguments.pass_to(callee)?),
+        }
+    }
+
+    pub(super) fn binary(&mut self, operator: &Obj<'py>, which: Binary, operands: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let (py, left, right) = (self.py, &operands.positional[0], &operands.positional[1]);
+        let (stem, reflected, symbol) = match which {
+            Binary::Arithmetic { index, .. } => (ARITHMETIC[index].0, None, ARITHMETIC[index].1),
+            Binary::Comparison(index) => (COMPARISONS[index].0, Some(COMPARISONS[index].1), COMPARISONS[index].2),
+        };
+        let in_place = matches!(which, Binary::Arithmetic { in_place: true, .. });
+        // An atom has no in-place methods.
+        let is_moot = in_place && self.is_native_atom(left);
+        let operator = &if is_moot { prelude::get(py, &format!("operator.__{stem}__")) } else { operator.clone() };
+        if self.is_number(left) && self.is_number(right) {
+            let may_fail = matches!(symbol, "/" | "//" | "%") && self.is_tracked(right) || matches!(symbol, "**" | "<<" | ">>");
+            return self.numeric(operator, operands, may_fail).map(Flow::Value);
+        }
+        let kinds = [self.kind(left), self.kind(right)];
+        if kinds[0] == Kind::Text && (symbol == "%" || symbol == "+" && kinds[1] == Kind::Text) {
+            return self.textual(operator, operands);
+        }
+        if kinds.contains(&Kind::Tensor)
+            && let Some(flow) = self.library.clone().operate(self, operator, operands)?
+        {
+            return Ok(flow);
+        }
+        if self.is_native_atom(left) && self.is_native_atom(right) {
+            // A twin equals nothing of another kind, whatever its value.
+            if matches!(symbol, "==" | "!=") && kinds[0] != kinds[1] && !kinds.contains(&Kind::Value) {
+                return Ok(Flow::Value(operands.pass_to(operator)?));
+            }
+            return self.pure(operator, operands);
+        }
+        let special = |prefix: &str, stem: &str| text(py, &format!("__{prefix}{stem}__"));
+        let mut arguments = operands.clone();
+        arguments.positional.extend([
+            special("", stem),
+            reflected.map_or_else(|| special("r", stem), |other| special("", other)),
+            if in_place { special("i", stem) } else { none(py) },
+            text(py, symbol),
+        ]);
+        self.delegate(if reflected.is_some() { "compare" } else { "binary" }, arguments)
+    }
+
+    /// Calls the special method `name` of the first operand, on behalf of `builtin`.
+    pub(super) fn unary(&mut self, builtin: &Obj<'py>, name: &str, operands: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let (py, subject) = (self.py, &operands.positional[0]);
+        if self.kind(subject) == Kind::Tensor
+            && let Some(flow) = self.library.clone().operate(self, builtin, &operands)?
+        {
+            return Ok(flow);
+        }
+        if operands.values().all(|value| self.is_number(value)) {
+            return self.numeric(builtin, &operands, name == "__round__").map(Flow::Value);
+        }
+        let name_object = text(py, name);
+        if let Some(method) = self.type_item(&subject.get_type(), &name_object).filter(|method| !method.is_none()) {
+            let (callee, arguments) = self.special(method, &name_object, operands);
+            return self.call(&callee, arguments);
+        }
+        match name {
+            "__getitem__" if subject.is_instance_of::<PyType>() && !subject.is(py.get_type::<PyType>()) => {
+                match self.find_attribute(subject, intern!(py, "__class_getitem__"))? {
+                    Attribute::Value(method) => self.call(&method, Arguments::of(&[&operands.positional[1]])),
+                    _ => self.pure(builtin, &operands),
+                }
+            }
+            "__contains__" => self.delegate("search", operands),
+            "__reversed__" if self.is_transparent(subject) => Ok(Flow::Value(operands.pass_to(builtin)?)),
+            "__reversed__" if self.is_indexable(subject) => self.delegate("reverse_by_index", operands),
+            "__floor__" | "__ceil__" => self.delegate("on_float", operands.after(builtin.clone())),
+            _ if self.is_native_atom(subject) => self.pure(builtin, &operands),
+            // With no method to call, the builtin can only raise.
+            _ => Ok(Flow::Value(operands.pass_to(builtin)?)),
+        }
+    }
+
+    fn is_indexable(&mut self, subject: &Obj<'py>) -> bool {
+        self.type_item(&subject.get_type(), intern!(self.py, "__getitem__")).is_some()
+    }
+
+    /// Calls a special method whose result CPython checks, through the function of the prelude that does the same.
+    fn checked(&mut self, method: Obj<'py>, check: &str, subject: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+        match is_method_descriptor(&method) {
+            true => self.call(&method, Arguments::of(&[subject])),
+            false => self.delegate(check, Arguments::of(&[subject])),
+        }
+    }
+
+    pub(super) fn truth(&mut self, subject: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+        let (py, class, kind) = (self.py, subject.get_type(), self.kind(subject));
+        if kind == Kind::Number && self.is_tracked(subject) {
+            return self.arithmetic("operator.ne", &[subject, &int(py, 0)]).map(Flow::Value);
+        }
+        if self.is_native_atom(subject) {
+            self.pin(subject)?;
+            return Ok(Flow::Value(boolean(py, subject.is_truthy()?)));
+        }
+        if let Some(method) = self.type_item(&class, intern!(py, "__bool__")) {
+            return self.checked(method, "checked_truth", subject);
+        }
+        match self.type_item(&class, intern!(py, "__len__")) {
+            None => Ok(Flow::Value(boolean(py, true))),
+            Some(method) if kind.is_container() && is_method_descriptor(&method) => Ok(Flow::Value(boolean(py, self.has_items(subject)))),
+            Some(_) => self.delegate("is_nonempty", Arguments::of(&[subject])),
+        }
+    }
+
+    pub(super) fn length(&mut self, len: &Obj<'py>, subject: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+        match self.type_item(&subject.get_type(), intern!(self.py, "__len__")) {
+            Some(method) if self.kind(subject) == Kind::Tensor => self.call(&method, Arguments::of(&[subject])),
+            Some(method) => self.checked(method, "checked_length", subject),
+            None => Ok(Flow::Value(len.call1((subject,))?)),
+        }
+    }
+
+    pub(super) fn iterate(&mut self, iter: &Obj<'py>, subject: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+        let (py, class) = (self.py, subject.get_type());
+        let is_native_iterator = object::is_native(&class) && object::type_item(&class, intern!(py, "__next__")).is_some();
+        if is_native_iterator || subject.is_instance_of::<Generator>() || self.is_transparent(subject) {
+            return Ok(Flow::Value(iter.call1((subject,))?));
+        }
+        match self.type_item(&class, intern!(py, "__iter__")) {
+            Some(method) if !method.is_none() => self.checked(method, "checked_iterator", subject),
+            None if self.is_indexable(subject) => self.delegate("iterate_by_index", Arguments::of(&[subject])),
+            _ => Ok(Flow::Value(iter.call1((subject,))?)),
+        }
+    }
+
+    pub(super) fn advance(&mut self, next: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let (iterator, default) = (&arguments.positional[0], arguments.positional.get(1));
+        if iterator.is_instance_of::<Generator>() {
+            return self.resume(iterator, Input::Send(none(self.py)), default.cloned());
+        }
+        if self.kind(iterator) == Kind::Iterator && !self.is_outside(iterator) {
+            return Ok(Flow::Value(arguments.pass_to(next)?));
+        }
+        match self.type_item(&iterator.get_type(), intern!(self.py, "__next__")) {
+            Some(method) if is_method_descriptor(&method) => Err(self.outside_iterator()),
+            Some(_) if default.is_some() => self.delegate("next_or", arguments.clone()),
+            _ => self.unary(next, "__next__", Arguments::of(&[iterator])),
+        }
+    }
+
+    pub(super) fn is_same(&mut self, left: &Obj<'py>, right: &Obj<'py>) -> Outcome<'py, bool> {
+        if left.is(right) || !left.get_type().is(right.get_type()) {
+            return Ok(left.is(right));
+        }
+        // A twin stands for an object that may well have been shared.
+        if self.kind(left).is_atom() && (self.is_tracked(left) || self.is_tracked(right)) {
+            if self.kind(left) == Kind::Text {
+                self.settle([left, right], Use::Compare)?;
+            }
+            return Ok(self.arithmetic("operator.eq", &[left, right])?.is_truthy()?);
+        }
+        if self.is_outside(left) && self.is_outside(right) {
+            self.distinguish(left);
+            self.distinguish(right);
+        }
+        Ok(false)
+    }
+}

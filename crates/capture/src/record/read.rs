@@ -1,0 +1,411 @@
+//! Reads of the world outside the segment, each of which becomes a guard.
+
+use std::hash::{BuildHasher, Hash};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFloat, PyFrozenSet, PyList, PySet, PyTuple, PyType};
+use rustc_hash::FxBuildHasher;
+
+use super::{Halt, Known, Outcome, Recorder, Use, Widening};
+use crate::guard::{self, Access, Check, Read, Source};
+use crate::kind::Kind;
+use crate::machine::Live;
+use crate::message::describe;
+use crate::object::{self, Arguments, Obj, id, items, text};
+use crate::prelude;
+
+/// Whether a number or string that is read may become a twin.
+#[derive(Clone, Copy, PartialEq)]
+enum Freedom {
+    Constant,
+    OnceVaried,
+    Argument,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
+impl<'py> Recorder<'py> {
+    pub fn kind(&mut self, value: &Obj<'py>) -> Kind {
+        match self.kind_of_instances(&value.get_type()) {
+            Kind::Other if object::c_function(value).is_some() && super::call::native_method(value).is_none() => Kind::Unique,
+            kind => kind,
+        }
+    }
+
+    pub(super) fn kind_of_instances(&mut self, class: &Bound<'py, PyType>) -> Kind {
+        self.kinds.entry(id(class)).or_insert_with(|| (Kind::of(class, &*self.library), class.clone())).0
+    }
+
+    pub fn is_outside(&self, value: &Obj<'py>) -> bool {
+        self.outside(value).is_some()
+    }
+
+    fn outside(&self, value: &Obj<'py>) -> Option<(u32, &Known<'py>)> {
+        self.known.get(&id(value)).and_then(|known| Some((known.read?, known)))
+    }
+
+    pub(super) fn constant(&mut self, value: &Obj<'py>) -> Source {
+        Source::Constant(*self.constants.entry(id(value)).or_insert_with(|| {
+            self.guards.constants.push(value.clone().unbind());
+            self.guards.constants.len() as u32 - 1
+        }))
+    }
+
+    /// Whether it is an atom or a tuple of them, with no twin.
+    pub fn is_constant(&mut self, value: &Obj<'py>) -> bool {
+        match self.kind(value) {
+            Kind::Tuple => object::is_native(&value.get_type()) && items(value).iter().all(|item| self.is_constant(item)),
+            Kind::Number | Kind::Text => !self.known.contains_key(&id(value)),
+            kind => kind.is_atom(),
+        }
+    }
+
+    /// How guards can come by a value. They cannot if it was made or computed here.
+    fn source(&mut self, value: &Obj<'py>) -> Option<Source> {
+        match self.outside(value) {
+            Some((read, _)) => Some(Source::Read(read)),
+            None => self.is_constant(value).then(|| self.constant(value)),
+        }
+    }
+
+    pub(super) fn require(&mut self, read: u32, check: Check) {
+        self.guards.reads[read as usize].checks.push(check);
+    }
+
+    /// Gives the first read that `reading` adds the name that the user knows it by.
+    fn labelled<T>(&mut self, name: Option<&Obj<'py>>, reading: impl FnOnce(&mut Self) -> T) -> T {
+        let first = self.values.len();
+        let value = reading(self);
+        if let Some(read) = self.guards.reads.get_mut(first) {
+            read.label = name.map(|name| name.clone().unbind());
+        }
+        value
+    }
+
+    fn path_of(&self, access: &Access) -> u64 {
+        let part = |source: &Source| match *source {
+            Source::Read(read) => self.paths[read as usize],
+            Source::Constant(index) => {
+                let constant = self.guards.constants[index as usize].bind(self.py);
+                let by_value = object::is_native(&constant.get_type());
+                by_value.then(|| constant.hash().ok()).flatten().map_or(id(constant) as u64, |hash| hash as u64)
+            }
+        };
+        match access {
+            Access::Root(index) => hash((0, index)),
+            Access::Item(owner, key) | Access::TypeItem(owner, key) | Access::Field(owner, key) => hash((1, part(owner), part(key))),
+            Access::Index(owner, index) => hash((2, part(owner), index)),
+            Access::Dict(owner) | Access::Members(owner) => hash((3, part(owner))),
+            Access::Call { callee, arguments, .. } => arguments.iter().fold(part(callee), |so_far, next| hash((so_far, part(next)))),
+        }
+    }
+
+    fn read(&mut self, access: Access) -> Option<Obj<'py>> {
+        self.read_as(access, Freedom::OnceVaried, |this, access| this.guards.fetch(this.py, access, &this.roots, &this.values))
+    }
+
+    /// Makes a read once. `fetch` gives what it would have found when the segment began.
+    fn read_as(&mut self, access: Access, freedom: Freedom, fetch: impl FnOnce(&Self, &Access) -> Option<Obj<'py>>) -> Option<Obj<'py>> {
+        if let Some(read) = self.reads.get(&access) {
+            return self.values[*read as usize].clone();
+        }
+        let (read, value) = (self.values.len() as u32, fetch(self, &access));
+        self.paths.push(self.path_of(&access));
+        self.values.push(value.clone());
+        self.reads.insert(access.clone(), read);
+        self.guards.reads.push(Read { access, checks: Default::default(), label: None });
+        let Some(value) = value else {
+            self.require(read, Check::Absent);
+            return None;
+        };
+        let value = self.admit(read, value, freedom);
+        self.values[read as usize] = Some(value.clone());
+        Some(value)
+    }
+
+    /// Guards on what a read gave, and gives what the interpreter should use for it.
+    fn admit(&mut self, read: u32, value: Obj<'py>, freedom: Freedom) -> Obj<'py> {
+        let kind = self.kind(&value);
+        let twin = matches!(kind, Kind::Number | Kind::Text).then(|| self.twin_if_varying(read, &value, freedom)).flatten();
+        let frozen = value.is_exact_instance_of::<PyFrozenSet>() && guard::members(&value).is_ok_and(|members| self.is_constant(&members));
+        let check = match (kind, self.outside(&value).map(|(first, _)| first)) {
+            (Kind::Unique, _) => Check::Is(self.constant(&value)),
+            (Kind::Number | Kind::Text | Kind::Value, _) if twin.is_none() => Check::Equal(self.constant(&value)),
+            _ if frozen => Check::Equal(self.constant(&value)),
+            (_, Some(first)) if twin.is_none() => Check::Is(Source::Read(first)),
+            _ => Check::Type(self.constant(&value.get_type())),
+        };
+        let is_new = matches!(check, Check::Type(_));
+        self.require(read, check);
+        let value = twin.unwrap_or(value);
+        match kind {
+            _ if !is_new => {}
+            Kind::Tuple => return self.admit_tuple(read, value, freedom),
+            Kind::Slice => {
+                self.learn(&value).read = Some(read);
+                for name in ["start", "stop", "step"] {
+                    let descriptor = object::type_item(&value.get_type(), &text(self.py, name)).expect("slices have it");
+                    let access = Access::Field(Source::Read(read), self.constant(&descriptor));
+                    self.read_as(access, Freedom::Constant, |_, _| value.getattr(name).ok());
+                }
+            }
+            _ => self.learn(&value).read = Some(read),
+        }
+        value
+    }
+
+    fn twin_if_varying(&mut self, read: u32, value: &Obj<'py>, freedom: Freedom) -> Option<Obj<'py>> {
+        if freedom == Freedom::Constant || self.widening == Widening::Never {
+            return None;
+        }
+        let bits = value.cast::<PyFloat>().map(|float| float.value().to_bits() as i64);
+        let bits = bits.ok().or_else(|| Some(value.hash().ok()? as i64))?;
+        let varied = self.history.observe(self.paths[read as usize], &[bits]) != 0;
+        let at_once = freedom == Freedom::Argument && self.widening == Widening::Inputs && self.kind(value) == Kind::Number;
+        (varied || at_once).then(|| object::twin(value))?
+    }
+
+    /// A tuple is opened at once, since the same object may also be a constant in some code.
+    fn admit_tuple(&mut self, read: u32, tuple: Obj<'py>, freedom: Freedom) -> Obj<'py> {
+        let (class, originals) = (tuple.get_type(), items(&tuple));
+        let copyable = object::instance_dict(&tuple).is_none() && freedom != Freedom::Constant;
+        let freedom = if copyable { Freedom::OnceVaried } else { Freedom::Constant };
+        self.require(read, Check::Length(originals.len()));
+        let mut found = Vec::new();
+        for (index, item) in (0..).zip(originals) {
+            found.extend(self.read_as(Access::Index(Source::Read(read), index), freedom, |_, _| Some(item.clone())));
+        }
+        if found.iter().zip(originals).any(|(new, old)| !new.is(old))
+            && let Ok(copy) = object::tuple_of_class(&class, &found)
+        {
+            return copy;
+        }
+        if !self.is_constant(&tuple) {
+            let known = self.learn(&tuple);
+            (known.read, known.opened) = (Some(read), true);
+        }
+        tuple
+    }
+
+    pub(crate) fn read_stack(&mut self, frame: &mut Live<'py>) {
+        let Some(inherited) = frame.inherited.as_mut().filter(|inherited| inherited.stack_untouched) else { return };
+        inherited.stack_untouched = false;
+        // The roots of a call's first segment are its arguments alone.
+        let (first, labels) = match self.start.0 {
+            1 => (0, argument_names(&frame.stack)),
+            _ => (inherited.first_root + frame.locals.len(), Vec::new()),
+        };
+        for (index, value) in frame.stack.iter_mut().enumerate() {
+            let access = Access::Root((first + index) as u32);
+            let read = |this: &mut Self| this.read_as(access, Freedom::Argument, |_, _| Some(value.clone()));
+            *value = self.labelled(labels.get(index), read).expect("it is there");
+        }
+    }
+
+    pub(crate) fn read_local(&mut self, frame: &mut Live<'py>, index: usize) {
+        let Some(inherited) = frame.inherited.as_ref().filter(|inherited| inherited.untouched[index]) else { return };
+        let access = Access::Root((inherited.first_root + index) as u32);
+        let name = frame.code.locals.get(index).map(|name| name.bind(self.py));
+        let value = self.labelled(name, |this| this.read(access));
+        frame.store(index, value);
+    }
+
+    pub(crate) fn read_cell(&mut self, cell: &Obj<'py>, name: &Obj<'py>) -> Option<Obj<'py>> {
+        if !self.is_outside(cell) {
+            return object::cell_value(cell);
+        }
+        self.labelled(Some(name), |this| this.field(cell, intern!(this.py, "cell_contents")).ok())
+    }
+
+    pub(crate) fn read_global(&mut self, globals: &Obj<'py>, name: &Obj<'py>) -> Option<Obj<'py>> {
+        self.labelled(Some(name), |this| this.item(globals, name))
+    }
+
+    pub(crate) fn read_builtin(&mut self, builtins: &Obj<'py>, name: &Obj<'py>) -> Option<Obj<'py>> {
+        if !self.is_outside(builtins) {
+            self.dict_of(&prelude::get(self.py, "builtins"));
+        }
+        self.read_global(builtins, name)
+    }
+
+    fn was_written(&self, owner: &Obj<'py>, key: &Obj<'py>) -> bool {
+        let written = self.known.get(&id(owner)).and_then(|known| known.written.as_ref());
+        written.is_some_and(|written| written.contains(key).unwrap_or(false))
+    }
+
+    /// What guards will see in an outside container that has not been opened.
+    pub(super) fn unopened(&self, container: &Obj<'py>) -> Option<(u32, Obj<'py>)> {
+        let (read, known) = self.outside(container).filter(|(_, known)| !known.opened)?;
+        Some((read, known.original.clone().unwrap_or_else(|| container.clone())))
+    }
+
+    /// Reads a dictionary's storage, by a key that has been settled.
+    pub fn item(&mut self, dict: &Obj<'py>, key: &Obj<'py>) -> Option<Obj<'py>> {
+        if let Some((read, original)) = self.unopened(dict).filter(|_| !self.was_written(dict, key)) {
+            match self.source(key) {
+                Some(source) => {
+                    let access = Access::Item(Source::Read(read), source);
+                    return self.read_as(access, Freedom::OnceVaried, |_, _| object::dict_item(&original, key));
+                }
+                None => self.open(dict),
+            }
+        }
+        object::dict_item(dict, key)
+    }
+
+    /// Reads an item of an outside list that has been neither opened nor written.
+    pub(super) fn index(&mut self, list: &Obj<'py>, index: isize) -> Option<Obj<'py>> {
+        let (read, _) = self.unopened(list).filter(|(_, original)| original.is(list))?;
+        guard::item_at(list, index).and_then(|_| self.read(Access::Index(Source::Read(read), index)))
+    }
+
+    /// The length that an outside container had when the segment began.
+    pub(super) fn original_length(&mut self, read: u32, length: &Obj<'py>, original: &Obj<'py>) -> Option<Obj<'py>> {
+        let access = Access::Call { callee: self.constant(length), arguments: [Source::Read(read)][..].into(), names: None };
+        self.read_as(access, Freedom::OnceVaried, |this, _| Some(object::int(this.py, guard::length(original)? as i64)))
+    }
+
+    /// Reads all the items of a container, so that native code may look at them.
+    pub fn open(&mut self, container: &Obj<'py>) {
+        let Some((read, original)) = self.unopened(container) else { return };
+        let (source, kind) = (Source::Read(read), self.kind(container));
+        if !kind.is_container() {
+            return;
+        }
+        let members = guard::members(&original).unwrap_or_else(|_| PyTuple::empty(self.py).into_any());
+        if kind == Kind::List || items(&members).is_empty() {
+            self.require(read, Check::Length(items(&members).len()));
+        } else if self.is_constant(&members) && kind != Kind::Deque {
+            let check = Check::Members(self.constant(&members));
+            self.require(read, check);
+        } else {
+            self.read_as(Access::Members(source), Freedom::Constant, |_, _| Some(members.clone()));
+        }
+        for (index, member) in items(&members).iter().enumerate() {
+            let (access, value) = match kind {
+                Kind::List => (Access::Index(source, index as isize), Some(member.clone())),
+                Kind::Dict if !self.was_written(container, member) => {
+                    let key = self.source(member).unwrap_or_else(|| self.constant(member));
+                    (Access::Item(source, key), object::dict_item(&original, member))
+                }
+                _ => continue,
+            };
+            // Native code must find the twin, and the program cannot tell it from the original.
+            let found = self.read_as(access, Freedom::OnceVaried, |_, _| value.clone());
+            match (found.filter(|found| !value.is_some_and(|value| value.is(found))), container.cast::<PyList>()) {
+                (Some(twin), Ok(list)) => drop(list.set_item(index, twin)),
+                (Some(twin), _) => drop(container.cast::<PyDict>().map(|dict| dict.set_item(member, twin))),
+                (None, _) => {}
+            }
+        }
+        if kind == Kind::Deque {
+            drop(self.field(container, intern!(self.py, "maxlen")));
+        }
+        self.learn(container).opened = true;
+    }
+
+    /// Reads one item of a dictionary, so that native code may look at it.
+    pub(super) fn expose(&mut self, dict: &Obj<'py>, key: &Obj<'py>) {
+        if let (Some(value), Some(stored)) = (self.item(dict, key), object::dict_item(dict, key))
+            && !value.is(stored)
+            && let Ok(dict) = dict.cast::<PyDict>()
+        {
+            drop(dict.set_item(key, value));
+        }
+    }
+
+    /// Call before an object is changed, with the key or descriptor if that is all that changes. Says if it is outside.
+    pub fn before_write(&mut self, object: &Obj<'py>, key: Option<&Obj<'py>>) -> PyResult<bool> {
+        if !self.is_outside(object) {
+            return Ok(false);
+        }
+        let (py, kind) = (self.py, self.kind(object));
+        self.written_classes.insert(id(&object.get_type()));
+        let known = self.learn(object);
+        known.distinct = true;
+        if kind.is_container() && !known.opened && known.original.is_none() {
+            known.original = Some(guard::snapshot(object, kind)?);
+        }
+        if let Some(key) = key {
+            known.written.get_or_insert(PySet::empty(py)?).add(key)?;
+        }
+        Ok(true)
+    }
+
+    /// Notes that the segment tells this object from others by its identity.
+    pub(super) fn distinguish(&mut self, object: &Obj<'py>) {
+        if let Some(known) = self.known.get_mut(&id(object)) {
+            known.distinct = true;
+        }
+    }
+
+    pub fn dict_of(&mut self, owner: &Obj<'py>) -> Option<Obj<'py>> {
+        let dict = object::instance_dict(owner)?;
+        match self.source(owner) {
+            Some(source) => self.read_as(Access::Dict(source), Freedom::Constant, |_, _| Some(dict)),
+            None => Some(dict),
+        }
+    }
+
+    pub fn type_item(&mut self, class: &Bound<'py, PyType>, name: &Obj<'py>) -> Option<Obj<'py>> {
+        if object::is_native(class) {
+            return object::type_item(class, name);
+        }
+        let access = Access::TypeItem(self.constant(class), self.constant(name));
+        self.read(access)
+    }
+
+    /// Reads through a native descriptor that has no effect.
+    pub fn read_field(&mut self, owner: &Obj<'py>, descriptor: &Obj<'py>) -> PyResult<Obj<'py>> {
+        let real = || object::bind(descriptor, Some(owner), &owner.get_type());
+        let Some(source) = self.source(owner).filter(|_| !self.was_written(owner, descriptor)) else { return real() };
+        let access = Access::Field(source, self.constant(descriptor));
+        self.read(access).map_or_else(real, Ok)
+    }
+
+    /// Reads an attribute that the object's native class defines by a descriptor.
+    pub fn field(&mut self, owner: &Obj<'py>, name: &Obj<'py>) -> PyResult<Obj<'py>> {
+        match object::type_item(&object::native_base(&owner.get_type()), name) {
+            Some(descriptor) => self.read_field(owner, &descriptor),
+            None => owner.getattr(name.str()?),
+        }
+    }
+
+    /// Makes a call that has no effect, and whose result guards can get by making it again.
+    pub fn read_call(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
+        let refusal = || Halt::unknown(format!("`{}` is called on an object that is new in every call", describe(callee)));
+        let mut sources = Vec::new();
+        for value in std::iter::once(callee).chain(arguments.values()) {
+            if !self.is_outside(value) || self.kind(value).is_atom() {
+                self.settle([value], Use::Hash)?;
+            }
+            let source = if prelude::defines(value) { Some(self.constant(value)) } else { self.source(value) };
+            sources.push(source.ok_or_else(refusal)?);
+        }
+        let names = PyTuple::new(self.py, arguments.keywords.iter().map(|(name, _)| name))?;
+        let names = (!names.is_empty()).then(|| self.constant(&names));
+        let access = Access::Call { callee: sources[0], arguments: sources[1..].into(), names };
+        let result = arguments.pass_to(callee).map_err(|error| Halt::unknown("a call raises").after(Err(error)))?;
+        let first = self.read_as(access, Freedom::OnceVaried, |_, _| Some(result.clone())).expect("it is there");
+        // The segment itself may have changed the answer since guards asked.
+        Ok(if self.is_constant(&result) && !guard::equal(&first, &result) { result } else { first })
+    }
+}
+
+/// What the callee and its arguments are called, as far as that is plain to see.
+fn argument_names<'py>(stack: &[Obj<'py>]) -> Vec<Obj<'py>> {
+    let (py, keywords) = (stack[0].py(), items(&stack[stack.len() - 1]));
+    let is_method = stack[0].get_type().is(&prelude::known(py).method);
+    let code = (is_method || object::is_function(&stack[0])).then(|| stack[0].getattr("__code__").ok()).flatten();
+    let parameter = |position: usize| {
+        let (code, position) = (code.as_ref()?, position + usize::from(is_method));
+        let declared = position < code.getattr("co_argcount").ok()?.extract().ok()?;
+        declared.then(|| code.getattr("co_varnames").ok()?.get_item(position).ok())?
+    };
+    let positional = (0..stack.len() - 2 - keywords.len()).map(|at| parameter(at).unwrap_or_else(|| text(py, &format!("args[{at}]"))));
+    let callee = text(py, if code.is_some() { "function" } else { "self" });
+    [callee].into_iter().chain(positional).chain(keywords.iter().cloned()).chain([text(py, "keywords")]).collect()
+}

@@ -1,0 +1,238 @@
+//! Plans how to make again the objects that a segment leaves behind, from the state that they ended in.
+
+use pyo3::exceptions::{PyBaseException, PyNotImplementedError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyTraceback, PyTuple, PyType};
+use rustc_hash::FxHashMap;
+
+use super::computed::slice_parts;
+use super::{Recipe, Recorder};
+use crate::frame::Frame;
+use crate::generator::Generator;
+use crate::kind::Kind;
+use crate::machine::Live;
+use crate::message::describe;
+use crate::object::{self, Arguments, Obj, class_name, id, items, none};
+use crate::plan::{Action, Exit, Operand, Plan};
+use crate::{guard, prelude};
+
+const DEPTH_LIMIT: usize = 500;
+
+struct Planner<'a, 'py> {
+    py: Python<'py>,
+    recorder: &'a mut Recorder<'py>,
+    actions: Vec<Action>,
+    /// The action that makes each object, which is held so that its identity stays in use.
+    built: FxHashMap<usize, (u32, Obj<'py>)>,
+    depth: usize,
+}
+
+impl<'py> Recorder<'py> {
+    pub(super) fn plan(&mut self, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> PyResult<Plan> {
+        let effects = std::mem::take(&mut self.effects);
+        let mut planner = Planner { py: self.py, recorder: self, actions: Vec::new(), built: FxHashMap::default(), depth: 0 };
+        for effect in &effects {
+            let action = planner.repeat(&effect.recipe)?;
+            // Of all that a write can give, only a context variable's token is new.
+            if class_name(&effect.result.get_type()) == "Token" {
+                planner.remember(&effect.result, action);
+            }
+        }
+        let exit = match exit {
+            Exit::Return(value) => Exit::Return(planner.operand(&value)?),
+            Exit::Resume { stuck, .. } => Exit::Resume { frames: frames.iter().map(|frame| planner.frame(frame)).collect::<PyResult<_>>()?, stuck },
+        };
+        Ok(Plan { actions: planner.actions, exit })
+    }
+}
+
+impl<'py> Planner<'_, 'py> {
+    fn push(&mut self, action: Action) -> u32 {
+        self.actions.push(action);
+        self.actions.len() as u32 - 1
+    }
+
+    fn remember(&mut self, object: &Obj<'py>, action: u32) -> Operand {
+        Operand::Built(self.built.entry(id(object)).or_insert_with(|| (action, object.clone())).0)
+    }
+
+    fn operands<'b>(&mut self, values: impl IntoIterator<Item = &'b Obj<'py>>) -> PyResult<Vec<Operand>>
+    where
+        'py: 'b,
+    {
+        values.into_iter().map(|value| self.operand(value)).collect()
+    }
+
+    fn repeat(&mut self, Recipe { callee, arguments }: &Recipe<'py>) -> PyResult<u32> {
+        let names = PyTuple::new(self.py, arguments.keywords.iter().map(|(name, _)| name))?;
+        let (callee, arguments) = (self.operand(callee)?, self.operands(arguments.values())?);
+        Ok(self.push(Action::Call { callee, arguments, names: (!names.is_empty()).then(|| names.unbind()) }))
+    }
+
+    fn call(&mut self, callee: Obj<'py>, arguments: &[&Obj<'py>]) -> PyResult<u32> {
+        self.repeat(&Recipe { callee, arguments: Arguments::of(arguments) })
+    }
+
+    fn helper(&mut self, name: &str, arguments: &[&Obj<'py>]) -> PyResult<u32> {
+        self.call(prelude::get(self.py, name), arguments)
+    }
+
+    fn frame(&mut self, frame: &Live<'py>) -> PyResult<Frame<Operand>> {
+        let mut planned = Frame { pc: frame.pc, ..Frame::new(frame.code.clone()) };
+        for (index, local) in frame.locals.iter().enumerate() {
+            let root = frame.inherited.as_ref().filter(|inherited| inherited.untouched[index]).map(|inherited| inherited.first_root + index);
+            let is_live = || index >= frame.code.locals.len() || frame.code.is_live(frame.pc, index);
+            planned.locals[index] = match (root, local) {
+                // The first frame has no locals, and in the first segment no roots for them.
+                (Some(root), _) if !frame.code.object.is_none(self.py) => is_live().then_some(Operand::Root(root as u32)),
+                (None, Some(value)) if is_live() => Some(self.operand(value)?),
+                _ => None,
+            };
+        }
+        planned.stack = match frame.inherited.as_ref().filter(|inherited| inherited.stack_untouched) {
+            Some(inherited) => (inherited.first_root + frame.locals.len()..).take(frame.stack.len()).map(|root| Operand::Root(root as u32)).collect(),
+            None => self.operands(&frame.stack)?,
+        };
+        Ok(planned)
+    }
+
+    fn operand(&mut self, value: &Obj<'py>) -> PyResult<Operand> {
+        if let Some((action, _)) = self.built.get(&id(value)) {
+            return Ok(Operand::Built(*action));
+        }
+        let known = self.recorder.known.get(&id(value)).map(|known| (known.read, known.slot, known.recipe.clone()));
+        let recipe = match known.unwrap_or_default() {
+            (Some(read), ..) => return Ok(Operand::Read(read)),
+            (_, Some(slot), _) => {
+                let outputs = &mut self.recorder.trace.outputs;
+                let position = outputs.iter().position(|output| *output == slot).unwrap_or(outputs.len());
+                outputs.extend((position == outputs.len()).then_some(slot));
+                return Ok(Operand::Output(position as u32));
+            }
+            (.., recipe) => recipe,
+        };
+        if self.recorder.is_constant(value) || prelude::defines(value) {
+            return Ok(Operand::Constant(value.clone().unbind()));
+        }
+        // A traceback holds frames, and would tell of the recording in every later call.
+        if value.is_instance_of::<PyTraceback>() {
+            return Ok(Operand::Constant(self.py.None()));
+        }
+        self.depth += 1;
+        if self.depth > DEPTH_LIMIT {
+            return Err(PyNotImplementedError::new_err("it leaves objects that are nested too deeply"));
+        }
+        let action = match recipe {
+            Some(recipe) => self.repeat(&recipe)?,
+            None => self.create(value)?,
+        };
+        // A cycle may have led here again, and made the object already.
+        let is_first = !self.built.contains_key(&id(value));
+        let operand = self.remember(value, action);
+        if is_first {
+            self.fill(value)?;
+        }
+        self.depth -= 1;
+        Ok(operand)
+    }
+
+    /// Makes an object with only the parts that cannot be added later.
+    fn create(&mut self, value: &Obj<'py>) -> PyResult<u32> {
+        let (py, class, kind) = (self.py, value.get_type(), self.recorder.kind(value));
+        let base = object::native_base(&class);
+        let attribute = |name: &str| value.getattr(name);
+        if let Some((function, owner)) = self.recorder.unbind(value)? {
+            return match class.is(&prelude::known(py).method) {
+                true => self.call(class.into_any(), &[&function, &owner]),
+                false => self.helper("bind_native", &[&function, &owner]),
+            };
+        }
+        match (kind, class_name(&base)) {
+            (Kind::Tuple, _) => {
+                let items = self.operands(items(value))?;
+                Ok(self.push(Action::Tuple { class: (!value.is_exact_instance_of::<PyTuple>()).then(|| class.unbind()), items }))
+            }
+            (Kind::Slice, _) => self.call(class.into_any(), &slice_parts(value)?.each_ref()),
+            (Kind::Iterator, _) => {
+                let reduced = value.call_method0("__reduce__")?;
+                let parts = items(&reduced);
+                let action = self.call(parts[0].clone(), &items(&parts[1]).iter().collect::<Vec<_>>())?;
+                self.remember(value, action);
+                if let Some(state) = parts.get(2).filter(|state| !state.is_none()) {
+                    self.call(class.getattr("__setstate__")?, &[value, state])?;
+                }
+                Ok(action)
+            }
+            (_, "frozenset") => self.call(base.getattr("__new__")?, &[&class, &guard::members(value)?]),
+            (_, "function") => {
+                self.call(class.into_any(), &[&attribute("__code__")?, &attribute("__globals__")?, &none(py), &none(py), &attribute("__closure__")?])
+            }
+            _ if value.is_instance_of::<Generator>() => Ok(self.push(Action::NewGenerator)),
+            (_, "list" | "dict" | "cell") if base.is(&class) => self.call(class.into_any(), &[]),
+            _ if kind != Kind::Tensor && self.recorder.can_allocate(&base) && is_allocated_by(&class, &base) => self.call(base.getattr("__new__")?, &[&class]),
+            _ => Err(PyNotImplementedError::new_err(format!("it leaves {}, which cannot be made again", describe(value)))),
+        }
+    }
+
+    /// Gives an object its contents, through its native class, so that no override runs a second time.
+    fn fill(&mut self, value: &Obj<'py>) -> PyResult<()> {
+        let (py, class, kind) = (self.py, value.get_type(), self.recorder.kind(value));
+        let base = object::native_base(&class);
+        let field = |name: &str| object::bind(&object::type_item(&base, &object::text(py, name)).unwrap_or_else(|| none(py)), Some(value), &class);
+        let members = kind.is_container().then(|| guard::members(value)).transpose()?.unwrap_or_else(|| none(py));
+        match (kind, class_name(&base)) {
+            (Kind::List, _) if !items(&members).is_empty() => _ = self.call(base.getattr("extend")?, &[value, &members])?,
+            (Kind::Set, "set") => _ = self.call(base.getattr("update")?, &[value, &members])?,
+            (Kind::Deque, _) => _ = self.call(base.getattr("__init__")?, &[value, &members, &field("maxlen")?])?,
+            (Kind::Dict, name) => {
+                for key in items(&members) {
+                    self.call(base.getattr(intern!(py, "__setitem__"))?, &[value, key, &object::dict_item(value, key).unwrap_or_else(|| none(py))])?;
+                }
+                if name == "defaultdict" {
+                    self.helper("setattr", &[value, intern!(py, "default_factory"), &field("default_factory")?])?;
+                }
+            }
+            (_, "cell") => {
+                if let Some(contents) = object::cell_value(value) {
+                    self.helper("setattr", &[value, intern!(py, "cell_contents"), &contents])?;
+                }
+            }
+            (_, "function") => {
+                let fields = prelude::get(py, "FUNCTION_FIELDS").try_iter()?.map(|name| value.getattr(name?.str()?)).collect::<PyResult<Vec<_>>>()?;
+                self.helper("restore_function", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
+            }
+            _ if value.is_instance_of::<PyBaseException>() => {
+                let fields = [field("args")?, field("__cause__")?, field("__context__")?, field("__suppress_context__")?];
+                self.helper("restore_exception", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
+            }
+            _ => {}
+        }
+        if let Some(frame) = value.cast::<Generator>().ok().and_then(|generator| generator.get().copy_frame(py)) {
+            let action = Action::Suspend { generator: self.operand(value)?, frame: self.frame(&frame)? };
+            self.push(action);
+        }
+        self.fill_attributes(value, &class)
+    }
+
+    fn fill_attributes(&mut self, value: &Obj<'py>, class: &Bound<'py, PyType>) -> PyResult<()> {
+        if let Some(dict) = object::instance_dict(value).filter(|dict| guard::length(dict) != Some(0) || object::references(dict) > 2) {
+            let action = Action::SetDict { owner: self.operand(value)?, dict: self.operand(&dict)? };
+            self.push(action);
+        }
+        if !object::is_native(class) {
+            for descriptor in items(&prelude::get(self.py, "slot_descriptors").call1((class,))?) {
+                if let Ok(stored) = object::bind(descriptor, Some(value), class) {
+                    self.helper("types.MemberDescriptorType.__set__", &[descriptor, value, &stored])?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether only Python code stands between a class and its native base. Extension modules define mutable classes too.
+fn is_allocated_by(class: &Bound<'_, PyType>, base: &Bound<'_, PyType>) -> bool {
+    let new = object::type_item(class, intern!(class.py(), "__new__"));
+    new.and_then(|new| object::c_function(&new)?.1).is_none_or(|definer| base.is_subclass(&definer).unwrap_or(false))
+}

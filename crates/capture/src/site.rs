@@ -1,0 +1,144 @@
+//! The cache of one position: its entries, and what has been seen to vary there.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::counters;
+use crate::guard::{Guards, Values};
+use crate::library::{Ambient, Library};
+use crate::message;
+use crate::object::Obj;
+use crate::plan::{Exit, Materials, Plan};
+use crate::trace::{Executable, Objects, Stop};
+
+/// One recorded segment.
+pub struct Entry {
+    pub ambient: Ambient,
+    pub roots: usize,
+    pub guards: Guards,
+    /// The reads that give the Trace's inputs.
+    pub inputs: Vec<u32>,
+    /// Missing where the Trace has no steps.
+    pub executable: Option<Box<dyn Executable>>,
+    pub plan: Plan,
+}
+
+/// The numbers, strings and sizes that recordings have read, by the hash of their path.
+#[derive(Clone, Default)]
+pub struct History(FxHashMap<u64, (SmallVec<[i64; 4]>, u64)>);
+
+impl History {
+    /// Notes these values, and gives the mask of those that have ever differed at this path.
+    pub fn observe(&mut self, path: u64, values: &[i64]) -> u64 {
+        let (seen, varied) = self.0.entry(path).or_insert_with(|| (values.into(), 0));
+        if seen.len() != values.len() {
+            (*seen, *varied) = (values.into(), 0);
+        }
+        *varied |= (0..64).zip(seen.iter().zip(values)).fold(0, |mask, (bit, (old, new))| mask | u64::from(old != new) << bit);
+        *varied
+    }
+}
+
+#[derive(Default)]
+pub struct Past {
+    pub history: History,
+    pub recordings: usize,
+    /// Recordings in a row that an exception has ended.
+    pub failures: usize,
+    /// Recordings that could not be kept.
+    pub abandoned: usize,
+    pub warned: bool,
+}
+
+#[derive(Default)]
+pub struct Site {
+    entries: Mutex<Arc<[Arc<Entry>]>>,
+    last_hit: AtomicUsize,
+    past: Mutex<Past>,
+}
+
+pub enum Lookup<'py> {
+    Hit(PyResult<Exit<Obj<'py>>>),
+    Miss,
+    /// An entry applies, but the segment has to run uncompiled this time.
+    Failed,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+impl Site {
+    pub fn entries(&self) -> Arc<[Arc<Entry>]> {
+        lock(&self.entries).clone()
+    }
+
+    pub fn past(&self) -> MutexGuard<'_, Past> {
+        lock(&self.past)
+    }
+
+    pub fn add(&self, entry: Entry) {
+        let mut entries = lock(&self.entries);
+        self.last_hit.store(entries.len(), Relaxed);
+        *entries = entries.iter().cloned().chain([Arc::new(entry)]).collect();
+    }
+
+    pub fn run<'py>(&self, py: Python<'py>, ambient: Ambient, roots: &[Option<Obj<'py>>]) -> Lookup<'py> {
+        let (entries, first) = (self.entries(), self.last_hit.load(Relaxed));
+        for index in std::iter::once(first).chain((0..entries.len()).rev().filter(|index| *index != first)) {
+            match entries.get(index).map_or(Lookup::Miss, |entry| entry.run(py, ambient, roots)) {
+                Lookup::Miss => {}
+                found => {
+                    self.last_hit.store(index, Relaxed);
+                    return found;
+                }
+            }
+        }
+        Lookup::Miss
+    }
+}
+
+impl Entry {
+    fn run<'py>(&self, py: Python<'py>, ambient: Ambient, roots: &[Option<Obj<'py>>]) -> Lookup<'py> {
+        let mut reads = Values::new();
+        if self.ambient != ambient || self.roots != roots.len() || self.guards.check(py, roots, &mut reads).is_err() {
+            return Lookup::Miss;
+        }
+        let mut outputs = Objects::new();
+        if let Some(executable) = &self.executable {
+            let inputs: Objects<'py> = self.inputs.iter().filter_map(|read| reads[*read as usize].clone()).collect();
+            match catch_unwind(AssertUnwindSafe(|| executable.run(py, &inputs))) {
+                Ok(Ok(results)) => outputs = results,
+                Ok(Err(Stop::Miss)) => return Lookup::Miss,
+                Ok(Err(Stop::Failed)) => return Lookup::Failed,
+                Ok(Err(Stop::Raised(error))) => return Lookup::Hit(Err(error)),
+                Err(panic) => {
+                    message::fall_back(py, &message::panic_text(&*panic));
+                    return Lookup::Failed;
+                }
+            }
+            counters::COMPILED_RUNS.add(1);
+        }
+        Lookup::Hit(self.plan.run(Materials { py, roots, reads: &reads, outputs: &outputs, built: SmallVec::new() }))
+    }
+
+    /// Says why it does not serve a call.
+    pub fn complaint<'py>(&self, library: &dyn Library, ambient: Ambient, roots: &[Option<Obj<'py>>], py: Python<'py>) -> String {
+        let mut reads = Values::new();
+        if self.ambient != ambient {
+            return library.describe_change(self.ambient, ambient);
+        }
+        if self.roots != roots.len() {
+            return "the number of arguments differs".into();
+        }
+        match self.guards.check(py, roots, &mut reads) {
+            Err(mismatch) => library.tidy(self.guards.complaint(py, &mismatch, &reads)),
+            Ok(()) => "a branch on a varying size or number went the other way".into(),
+        }
+    }
+}
