@@ -4,8 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
+use firesteel_ir::events::{CompileId, Phase};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::controls::{self, Stance};
@@ -27,12 +29,15 @@ const WIDEN_AT: usize = ENTRY_LIMIT / 2;
 /// A torch call that has raised in this many recordings in a row is taken to be a graph break.
 const FAILURE_LIMIT: usize = 3;
 
+#[derive(Clone)]
 pub struct Options {
     pub backend: Arc<dyn Backend>,
     pub library: Arc<dyn Library>,
     pub fullgraph: bool,
     /// Whether sizes and numbers are left free at once, never, or (`None`) once they have varied.
     pub dynamic: Option<bool>,
+    /// Whether backward passes are captured.
+    pub backward: bool,
 }
 
 /// For each frame: its code, its next instruction, and how it ends if it is a generator's.
@@ -104,6 +109,12 @@ impl Function {
         drop(cache);
         drop(stale);
         site
+    }
+
+    /// Shows the garbage collector the classes and other constants that guards hold.
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Ok(cache) = self.cache.try_lock() else { return Ok(()) };
+        cache.sites.values().map(|(site, _)| site).chain([&cache.start]).try_for_each(|site| site.traverse(visit))
     }
 
     /// Drops every entry.
@@ -179,8 +190,10 @@ impl Function {
             frame.inherited = Some(Inherited { first_root, untouched, stack_untouched: true });
             first_root += frame.locals.len() + frame.stack.len();
         }
+        let _compile = CompileId::fresh().enter();
+        let _phase = Phase::begin("record", "record", 0);
         let history = site.past().history.clone();
-        let mut recorder = Recorder::new(py, self.options.library.clone(), roots, &machine.frames, history, widening);
+        let mut recorder = Recorder::new(py, &self.options, roots, &machine.frames, history, widening);
         let course = catch_unwind(AssertUnwindSafe(|| {
             let pause = machine.run(Some(&mut recorder), Until::End);
             self.conclude(py, site, ambient, recorder, machine, pause)
@@ -289,7 +302,7 @@ impl Function {
         if first && matches!(controls::stance(), Stance::EagerThenCompile | Stance::AotEagerThenCompile) {
             return course;
         }
-        match recorder.finish(ambient, exit, &machine.frames, &*self.options.backend) {
+        match recorder.finish(ambient, exit, &machine.frames) {
             Ok(entry) => {
                 counters::CAPTURES.add(1);
                 counters::RECOMPILES.add(usize::from(!site.entries().is_empty()));

@@ -24,6 +24,9 @@ pub trait Library: Send + Sync {
 
     fn modes(&self) -> Modes;
 
+    /// A number that tells the work that the library does from now on from earlier work.
+    fn mark(&self, py: Python<'_>) -> u64;
+
     /// The kind of the instances of one of its classes.
     fn kind(&self, class: &Bound<'_, PyType>) -> Option<Kind>;
 

@@ -394,8 +394,8 @@ impl<'py> Machine<'py> {
             }
         };
         // These builtins look at the frame that calls them.
-        let value = match arguments.values().next() {
-            Some(_) => None,
+        let value = match arguments.values().next().map(drop) {
+            Some(()) => None,
             None if callee.is(&known.globals) => Some(globals(py, frame, recorder)?),
             None if callee.is(&known.exception) => Some(self.current_exception(recorder)?),
             None if callee.is(&known.exc_info) => {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -80,6 +81,11 @@ impl Site {
 
     pub fn past(&self) -> MutexGuard<'_, Past> {
         lock(&self.past)
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let Ok(entries) = self.entries.try_lock() else { return Ok(()) };
+        entries.iter().flat_map(|entry| &entry.guards.constants).try_for_each(|constant| visit.call(constant))
     }
 
     pub fn add(&self, entry: Entry) {

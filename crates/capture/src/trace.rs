@@ -15,6 +15,7 @@ entity_impl!(Slot, "t");
 /// Holds no tensor, module or other instance of the user's, so that a cache of Traces keeps no model alive.
 #[derive(Default)]
 pub struct Trace {
+    pub id: firesteel_ir::events::CompileId,
     /// What each slot held while recording, at the moment when it was bound.
     pub slots: PrimaryMap<Slot, Observed>,
     /// Distinct tensor inputs are distinct objects, but may share memory.

@@ -1,90 +1,85 @@
-//! A compiled function whose whole call is one step of a Trace.
+//! The callable that `firesteel.compile` returns, and the controls of capture.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use firesteel_capture::counters;
-use firesteel_capture::trace::*;
-use firesteel_torch::private::shim;
+use firesteel_capture::controls::{self, STANCES};
+use firesteel_capture::object::{Obj, none};
+use firesteel_capture::{Function, Options, prelude};
+use firesteel_torch::record::{self, Torch};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
+use smallvec::SmallVec;
 
-#[pyclass(frozen, dict, module = "firesteel._core")]
+#[pyclass(frozen, dict, weakref, module = "firesteel._core")]
 pub struct Compiled {
-    function: Py<PyAny>,
-    backend: Arc<dyn Backend>,
-    dynamic: bool,
-    entries: Mutex<Vec<(String, Arc<dyn Executable>, bool)>>,
-}
-
-fn observe(object: &Bound<'_, PyAny>) -> Observed {
-    match (shim::facts(object), object.cast::<PyFloat>(), object.extract()) {
-        (Some(facts), ..) => Observed::Tensor(facts),
-        (_, Ok(number), _) => Observed::Float(number.value()),
-        (.., Ok(number)) => Observed::Int(number),
-        _ => Observed::Object,
-    }
+    /// Missing only once the garbage collector has broken a cycle.
+    callee: Mutex<Option<Py<PyAny>>>,
+    function: Function,
 }
 
 #[pymethods]
 impl Compiled {
     #[new]
-    fn new(function: Py<PyAny>, backend: &crate::backend::Backend, _fullgraph: bool, dynamic: Option<bool>) -> Self {
-        Compiled { function, backend: backend.0.clone(), dynamic: dynamic == Some(true), entries: Mutex::default() }
+    #[pyo3(signature = (callee, backend, fullgraph, dynamic, compiled_autograd = true))]
+    fn new(callee: Py<PyAny>, backend: &crate::backend::Backend, fullgraph: bool, dynamic: Option<bool>, compiled_autograd: bool) -> Self {
+        let options = Options { backend: backend.0.clone(), library: Arc::new(Torch), fullgraph, dynamic, backward: compiled_autograd };
+        Compiled { callee: Mutex::new(Some(callee)), function: Function::new(options) }
     }
 
-    #[pyo3(signature = (*args))]
-    fn __call__<'py>(&self, args: Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, inputs): (_, Vec<_>) = (args.py(), args.iter().collect());
-        let facts = inputs.iter().filter_map(shim::facts);
-        let facts =
-            facts.map(|f| (f.dtype, f.requires_grad, f.sizes.len(), (!self.dynamic).then_some((f.sizes, f.strides))));
-        let key = format!("{:?}{:?}", facts.collect::<Vec<_>>(), shim::modes());
-        let entry = self.entries.lock().unwrap().iter().find(|entry| entry.0 == key).cloned();
-        if let Some((_, executable, many)) = entry {
-            return match executable.run(py, &inputs) {
-                Ok(outputs) => {
-                    counters::COMPILED_RUNS.add(1);
-                    if many { Ok(PyTuple::new(py, outputs)?.into_any()) } else { Ok(outputs[0].clone()) }
-                }
-                Err(Stop::Raised(error)) => Err(error),
-                Err(_) => self.function.bind(py).call1(args),
-            };
-        }
-        let mut trace = Trace::default();
-        let mut versions = Vec::new();
-        for (position, input) in inputs.iter().enumerate() {
-            let slot = trace.slots.push(observe(input));
-            let rank = shim::facts(input).map_or(0, |facts| facts.sizes.len());
-            let varying = if self.dynamic { (1 << rank) - 1 } else { 0 };
-            trace.inputs.push(Input { slot, name: format!("args[{position}]"), varying });
-            versions.push(shim::TensorRef::of(input).and_then(|t| t.version()));
-        }
-        let result = self.function.bind(py).call1(args)?;
-        let changed =
-            |position: &usize| shim::TensorRef::of(&inputs[*position]).and_then(|t| t.version()) != versions[*position];
-        let writes = (0..inputs.len()).filter(changed).map(|position| trace.inputs[position].slot).collect();
-        let many = result.is_instance_of::<PyTuple>();
-        let mut seen: Vec<_> = inputs.iter().cloned().zip(trace.slots.keys()).collect();
-        let mut patterns = Vec::new();
-        for item in if many { result.extract()? } else { vec![result.clone()] } {
-            let known = seen.iter().find(|(object, _)| object.is(&item)).map(|(_, slot)| *slot);
-            let slot = known.unwrap_or_else(|| trace.slots.push(observe(&item)));
-            patterns.push(if known.is_some() { Pattern::Same(slot) } else { Pattern::Bind(slot) });
-            seen.push((item, slot));
-            trace.outputs.push(slot);
-        }
-        trace.steps.push(Step::Call(Call {
-            callee: self.function.clone_ref(py),
-            args: trace.inputs.iter().map(|input| Term::Slot(input.slot)).collect(),
-            kwargs: Vec::new(),
-            result: if many { Pattern::Items(patterns) } else { patterns.remove(0) },
-            modes: shim::modes(),
-            conduct: Conduct { writes, may_fail: true, random: true, ..Conduct::default() },
-            origin: Default::default(),
-        }));
-        counters::CAPTURES.add(1);
-        let executable = self.backend.prepare(py, Arc::new(trace));
-        self.entries.lock().unwrap().push((key, executable.into(), many));
-        Ok(result)
+    /// What a recording inlines in its place.
+    #[getter(_function)]
+    fn callee<'py>(&self, py: Python<'py>) -> Obj<'py> {
+        let callee = self.callee.lock().unwrap_or_else(PoisonError::into_inner);
+        callee.as_ref().map_or_else(|| none(py), |callee| callee.bind(py).clone())
     }
+
+    #[pyo3(signature = (*args, **kwargs))]
+    fn __call__<'py>(&self, args: &Bound<'py, PyTuple>, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<Obj<'py>> {
+        let py = args.py();
+        let mut roots = SmallVec::<[_; 12]>::new();
+        roots.push(Some(self.callee(py)));
+        roots.extend(args.as_slice().iter().cloned().map(Some));
+        roots.extend(kwargs.into_iter().flatten().map(|(_, value)| Some(value)));
+        roots.push(Some(match kwargs.filter(|kwargs| !kwargs.is_empty()) {
+            Some(kwargs) => PyTuple::new(py, kwargs.iter().map(|(name, _)| name))?.into_any(),
+            None => none(py),
+        }));
+        self.function.call(py, &roots)
+    }
+
+    /// Binds as a method, if what it compiles would.
+    fn __get__<'py>(this: Bound<'py, Self>, instance: Obj<'py>, _class: Option<Obj<'py>>) -> PyResult<Obj<'py>> {
+        let (py, callee) = (this.py(), this.get().callee(this.py()));
+        match instance.is_none() || !callee.get_type().hasattr("__get__")? || callee.hasattr("__self__")? {
+            true => Ok(this.into_any()),
+            false => prelude::get(py, "types.MethodType").call1((this, instance)),
+        }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.callee.try_lock().map_or(Ok(()), |callee| visit.call(&*callee))?;
+        self.function.traverse(&visit)
+    }
+
+    fn __clear__(&self) {
+        let callee = self.callee.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(callee);
+        self.function.clear();
+    }
+}
+
+/// Gives the name of the stance that was in force.
+#[pyfunction]
+pub fn set_stance(name: &str) -> PyResult<&'static str> {
+    let valid = || STANCES.map(|(name, _)| name).join(", ");
+    let stance = STANCES.iter().find(|(known, _)| *known == name);
+    let (_, stance) = stance.ok_or_else(|| PyValueError::new_err(format!("unknown stance {name:?}; the valid ones are: {}", valid())))?;
+    Ok(controls::set_stance(*stance))
+}
+
+#[pyfunction]
+pub fn allow_in_graph(callee: Obj<'_>) -> PyResult<()> {
+    record::allow_in_graph(&callee)
 }

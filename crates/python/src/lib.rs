@@ -18,7 +18,7 @@ fn counters() -> BTreeMap<&'static str, u64> {
 fn reset(py: Python<'_>) {
     firesteel_runtime::forget_kernels();
     firesteel_torch::host::release_memory(py);
-    tallies::reset();
+    firesteel_capture::reset();
 }
 
 #[pymodule]
@@ -27,6 +27,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<backend::Backend>()?;
     module.add_class::<function::Compiled>()?;
+    module.add("GraphBreakError", module.py().get_type::<firesteel_capture::GraphBreakError>())?;
+    module.add_function(wrap_pyfunction!(function::allow_in_graph, module)?)?;
+    module.add_function(wrap_pyfunction!(function::set_stance, module)?)?;
     module.add_function(wrap_pyfunction!(counters, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(logs::enable_logs, module)?)?;

@@ -4,5 +4,6 @@ pub mod host;
 pub mod lower;
 pub mod modes;
 pub mod private;
+pub mod record;
 pub mod replay;
 mod undo;

@@ -196,7 +196,7 @@ impl<'py> Recorder<'py> {
     }
 
     /// Whether a builtin container has items, with no guard on how many.
-    pub(super) fn has_items(&mut self, container: &Obj<'py>) -> bool {
+    pub fn has_items(&mut self, container: &Obj<'py>) -> bool {
         let has_items = guard::length(container) != Some(0);
         match self.unopened(container) {
             Some((read, original)) if original.is(container) => {

@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::Origin;
+use firesteel_ir::events::CompileId;
 use pyo3::prelude::*;
 use pyo3::types::{PySet, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -26,6 +27,7 @@ pub use computed::{Pending, Variation};
 pub use container::Use;
 
 use crate::code::{Code, Instruction};
+use crate::function::Options;
 use crate::generator::CLEANUPS;
 use crate::guard::{Access, Guards};
 use crate::kind::Kind;
@@ -35,7 +37,7 @@ use crate::object::{Arguments, Obj, id};
 use crate::plan::Exit;
 use crate::prelude;
 use crate::site::{Entry, History};
-use crate::trace::{Backend, Slot, Step, Trace};
+use crate::trace::{Slot, Step, Trace};
 
 /// A loop with this many turns to go is not unrolled if that would add more than [`UNROLLED_STEPS`].
 const UNROLLED_TURNS: usize = 64;
@@ -145,6 +147,9 @@ type Head = (usize, usize, usize);
 
 pub struct Recorder<'py> {
     pub py: Python<'py>,
+    pub options: Options,
+    /// What [`Library::mark`] gave when the segment began.
+    pub mark: u64,
     library: Arc<dyn Library>,
     roots: Vec<Option<Obj<'py>>>,
     start: Head,
@@ -185,7 +190,7 @@ fn head(frames: &[Live<'_>]) -> Head {
 impl<'py> Recorder<'py> {
     pub(crate) fn new(
         py: Python<'py>,
-        library: Arc<dyn Library>,
+        options: &Options,
         roots: &[Option<Obj<'py>>],
         frames: &[Live<'py>],
         history: History,
@@ -193,7 +198,9 @@ impl<'py> Recorder<'py> {
     ) -> Self {
         Self {
             py,
-            library,
+            options: options.clone(),
+            mark: options.library.mark(py),
+            library: options.library.clone(),
             roots: roots.to_vec(),
             start: head(frames),
             history,
@@ -207,7 +214,7 @@ impl<'py> Recorder<'py> {
             kinds: FxHashMap::default(),
             written_classes: FxHashSet::default(),
             effects: Vec::new(),
-            trace: Trace::default(),
+            trace: Trace { id: CompileId::current(), ..Trace::default() },
             variations: SecondaryMap::new(),
             input_reads: Vec::new(),
             tensors: Vec::new(),
@@ -316,7 +323,7 @@ impl<'py> Recorder<'py> {
     }
 
     /// Makes the entry, or says why the segment cannot be repeated.
-    pub(crate) fn finish(mut self, ambient: Ambient, exit: Exit<Obj<'py>>, frames: &[Live<'py>], backend: &dyn Backend) -> Result<Entry, String> {
+    pub(crate) fn finish(mut self, ambient: Ambient, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> Result<Entry, String> {
         if CLEANUPS.get() != self.cleanups {
             return Err("a generator was dropped inside its `try` or `with` block".into());
         }
@@ -336,7 +343,7 @@ impl<'py> Recorder<'py> {
         self.guards.apart.sort_unstable();
         log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
         log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
-        let executable = (!self.trace.steps.is_empty()).then(|| backend.prepare(self.py, Arc::new(self.trace)));
+        let executable = (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
         Ok(Entry { ambient, roots: self.roots.len(), guards: self.guards, inputs, executable, plan })
     }
 }

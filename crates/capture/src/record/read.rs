@@ -374,6 +374,13 @@ impl<'py> Recorder<'py> {
         }
     }
 
+    /// Takes an object as one that every later call will use too, though what it holds may change.
+    pub fn adopt(&mut self, value: &Obj<'py>) -> Obj<'py> {
+        let holder = PyTuple::new(self.py, [value]).expect("a tuple can hold any object");
+        let access = Access::Index(self.constant(&holder), 0);
+        self.read(access).expect("it is there")
+    }
+
     /// Makes a call that has no effect, and whose result guards can get by making it again.
     pub fn read_call(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
         let refusal = || Halt::unknown(format!("`{}` is called on an object that is new in every call", describe(callee)));

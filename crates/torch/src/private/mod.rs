@@ -2,4 +2,5 @@
 
 pub mod lower;
 pub mod operators;
+pub mod record;
 pub mod shim;

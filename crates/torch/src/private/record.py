@@ -1,0 +1,182 @@
+"""The part that each of PyTorch's callables plays in a recording. This extends the interpreter's prelude."""
+
+import torch
+
+TENSOR_BASE = torch._C.TensorBase
+UNIQUE_CLASSES = (torch.dtype, torch.layout, torch.memory_format, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+VALUE_CLASSES = (torch.device, torch.finfo, torch.iinfo)
+DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
+ALLOWED_IN_GRAPH = {}
+sequence_number = torch._C._autograd._get_sequence_nr
+run_engine = torch.autograd.Variable._execution_engine.run_backward
+
+
+def leave_autocast():
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+def enter_checkpoint():
+    """The recorder answers this, and `leave_checkpoint`, itself."""
+    return 0
+
+
+def leave_checkpoint(outer):
+    pass
+
+
+def native_roles():
+    native = torch._C
+    roles = {}
+    for space in native._VariableFunctions, native._nn, native._fft, native._linalg, native._special, TENSOR_BASE:
+        members = (getattr(space, name) for name in dir(space) if name not in vars(object) or name in COMPARISONS)
+        roles |= {member: "operator" for member in members if isinstance(member, NATIVE_CALLABLES)}
+    for name, member in vars(native).items():
+        if isinstance(member, types.BuiltinFunctionType) and name.startswith(("_get_", "get_", "_is_", "is_", "_has_")):
+            roles[member] = "state"
+    named = {
+        "ambient": """is_grad_enabled is_inference_mode_enabled get_default_dtype _is_tracing _get_tracing_state
+            _are_functorch_transforms_active _is_torch_function_mode_enabled _len_torch_dispatch_stack
+            _len_torch_function_stack _log_api_usage_once _functorch.peek_interpreter_stack""",
+        "pure": "_VariableFunctions.promote_types _VariableFunctions.can_cast _nn._parse_to",
+        "grad mode": "_set_grad_enabled",
+        "setting": """set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled autocast_increment_nesting
+            clear_autocast_cache _InferenceMode.__enter__ _InferenceMode.__exit__""",
+        "leave autocast": "autocast_decrement_nesting",
+        "holder": "_InferenceMode",
+        "overrides": "_has_torch_function _has_torch_function_unary _has_torch_function_variadic",
+        "size": "Size",
+    }
+    for role, paths in named.items():
+        roles |= {operator.attrgetter(path)(native): role for path in paths.split()}
+    roles |= {enter_checkpoint: "enter checkpoint", leave_checkpoint: "leave checkpoint", run_engine: "operator"}
+    return roles | NATIVE_STAND_INS
+
+
+COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+NATIVE_CALLABLES = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def group_by_device_and_dtype(lists, with_indices=False):
+    groups = {}
+    for index, first in enumerate(lists[0]):
+        members, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for member, tensors in zip(members, lists):
+            member += tensors[index : index + 1]
+        indices += [index] * with_indices
+    return groups
+
+
+NATIVE_STAND_INS = {
+    torch.Size.numel: lambda size: math.prod(size),
+    torch._C._group_tensors_by_device_and_dtype: group_by_device_and_dtype,
+    torch._C._is_fake_tensor: lambda tensor: False,
+}
+
+
+def check_with(error, condition, message):
+    if not condition:
+        raise error(message() if callable(message) else message or "Expected cond to be True, but got False.")
+
+
+def checkpointed(function, *args, use_reentrant=None, preserve_rng_state=True, early_stop=True, **kwargs):
+    kwargs.pop("determinism_check", None), kwargs.pop("debug", None)
+    outer = enter_checkpoint()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        leave_checkpoint(outer)
+
+
+def accumulate_gradients(outputs, gradients, keep_graph, leaves):
+    found = run_engine(outputs, gradients, keep_graph, False, leaves, True, False)
+    with torch.no_grad():
+        for leaf, gradient in zip(leaves, found):
+            if gradient is not None and leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(gradient)
+            elif gradient is not None:
+                leaf.grad.add_(gradient)
+
+
+def leaves_since(mark, outputs):
+    """The leaves of the outputs' autograd graph, or None if a node of it is older than this sequence number."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return None  # Gradients are reduced by hooks on the leaves' nodes, which cannot be seen.
+    pending, seen, leaves = [output.grad_fn for output in outputs], set(), []
+    if None in pending:
+        return None
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if type(node) is torch._C._functions.AccumulateGrad:
+            leaves.append(node.variable)
+        elif node._sequence_nr() < mark:
+            return None
+        pending += [following for following, _ in node.next_functions]
+    return tuple(leaves)
+
+
+LEAF_FIELDS = (TENSOR_BASE.grad_fn, TENSOR_BASE._backward_hooks, TENSOR_BASE._post_accumulate_grad_hooks)
+
+
+def operator_facts(callee):
+    """The name of an operator of `torch.ops`, and whether the sizes of its results follow from its arguments'."""
+    space, name = getattr(callee, "_overloadpacket", callee)._qualified_op_name.split("::")
+    if space == "aten":
+        return name, True
+    overload = getattr(callee, "_name", None) or f"{space}::{name}"
+    definition = torch._library.custom_ops.OPDEFS.get(overload)
+    registered = torch._library.simple_registry.singleton.find(overload).fake_impl.kernel
+    return "", (registered if definition is None else definition._abstract_fn) is not None
+
+
+def do_nothing(*args, **kwargs):
+    pass
+
+
+# By module and qualified name, so that no module has to be imported for this table's sake.
+PYTHON_ROLES = {
+    "torch.compiler is_compiling": "is compiling",
+    "torch.compiler is_dynamo_compiling": "is compiling",
+    "torch._dynamo.decorators graph_break": "break",
+    "firesteel._controls graph_break": "break",
+    "torch._dynamo.eval_frame DisableContext.__call__.<locals>._fn": "disabled",
+    "torch._dynamo.external_utils get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper": "disabled",
+    "firesteel._controls disable.<locals>.disabled": "disabled",
+    "torch._compile _disable_dynamo.<locals>.inner": "wrapper",
+    "torch._dynamo.eval_frame _TorchDynamoContext.__call__.<locals>.compile_wrapper": "wrapper",
+    "torch._ops OpOverload.__call__": "operator object",
+    "torch._ops OpOverloadPacket.__call__": "operator object",
+    "torch._ops _Ops.__getattr__": "constant",
+    "torch._ops _OpNamespace.__getattr__": "constant",
+    "torch._ops OpOverloadPacket.__getattr__": "constant",
+    "torch.compiler is_exporting": "constant",
+    "torch.cuda is_available": "constant",
+    "torch.cuda device_count": "constant",
+    "torch.xpu is_available": "constant",
+    "torch.accelerator current_accelerator": "constant",
+    "torch.accelerator is_available": "constant",
+    "torch.autograd.graph _engine_run_backward": "backward",
+    "torch.utils.checkpoint checkpoint": "checkpoint",
+    "torch.autograd.function Function.apply": "refused",
+    "torch._tensor Tensor.register_hook": "refused",
+    "torch._tensor Tensor.register_post_accumulate_grad_hook": "refused",
+    "torch._tensor Tensor.__repr__": "refused",
+    "torch._tensor Tensor.__deepcopy__": "refused",
+    "torch.nn.parameter Parameter.__new__": "refused",
+    "torch.nn.modules.module Module._apply": "refused",
+    "torch.utils.hooks BackwardHook._apply_on_tensors": "refused",
+    "torch.overrides handle_torch_function": "refused",
+    "torch.random manual_seed": "refused",
+    "torch._functorch.vmap vmap_impl": "refused",
+    "torch._functorch.eager_transforms grad_and_value_impl": "refused",
+    "torch _check_with": check_with,
+    "torch.autograd.profiler record_function.__init__": do_nothing,
+    "torch.autograd.profiler record_function.__enter__": lambda self: self,
+    "torch.autograd.profiler record_function.__exit__": do_nothing,
+    "torch.optim.optimizer Optimizer._accelerator_graph_capture_health_check": do_nothing,
+}
+CONSTANT_RESULT_MARKS = ("_firesteel_constant", "_dynamo_marked_constant")
+FORWARD_MODE = vars(torch.autograd.forward_ad), "_current_level"

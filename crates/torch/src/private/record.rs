@@ -1,0 +1,113 @@
+//! The tables of `record.py`, which say what part each of PyTorch's callables plays in a recording.
+
+use firesteel_capture::object::{Obj, chars, dict_item, id, items};
+use firesteel_capture::{Code, prelude};
+use pyo3::ffi::c_str;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+use rustc_hash::FxHashMap;
+
+pub enum Role {
+    /// A torch call.
+    Operator,
+    /// `__call__` of an operator of `torch.ops`.
+    OperatorObject,
+    /// Reads what the ambient guard covers.
+    Ambient,
+    /// Reads another setting.
+    State,
+    /// Gives the same in every call.
+    Constant,
+    Pure,
+    GradMode,
+    /// Changes a setting that the steps' modes account for.
+    Setting,
+    LeaveAutocast,
+    /// Makes an object that only holds its arguments.
+    Holder,
+    /// Asks whether `__torch_function__` applies.
+    Overrides,
+    Size,
+    IsCompiling,
+    Break,
+    Disabled,
+    /// Wraps a function for the sake of another compiler.
+    Wrapper,
+    Backward,
+    Checkpoint,
+    EnterCheckpoint,
+    LeaveCheckpoint,
+    /// Runs natively as a whole.
+    Refused,
+    StandIn(Py<PyAny>),
+}
+
+impl Role {
+    fn parse(role: &Obj<'_>) -> Role {
+        match chars(role) {
+            "operator" => Role::Operator,
+            "operator object" => Role::OperatorObject,
+            "ambient" => Role::Ambient,
+            "state" => Role::State,
+            "constant" => Role::Constant,
+            "pure" => Role::Pure,
+            "grad mode" => Role::GradMode,
+            "setting" => Role::Setting,
+            "leave autocast" => Role::LeaveAutocast,
+            "holder" => Role::Holder,
+            "overrides" => Role::Overrides,
+            "size" => Role::Size,
+            "is compiling" => Role::IsCompiling,
+            "break" => Role::Break,
+            "disabled" => Role::Disabled,
+            "wrapper" => Role::Wrapper,
+            "backward" => Role::Backward,
+            "checkpoint" => Role::Checkpoint,
+            "enter checkpoint" => Role::EnterCheckpoint,
+            "leave checkpoint" => Role::LeaveCheckpoint,
+            "refused" => Role::Refused,
+            _ => Role::StandIn(role.clone().unbind()),
+        }
+    }
+}
+
+pub struct Roles {
+    /// Each holds its callable, so that the identity stays in use.
+    by_identity: FxHashMap<usize, (Role, Py<PyAny>)>,
+    by_name: FxHashMap<String, Role>,
+    forward_mode: Py<PyAny>,
+}
+
+pub fn roles(py: Python<'_>) -> &'static Roles {
+    static ROLES: PyOnceLock<Roles> = PyOnceLock::new();
+    ROLES.get_or_init(py, || Roles::load(py).expect("PyTorch has the names that `record.py` uses"))
+}
+
+impl Roles {
+    fn load(py: Python<'_>) -> PyResult<Self> {
+        prelude::extend(py, c_str!(include_str!("record.py")))?;
+        let native = prelude::get(py, "native_roles").call0()?.cast_into::<PyDict>()?;
+        let python = prelude::get(py, "PYTHON_ROLES").cast_into::<PyDict>()?;
+        Ok(Roles {
+            by_identity: native.iter().map(|(callee, role)| (id(&callee), (Role::parse(&role), callee.unbind()))).collect(),
+            by_name: python.iter().map(|(name, role)| (chars(&name).into(), Role::parse(&role))).collect(),
+            forward_mode: prelude::get(py, "FORWARD_MODE").unbind(),
+        })
+    }
+
+    pub fn of(&self, callee: &Obj<'_>) -> Option<&Role> {
+        self.by_identity.get(&id(callee)).map(|(role, _)| role)
+    }
+
+    pub fn of_code(&self, code: &Code) -> Option<&Role> {
+        let is_listed = code.module.starts_with("torch") || code.module.starts_with("firesteel");
+        is_listed.then(|| self.by_name.get(&format!("{} {}", code.module, code.qualified_name)))?
+    }
+
+    /// Whether forward-mode differentiation is on. Its dual tensors look like plain ones.
+    pub fn in_forward_mode(&self, py: Python<'_>) -> bool {
+        let place = items(self.forward_mode.bind(py));
+        dict_item(&place[0], &place[1]).is_some_and(|level| level.extract::<i64>().is_ok_and(|level| level >= 0))
+    }
+}

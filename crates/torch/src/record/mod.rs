@@ -1,0 +1,190 @@
+//! What the recorder knows of PyTorch.
+
+mod autograd;
+mod conduct;
+mod guard;
+mod tensor;
+
+use firesteel_capture::object::{self, Arguments, Obj, boolean, id, int, items, none};
+use firesteel_capture::trace::{Modes, TensorFacts};
+use firesteel_capture::{Ambient, Claim, Code, Flow, Halt, Kind, Library, Outcome, Recorder, TensorGuard, Use, prelude};
+use firesteel_ir::DType;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+
+use crate::private::record::{Role, roles};
+use crate::private::shim::{self, TensorRef, ThreadState};
+
+pub struct Torch;
+
+/// Has calls of `callee` recorded as single torch calls.
+pub fn allow_in_graph(callee: &Obj<'_>) -> PyResult<()> {
+    roles(callee.py());
+    prelude::get(callee.py(), "ALLOWED_IN_GRAPH").set_item(id(callee), callee)
+}
+
+fn is_allowed_in_graph(callee: &Obj<'_>) -> bool {
+    let allowed = prelude::get(callee.py(), "ALLOWED_IN_GRAPH");
+    allowed.cast::<PyDict>().is_ok_and(|allowed| !allowed.is_empty() && allowed.contains(id(callee)).unwrap_or(false))
+}
+
+/// The parts of the first word of an [`Ambient`], a byte each.
+const SETTINGS: [&str; 4] = ["grad mode", "inference mode", "autocast", "the default dtype"];
+
+impl Library for Torch {
+    fn ambient(&self, py: Python<'_>) -> Option<Ambient> {
+        let ThreadState { modes, default_dtype, dispatch_modes, function_modes, local_keys } = ThreadState::now();
+        // Inference mode and autocast account for all the dispatch keys that a thread can differ in and be compiled.
+        let is_intercepted = dispatch_modes + function_modes > 0 || local_keys[0] != 0 && !modes.inference;
+        let code = |dtype: Option<DType>| dtype.map_or(0, |dtype| dtype as u8 + 2);
+        let settings = [modes.grad.into(), modes.inference.into(), code(modes.autocast), code(default_dtype)];
+        (!is_intercepted && !roles(py).in_forward_mode(py)).then(|| [u32::from_le_bytes(settings).into(), local_keys[0], local_keys[1]])
+    }
+
+    fn describe_change(&self, was: Ambient, now: Ambient) -> String {
+        let show = |code: u8| if code < 2 { ["off", "on"][usize::from(code)] } else { DType::ALL[usize::from(code) - 2].name() };
+        let mut settings = SETTINGS.iter().zip(was[0].to_le_bytes().into_iter().zip(now[0].to_le_bytes()));
+        match settings.find(|(_, (was, now))| was != now) {
+            Some((name, (was, now))) => format!("{name} was {}, is {}", show(was), show(now)),
+            None => "the thread's dispatch keys differ".into(),
+        }
+    }
+
+    fn modes(&self) -> Modes {
+        shim::modes()
+    }
+
+    fn mark(&self, py: Python<'_>) -> u64 {
+        prelude::get(py, "sequence_number").call0().and_then(|number| number.extract()).unwrap_or(u64::MAX)
+    }
+
+    fn kind(&self, class: &Bound<'_, PyType>) -> Option<Kind> {
+        let kinds = [("TENSOR_BASE", Kind::Tensor), ("UNIQUE_CLASSES", Kind::Unique), ("VALUE_CLASSES", Kind::Value)];
+        kinds.into_iter().find(|(bases, _)| class.is_subclass(&prelude::get(class.py(), bases)).unwrap_or(false)).map(|(_, kind)| kind)
+    }
+
+    fn facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts> {
+        TensorRef::plain(tensor).and_then(|_| shim::facts(tensor))
+    }
+
+    fn varying_sizes(&self, tensor: &Obj<'_>, seen: u64, all: bool) -> u64 {
+        guard::varying_sizes(tensor, seen, all)
+    }
+
+    fn guard(&self, tensor: &Obj<'_>, varying: u64) -> Box<dyn TensorGuard> {
+        Box::new(guard::Metadata::of(tensor, varying))
+    }
+
+    fn call<'py>(&self, recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
+        match roles(recorder.py).of(callee) {
+            Some(role) => play(recorder, role, callee, arguments),
+            None if is_allowed_in_graph(callee) => tensor::foreign(recorder, callee, arguments, true).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn call_function<'py>(&self, recorder: &mut Recorder<'py>, function: &Obj<'py>, code: &Code, arguments: &Arguments<'py>) -> Claim<'py> {
+        let py = recorder.py;
+        let is_constant = || items(&prelude::get(py, "CONSTANT_RESULT_MARKS")).iter().any(|mark| object::has_own(function, mark));
+        match roles(py).of_code(code) {
+            Some(role) => play(recorder, role, function, arguments),
+            None if is_constant() => play(recorder, &Role::Constant, function, arguments),
+            None => self.call(recorder, function, arguments),
+        }
+    }
+
+    fn operate<'py>(&self, recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands: &Arguments<'py>) -> Claim<'py> {
+        tensor::operate(recorder, operator, operands)
+    }
+
+    fn get<'py>(&self, recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
+        tensor::get(recorder, tensor, descriptor)
+    }
+
+    fn set<'py>(&self, recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>, value: &Obj<'py>) -> Outcome<'py, ()> {
+        tensor::set(recorder, tensor, descriptor, value)
+    }
+
+    fn package(&self) -> &'static str {
+        "torch"
+    }
+
+    fn tidy(&self, mut path: String) -> String {
+        for table in ["._modules['", "._parameters['", "._buffers['"] {
+            while let Some((before, rest)) = path.split_once(table)
+                && let Some((name, after)) = rest.split_once("']")
+            {
+                path = if name.parse::<usize>().is_ok() { format!("{before}[{name}]{after}") } else { format!("{before}.{name}{after}") };
+            }
+        }
+        path.replace("function.__self__", "self")
+    }
+}
+
+fn is_torch(module: &str) -> bool {
+    module.split('.').next() == Some("torch")
+}
+
+fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
+    let py = recorder.py;
+    let value = match role {
+        Role::Operator => return tensor::call(recorder, callee, arguments).map(Some),
+        Role::OperatorObject => return tensor::call_object(recorder, arguments).map(Some),
+        Role::StandIn(function) => return recorder.call(function.bind(py), arguments.clone()).map(Some),
+        Role::Pure => return recorder.pure(callee, arguments).map(Some),
+        Role::Backward => return autograd::backward(recorder, arguments).map(Some),
+        Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
+        Role::Refused => return Err(recorder.residual(callee)),
+        Role::Ambient => arguments.pass_to(callee)?,
+        Role::State | Role::GradMode | Role::Setting | Role::Holder if !is_plain(recorder, role, arguments)? => return Err(recorder.residual(callee)),
+        Role::State => recorder.read_call(callee, arguments)?,
+        Role::GradMode => recorder.ambient_effect(callee, arguments.clone())?,
+        Role::Setting => recorder.effect(callee, arguments.clone())?,
+        Role::Holder => recorder.hold(callee, arguments.clone())?,
+        // How deep the thread is differs from call to call, so the effect itself asks, and the caller is told "not out".
+        Role::LeaveAutocast => recorder.effect(&prelude::get(py, "leave_autocast"), Arguments::default()).map(|_| int(py, 1))?,
+        Role::Constant => match arguments.pass_to(callee) {
+            Ok(result) if recorder.is_constant(&result) => result,
+            Ok(result) => recorder.adopt(&result),
+            error => return Err(recorder.residual(callee).after(error)),
+        },
+        Role::Overrides => {
+            arguments.values().for_each(|value| recorder.open(value));
+            let is_subclass = |value: &Obj<'py>| TensorRef::of(value).is_some() && TensorRef::plain(value).is_none();
+            if arguments.pass_to(callee)?.is_truthy()? || arguments.values().any(|value| is_subclass(value) || items(value).iter().any(is_subclass)) {
+                return Err(Halt::unknown("an argument is no plain dense CPU tensor"));
+            }
+            boolean(py, false)
+        }
+        Role::Size => {
+            let parts = arguments.positional.first().filter(|parts| matches!(recorder.kind(parts), Kind::List | Kind::Tuple));
+            parts.inspect(|parts| recorder.open(parts));
+            match parts.map(|parts| parts.try_iter()).transpose()?.map(|mut parts| parts.all(|part| part.is_ok_and(|part| recorder.kind(&part) == Kind::Number))) {
+                Some(true) => arguments.pass_to(callee)?,
+                _ => return recorder.pure(callee, arguments).map(Some),
+            }
+        }
+        // Inside PyTorch, the answer "yes" changes results.
+        Role::IsCompiling => boolean(py, !is_torch(&recorder.caller().module) || recorder.caller().qualified_name == "is_compiling"),
+        Role::Break if is_torch(&recorder.caller().module) => none(py),
+        Role::Break => return Err(Halt::because("`graph_break` is called", "To keep one graph, remove the call.")),
+        Role::Disabled | Role::Wrapper => {
+            let wrapped = recorder.dict_of(callee).and_then(|attributes| recorder.item(&attributes, intern!(py, "__wrapped__")));
+            let is_own = |wrapped: &Obj<'py>| wrapped.getattr("__module__").is_ok_and(|module| is_torch(object::chars(&module)));
+            return match wrapped.filter(|wrapped| matches!(role, Role::Wrapper) || is_own(wrapped)) {
+                Some(wrapped) => recorder.call(&wrapped, arguments.clone()).map(Some),
+                None => Err(Halt::because("a function that is marked with `disable` is called", "To keep one graph, remove the mark.")),
+            };
+        }
+        Role::EnterCheckpoint => autograd::enter_checkpoint(recorder),
+        Role::LeaveCheckpoint => autograd::leave_checkpoint(recorder, arguments)?,
+    };
+    Ok(Some(Flow::Value(value)))
+}
+
+/// Whether a function of settings is given only constants. A method of a holder also has that, and any exception.
+fn is_plain<'py>(recorder: &mut Recorder<'py>, role: &Role, arguments: &Arguments<'py>) -> Outcome<'py, bool> {
+    let is_method = matches!(role, Role::Setting) && arguments.positional.first().is_some_and(|first| recorder.kind(first) == Kind::Other);
+    Ok(is_method || recorder.settle(arguments.values(), Use::Text)?)
+}

@@ -1,0 +1,197 @@
+//! Torch calls, and reads of a tensor's metadata.
+
+use firesteel_capture::object::{self, Arguments, Obj, chars, int};
+use firesteel_capture::trace::Conduct;
+use firesteel_capture::{Claim, Flow, Halt, Kind, Outcome, Pending, Recorder, Variation, prelude};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::conduct::{self, Name, is_among};
+use crate::private::shim::TensorRef;
+
+/// What guards fix of every tensor, as methods and as attributes.
+const FIXED_METHODS: &str = "dim ndimension element_size is_floating_point is_complex is_signed get_device is_conj is_neg \
+    is_inference result_type";
+const FIXED_ATTRIBUTES: &str = "dtype device layout ndim itemsize requires_grad is_cpu is_cuda is_meta is_mps is_xpu is_xla \
+    is_mtia is_sparse is_sparse_csr is_quantized is_nested is_mkldnn";
+const LAYOUT_METHODS: &str = "size stride numel nelement is_contiguous is_same_size";
+const ELEMENT_METHODS: &str = "item tolist __int__ __float__ __index__ __long__";
+const TRUTH_METHODS: &str = "__bool__ __nonzero__ is_nonzero equal allclose";
+/// They call Python, share memory with what is no tensor, or change autograd's view of a tensor out of a Trace's sight.
+const REFUSED: &str = "apply_ map_ map2_ set_ numpy share_memory_ retain_grad as_subclass _make_subclass __len__";
+/// They change a tensor's metadata, which cannot be undone.
+const RESHAPING: &str = "t transpose squeeze unsqueeze resize resize_as as_strided swapaxes swapdims requires_grad detach";
+/// How many results they have depends on sizes.
+const SPLITTING: &str = "unbind split chunk split_with_sizes unsafe_split unsafe_chunk tolist squeeze";
+/// `tolist` of a larger tensor is a graph break.
+const LISTED_ELEMENTS: i64 = 64;
+
+fn name_of<'py>(callee: &Obj<'py>) -> Obj<'py> {
+    callee.getattr(intern!(callee.py(), "__name__")).unwrap_or_else(|_| object::none(callee.py()))
+}
+
+/// Records one of the `operator` module's functions, unless an operand has a protocol of its own.
+pub fn operate<'py>(recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands: &Arguments<'py>) -> Claim<'py> {
+    let name = name_of(operator);
+    let is_foreign = |kind| matches!(kind, Kind::Other | Kind::Dict | Kind::Set | Kind::List | Kind::Tuple);
+    let is_protocol = is_among(chars(&name), "contains reversed int float index str repr format hash next round floor ceil trunc delitem");
+    if is_protocol || is_foreign(recorder.kind(&operands.positional[0])) {
+        return Ok(None);
+    }
+    emit(recorder, operator, chars(&name), operands).map(|value| Some(Flow::Value(value)))
+}
+
+/// Records a call of one of PyTorch's native functions or methods.
+pub fn call<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    let name = name_of(callee);
+    let name = chars(&name);
+    let value = if is_among(name, FIXED_METHODS) || name == "type" && arguments.values().count() == 1 {
+        recorder.prepare(arguments)?;
+        arguments.pass_to(callee)?
+    } else if is_among(name, LAYOUT_METHODS) || name == "storage_offset" {
+        layout(recorder, callee, name, arguments)?
+    } else if is_among(name, TRUTH_METHODS) {
+        return Err(Halt::on_data("a branch depends on the elements of a tensor"));
+    } else if is_among(name, REFUSED) {
+        return Err(recorder.residual(callee));
+    } else {
+        emit(recorder, callee, name, arguments)?
+    };
+    Ok(Flow::Value(value))
+}
+
+/// Records a call of an operator of `torch.ops`, which is the first argument.
+pub fn call_object<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    let mut arguments = arguments.clone();
+    let callee = arguments.positional.remove(0);
+    let (name, has_rule): (String, bool) = prelude::get(recorder.py, "operator_facts").call1((&callee,))?.extract()?;
+    if name.is_empty() { foreign(recorder, &callee, &arguments, has_rule) } else { emit(recorder, &callee, &name, &arguments).map(Flow::Value) }
+}
+
+/// Records a call of an operator that is not PyTorch's. If it `has_rule`, its results' sizes follow from its arguments.
+pub fn foreign<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>, has_rule: bool) -> Outcome<'py, Flow<'py>> {
+    let pending = recorder.prepare(arguments)?;
+    let variation = if has_rule { pending.sizes.max(pending.ints).max(pending.floats) } else { Variation::Data };
+    let conduct = Conduct { writes: Vec::new(), random: true, data_dependent: !has_rule, may_fail: true };
+    let (result, conduct) = perform(callee, arguments, &pending, conduct)?;
+    let variation = if has_numbers(recorder, &result) { Variation::Data } else { variation };
+    recorder.commit(callee, pending, result, conduct, variation).map(Flow::Value)
+}
+
+/// Makes a torch call, and adds any write that its name did not give away.
+fn perform<'py>(callee: &Obj<'py>, arguments: &Arguments<'py>, pending: &Pending<'py>, mut conduct: Conduct) -> Outcome<'py, (Obj<'py>, Conduct)> {
+    let versions = || pending.tensors.iter().map(|(tensor, _)| TensorRef::of(tensor).and_then(TensorRef::version));
+    let before: Vec<_> = versions().collect();
+    let result = arguments.pass_to(callee).map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
+    if conduct.writes.is_empty() {
+        let changed = versions().zip(before).zip(&pending.tensors).filter(|((now, before), _)| now != before);
+        conduct.writes.extend(changed.map(|(_, (_, slot))| *slot));
+    }
+    Ok((result, conduct))
+}
+
+fn has_numbers<'py>(recorder: &mut Recorder<'py>, result: &Obj<'py>) -> bool {
+    match recorder.kind(result) {
+        Kind::Tensor => false,
+        Kind::Tuple | Kind::List => result.try_iter().into_iter().flatten().flatten().any(|part| has_numbers(recorder, &part)),
+        _ => !result.is_none(),
+    }
+}
+
+pub fn emit<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, full_name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
+    let name = Name::parse(full_name);
+    let pending = recorder.prepare(arguments)?;
+    let (mut conduct, mut variation) = conduct::of(&name, arguments, &pending);
+    let first = pending.tensors.first().cloned();
+    let elements = |tensor: &Obj<'py>| TensorRef::plain(tensor).map_or(0, |tensor| tensor.sizes().iter().product());
+    let reshapes = name.in_place && is_among(name.stem, RESHAPING);
+    let resized = arguments.keyword("out").filter(|out| recorder.is_outside(out) && TensorRef::of(out).is_some() && elements(out) == 0);
+    if let Some((tensor, _)) = first.as_ref().filter(|(tensor, _)| reshapes && recorder.is_outside(tensor) || resized.is_some()) {
+        let wanted = arguments.get(1, "requires_grad").is_none_or(|flag| flag.is_truthy().unwrap_or(true));
+        if name.stem == "requires_grad" && TensorRef::of(tensor).is_some_and(|tensor| tensor.requires_grad() == wanted) {
+            return Ok(tensor.clone());
+        }
+        return Err(Halt::unknown(format!("`{full_name}` changes the metadata of a tensor from outside the graph")));
+    }
+    let splits_by_size = is_among(name.stem, SPLITTING) && !arguments.positional.get(1).is_some_and(|sizes| matches!(recorder.kind(sizes), Kind::List | Kind::Tuple));
+    let is_too_long = full_name == "tolist" && first.as_ref().is_some_and(|(tensor, _)| elements(tensor) > LISTED_ELEMENTS);
+    if splits_by_size && name.stem != "squeeze" && variation == Variation::Data || is_too_long {
+        return Err(Halt::on_data(format!("the number of results of `{full_name}` depends on the elements of a tensor")));
+    }
+    let gives_elements = is_among(full_name, ELEMENT_METHODS);
+    if gives_elements {
+        (conduct.data_dependent, conduct.may_fail, variation) = (true, pending.sizes != Variation::Fixed, Variation::Data);
+    }
+    let (result, conduct) = perform(callee, arguments, &pending, conduct)?;
+    // Any other number may be an address, a version or a count of references.
+    if !gives_elements && has_numbers(recorder, &result) && !matches!(name.stem, "eq" | "ne") {
+        return Err(recorder.residual(callee).after(Ok(result)));
+    }
+    if reshapes || arguments.keyword("out").is_some() {
+        conduct.writes.iter().for_each(|slot| recorder.vary(*slot, variation));
+    }
+    let result = recorder.commit(callee, pending, result, conduct, variation)?;
+    // Guards take ranks to be fixed, but which dimensions are squeezed depends on their sizes.
+    if name.stem == "squeeze" && variation != Variation::Fixed {
+        let rank = read(recorder, &prelude::get(recorder.py, "TENSOR_BASE.dim"), &Arguments::of(&[&result]), Variation::Inputs)?;
+        recorder.pin(&rank)?;
+    }
+    Ok(result)
+}
+
+/// Makes a step of a read that cannot fail.
+fn read<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>, variation: Variation) -> Outcome<'py, Obj<'py>> {
+    let pending = recorder.prepare(arguments)?;
+    recorder.commit(callee, pending, arguments.pass_to(callee)?, Conduct::default(), variation)
+}
+
+fn layout<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
+    let dimension = arguments.get(1, "dim").filter(|dimension| !dimension.is_none() && matches!(name, "size" | "stride"));
+    dimension.map_or(Ok(()), |dimension| recorder.pin(dimension))?;
+    let pending = recorder.prepare(arguments)?;
+    let result = arguments.pass_to(callee)?;
+    let (Some((tensor, slot)), false) = (pending.tensors.first(), pending.sizes == Variation::Fixed && name != "storage_offset") else {
+        return Ok(result);
+    };
+    if !matches!(name, "size" | "stride") {
+        return read(recorder, callee, arguments, pending.sizes.max(Variation::Inputs));
+    }
+    let free = recorder.varying_sizes(*slot).filter(|_| name == "size").unwrap_or(u64::MAX);
+    let mut one = |at: i64, fixed: &Obj<'py>| match free >> at & 1 {
+        0 => Ok(fixed.clone()),
+        _ => read(recorder, callee, &Arguments::of(&[tensor, &int(callee.py(), at)]), pending.sizes),
+    };
+    match dimension {
+        Some(dimension) => one(dimension.extract::<i64>()?.rem_euclid(TensorRef::of(tensor).map_or(1, |tensor| tensor.sizes().len() as i64)), &result),
+        None => {
+            let values = (0..).zip(object::items(&result)).map(|(at, fixed)| one(at, fixed)).collect::<Result<Vec<_>, _>>()?;
+            Ok(object::tuple_of_class(&result.get_type(), &values)?)
+        }
+    }
+}
+
+pub fn get<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
+    let (py, name) = (recorder.py, name_of(descriptor));
+    let real = || object::bind(descriptor, Some(tensor), tensor.get_type().cast::<PyType>()?);
+    let method = |name: &str| prelude::get(py, &format!("TENSOR_BASE.{name}"));
+    let is_plain = TensorRef::plain(tensor).is_some();
+    match chars(&name) {
+        "shape" => layout(recorder, &method("size"), "size", &Arguments::of(&[tensor])),
+        name if is_among(name, FIXED_ATTRIBUTES) => recorder.tensor(tensor).and_then(|_| Ok(real()?)),
+        "T" | "mT" | "H" | "mH" | "real" | "imag" | "data" => emit(recorder, &prelude::get(py, "getattr"), "getattr", &Arguments::of(&[tensor, &name])),
+        "grad" | "is_leaf" | "grad_fn" | "retains_grad" | "_base" if is_plain && recorder.is_outside(tensor) => Ok(recorder.read_field(tensor, descriptor)?),
+        "is_leaf" | "retains_grad" if is_plain => Ok(real()?),
+        "grad" | "grad_fn" if is_plain && tensor.getattr(intern!(py, "is_leaf"))?.is_truthy()? => Ok(real()?),
+        name => Err(Halt::unknown(format!("`{name}` of a tensor is read"))),
+    }
+}
+
+pub fn set<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>, value: &Obj<'py>) -> Outcome<'py, ()> {
+    let (py, name) = (recorder.py, name_of(descriptor));
+    match chars(&name) {
+        "grad" if TensorRef::plain(tensor).is_some() => Ok(recorder.write_through(tensor, descriptor, Some(value))?),
+        "requires_grad" => emit(recorder, &prelude::get(py, "TENSOR_BASE.requires_grad_"), "requires_grad_", &Arguments::of(&[tensor, value])).map(drop),
+        name => Err(Halt::unknown(format!("`{name}` of a tensor is set"))),
+    }
+}

@@ -1,0 +1,100 @@
+"""What users say about how their code is captured. The recorder knows `graph_break` and `disable` by their names."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from firesteel import _core
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+Marked = TypeVar("Marked", bound=Callable[..., Any])
+
+
+class set_stance:
+    """Set how compiled functions behave, as a call, a context manager or a decorator.
+
+    - `"default"`: compile.
+    - `"force_eager"`: run everything eagerly.
+    - `"eager_on_recompile"`: use what is compiled, and run anything else eagerly.
+    - `"fail_on_recompile"`: raise an error that says why a recompile is needed.
+    - `"eager_then_compile"`, `"aot_eager_then_compile"`: only watch the first call, so that the second knows what varies.
+    """
+
+    def __init__(self, stance: str = "default") -> None:
+        self._stance = stance
+        self._previous = _core.set_stance(stance)
+
+    def __enter__(self) -> None:
+        _core.set_stance(self._stance)
+
+    def __exit__(self, *exception: object) -> None:
+        _core.set_stance(self._previous)
+
+    def __call__(self, fn: Callable[Params, Result]) -> Callable[Params, Result]:
+        _core.set_stance(self._previous)
+
+        @functools.wraps(fn)
+        def with_stance(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+            with set_stance(self._stance):
+                return fn(*args, **kwargs)
+
+        return with_stance
+
+
+def graph_break() -> None:
+    """End the current graph here."""
+
+
+@overload
+def disable(fn: Callable[Params, Result], recursive: bool = ..., *, reason: str | None = ...) -> Callable[Params, Result]: ...
+
+
+@overload
+def disable(fn: None = None, recursive: bool = ..., *, reason: str | None = ...) -> Callable[[Marked], Marked]: ...
+
+
+def disable(fn: Callable[..., Any] | None = None, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """Make a function, with all that it calls, run eagerly inside compiled code. Each call is a graph break."""
+    if fn is None:
+        return disable
+
+    @functools.wraps(fn)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return disabled
+
+
+def allow_in_graph(fn: Marked) -> Marked:
+    """Record each call of `fn` as one step, without looking inside. It must take and give only tensors and numbers."""
+    _core.allow_in_graph(fn)
+    return fn
+
+
+def nonstrict_trace(fn: Marked) -> Marked:
+    """Return `fn`. Firesteel runs every function on its real arguments, so none needs this mark."""
+    return fn
+
+
+def assume_constant_result(fn: Marked) -> Marked:
+    """Call the function only while recording, and reuse its result."""
+    vars(fn)["_firesteel_constant"] = True
+    return fn
+
+
+def _mark(tensor: torch.Tensor, name: str, index: int | Iterable[int] | None) -> None:
+    dimensions = range(tensor.dim()) if index is None else [index] if isinstance(index, int) else index
+    vars(tensor).setdefault(name, set()).update(range(tensor.dim())[dimension] for dimension in dimensions)
+
+
+def mark_dynamic(tensor: torch.Tensor, index: int | Iterable[int], *, min: int | None = None, max: int | None = None) -> None:
+    """Leave these sizes of an input free from the first call. Compiled code serves any size, so bounds are not needed."""
+    _mark(tensor, "_firesteel_dynamic", index)
+
+
+def mark_static(tensor: torch.Tensor, index: int | Iterable[int] | None = None) -> None:
+    """Compile for these very sizes of an input, or for all of them, even if they vary."""
+    _mark(tensor, "_firesteel_static", index)
