@@ -49,7 +49,9 @@ def graph_break() -> None:
 
 
 @overload
-def disable(fn: Callable[Params, Result], recursive: bool = ..., *, reason: str | None = ...) -> Callable[Params, Result]: ...
+def disable(
+    fn: Callable[Params, Result], recursive: bool = ..., *, reason: str | None = ...
+) -> Callable[Params, Result]: ...
 
 
 @overload
@@ -90,7 +92,9 @@ def _mark(tensor: torch.Tensor, name: str, index: int | Iterable[int] | None) ->
     vars(tensor).setdefault(name, set()).update(range(tensor.dim())[dimension] for dimension in dimensions)
 
 
-def mark_dynamic(tensor: torch.Tensor, index: int | Iterable[int], *, min: int | None = None, max: int | None = None) -> None:
+def mark_dynamic(
+    tensor: torch.Tensor, index: int | Iterable[int], *, min: int | None = None, max: int | None = None
+) -> None:
     """Leave these sizes of an input free from the first call. Compiled code serves any size, so bounds are not needed."""
     _mark(tensor, "_firesteel_dynamic", index)
 

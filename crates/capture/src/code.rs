@@ -28,29 +28,46 @@ pub enum Instruction {
     /// Pushes the function's dictionary of globals.
     Globals,
     /// Calls a constant on the top `count` values.
-    Apply { callee: u32, count: u32 },
+    Apply {
+        callee: u32,
+        count: u32,
+    },
     /// Calls on the top `count` values. Of the two values under them, either one is the prelude's `NULL` and the other
     /// the callee, or they are the callee and its first argument. If `named`, a tuple of keywords lies on top of all.
-    Call { count: u32, named: bool },
+    Call {
+        count: u32,
+        named: bool,
+    },
     /// As `Call`, on an exact tuple of arguments and, if `named`, an exact dictionary.
-    CallSpread { named: bool },
+    CallSpread {
+        named: bool,
+    },
     /// Calls the bottom of the stack on the rest, under a tuple of keywords. It begins every compiled call.
     Start,
     Tuple(u32),
     List(u32),
     /// Replaces a sequence by its `count` items, the first on top. If it is no exact tuple or list of that length, the
     /// instruction does nothing, and otherwise it goes on at `done`.
-    Unpack { count: u32, done: u32 },
+    Unpack {
+        count: u32,
+        done: u32,
+    },
     Jump(u32),
     /// Pops a bool, and jumps if it has this value.
     JumpIf(bool, u32),
     /// Jumps if the top is, or is not, this constant. Pops nothing.
-    JumpIfIs { constant: u32, is: bool, target: u32 },
+    JumpIfIs {
+        constant: u32,
+        is: bool,
+        target: u32,
+    },
     Return,
     /// Returns a generator that resumes at the next instruction, with the value sent on the stack.
     MakeGenerator,
     /// If `delegating`, an exception thrown in is not raised, but sent as the pair of the prelude's `THROWN` and itself.
-    Yield { delegating: bool },
+    Yield {
+        delegating: bool,
+    },
     /// Raises the exception instance on top.
     Raise,
     /// Raises the exception on top as one that is already under way.

@@ -71,7 +71,13 @@ impl<V> Frame<V> {
 
     pub fn map<W>(self, mut convert: impl FnMut(V) -> W) -> Frame<W> {
         let locals = self.locals.into_iter().map(|local| local.map(&mut convert)).collect();
-        Frame { code: self.code, pc: self.pc, locals, stack: self.stack.into_iter().map(convert).collect(), inherited: None }
+        Frame {
+            code: self.code,
+            pc: self.pc,
+            locals,
+            stack: self.stack.into_iter().map(convert).collect(),
+            inherited: None,
+        }
     }
 }
 

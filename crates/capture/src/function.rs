@@ -124,7 +124,8 @@ impl Function {
     }
 
     fn site_at(&self, frames: &[Live<'_>]) -> Arc<Site> {
-        let place = |frame: &Live<'_>| (Arc::as_ptr(&frame.code) as usize, frame.pc, frame.hidden(Hidden::Exhausted).is_some());
+        let place =
+            |frame: &Live<'_>| (Arc::as_ptr(&frame.code) as usize, frame.pc, frame.hidden(Hidden::Exhausted).is_some());
         let mut cache = lock(&self.cache);
         let codes = || frames.iter().map(|frame| frame.code.clone()).collect();
         cache.sites.entry(frames.iter().map(place).collect()).or_insert_with(|| (Arc::default(), codes())).0.clone()
@@ -147,7 +148,9 @@ impl Function {
     fn segment<'py>(&self, py: Python<'py>, machine: &mut Machine<'py>) -> Course<'py> {
         let Some(ambient) = self.ambient(py) else { return Course::Uncompiled(Until::LoopOrReturn) };
         let site = self.site_at(&machine.frames);
-        let values = |frame: &Live<'py>| frame.locals.iter().cloned().chain(frame.stack.iter().cloned().map(Some)).collect::<Vec<_>>();
+        let values = |frame: &Live<'py>| {
+            frame.locals.iter().cloned().chain(frame.stack.iter().cloned().map(Some)).collect::<Vec<_>>()
+        };
         let roots: Vec<_> = machine.frames.iter().flat_map(values).collect();
         let outcome = match site.run(py, ambient, &roots) {
             Lookup::Hit(exit) => exit.map(|exit| match exit {
@@ -202,8 +205,7 @@ impl Function {
         Ok(Some(course.unwrap_or_else(|panic| {
             message::fall_back(py, &message::panic_text(&*panic));
             site.past().abandoned = ENTRY_LIMIT;
-            machine.recover()
-                .map_or(Course::Uncompiled(Until::End), Course::Finished)
+            machine.recover().map_or(Course::Uncompiled(Until::End), Course::Finished)
         })))
     }
 
@@ -218,15 +220,23 @@ impl Function {
         if !decode::is_supported(py) {
             static WARNED: AtomicBool = AtomicBool::new(false);
             let version = py.version_info();
-            let text = || format!("Firesteel cannot read Python {}.{}'s bytecode, so it runs eagerly", version.major, version.minor);
+            let text = || {
+                format!(
+                    "Firesteel cannot read Python {}.{}'s bytecode, so it runs eagerly",
+                    version.major, version.minor
+                )
+            };
             message::warn_once(py, &WARNED, text);
             return Ok(false);
         }
         let entries = site.entries();
         let why = || {
-            let complaints = entries.iter().rev().map(|entry| entry.complaint(&*self.options.library, ambient, roots, py));
+            let complaints =
+                entries.iter().rev().map(|entry| entry.complaint(&*self.options.library, ambient, roots, py));
             let place = match (frames, roots) {
-                ([_], [Some(callee), ..]) => message::describe(&callee.getattr("__func__").unwrap_or_else(|_| callee.clone())),
+                ([_], [Some(callee), ..]) => {
+                    message::describe(&callee.getattr("__func__").unwrap_or_else(|_| callee.clone()))
+                }
                 _ => message::place(frames),
             };
             format!("{place}: {}", complaints.take(3).collect::<Vec<_>>().join("; "))
@@ -234,7 +244,10 @@ impl Function {
         match controls::stance() {
             Stance::EagerOnRecompile => return Ok(false),
             Stance::FailOnRecompile if !entries.is_empty() => {
-                return Err(PyRuntimeError::new_err(format!("The stance is fail_on_recompile, but a recompile is needed in {}", why())));
+                return Err(PyRuntimeError::new_err(format!(
+                    "The stance is fail_on_recompile, but a recompile is needed in {}",
+                    why()
+                )));
             }
             _ => {}
         }
@@ -250,7 +263,10 @@ impl Function {
         }
         if !warned && abandoned == 0 {
             site.past().warned = true;
-            message::warn(py, &format!("Firesteel has compiled {ENTRY_LIMIT} variants, and runs any others eagerly, in {}", why()));
+            message::warn(
+                py,
+                &format!("Firesteel has compiled {ENTRY_LIMIT} variants, and runs any others eagerly, in {}", why()),
+            );
         }
         Ok(false)
     }
@@ -310,7 +326,8 @@ impl Function {
             }
             Err(reason) => {
                 site.past().abandoned += ENTRY_LIMIT / 4;
-                let text = format!("The segment that ends at {} stays uncompiled: {reason}.", message::place(&machine.frames));
+                let text =
+                    format!("The segment that ends at {} stays uncompiled: {reason}.", message::place(&machine.frames));
                 log::debug!(target: "graph_breaks", "{text}");
                 if self.options.fullgraph {
                     return abort(machine, GraphBreakError::new_err(text));

@@ -150,12 +150,17 @@ impl Drop for Generator {
         Python::attach(|py| {
             let pending = PyErr::take(py);
             let closed = Bound::new(py, Generator { frame: Mutex::new(Some(frame)) }).and_then(|last| {
-                let result = Self::run(&last, Input::Throw(PyGeneratorExit::new_err(()).into_value(py).into_bound(py).into_any()));
+                let result = Self::run(
+                    &last,
+                    Input::Throw(PyGeneratorExit::new_err(()).into_value(py).into_bound(py).into_any()),
+                );
                 last.get().__clear__();
                 result
             });
             match closed {
-                Err(error) if !error.is_instance_of::<PyGeneratorExit>(py) && !error.is_instance_of::<PyStopIteration>(py) => {
+                Err(error)
+                    if !error.is_instance_of::<PyGeneratorExit>(py) && !error.is_instance_of::<PyStopIteration>(py) =>
+                {
                     error.write_unraisable(py, None);
                 }
                 _ => {}

@@ -80,7 +80,12 @@ pub enum Mismatch {
 }
 
 impl Guards {
-    pub fn value<'a, 'py>(&'a self, py: Python<'py>, values: &'a [Option<Obj<'py>>], source: Source) -> Option<&'a Obj<'py>> {
+    pub fn value<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+        values: &'a [Option<Obj<'py>>],
+        source: Source,
+    ) -> Option<&'a Obj<'py>> {
         match source {
             Source::Constant(index) => Some(self.constants[index as usize].bind(py)),
             Source::Read(index) => values[index as usize].as_ref(),
@@ -88,7 +93,12 @@ impl Guards {
     }
 
     /// Fills `values`, as far as the guards hold.
-    pub fn check<'py>(&self, py: Python<'py>, roots: &[Option<Obj<'py>>], values: &mut Values<'py>) -> Result<(), Mismatch> {
+    pub fn check<'py>(
+        &self,
+        py: Python<'py>,
+        roots: &[Option<Obj<'py>>],
+        values: &mut Values<'py>,
+    ) -> Result<(), Mismatch> {
         values.reserve(self.reads.len());
         for (index, read) in self.reads.iter().enumerate() {
             let value = self.fetch(py, &read.access, roots, values);
@@ -141,7 +151,13 @@ impl Guards {
         }
     }
 
-    fn holds<'py>(&self, py: Python<'py>, check: &Check, value: Option<&Obj<'py>>, values: &[Option<Obj<'py>>]) -> bool {
+    fn holds<'py>(
+        &self,
+        py: Python<'py>,
+        check: &Check,
+        value: Option<&Obj<'py>>,
+        values: &[Option<Obj<'py>>],
+    ) -> bool {
         let Some(value) = value else { return matches!(check, Check::Absent) };
         let get = |source: &Source| self.value(py, values, *source);
         match check {
@@ -152,7 +168,10 @@ impl Guards {
             Check::Length(expected) => length(value) == Some(*expected),
             Check::NotEmpty => length(value).is_some_and(|length| length > 0),
             Check::Members(expected) => get(expected).is_some_and(|expected| match value.cast_exact::<PyDict>() {
-                Ok(dict) => dict.len() == items(expected).len() && dict.iter().zip(items(expected)).all(|((key, _), other)| equal(&key, other)),
+                Ok(dict) => {
+                    dict.len() == items(expected).len()
+                        && dict.iter().zip(items(expected)).all(|((key, _), other)| equal(&key, other))
+                }
                 Err(_) => members(value).is_ok_and(|members| equal(&members, expected)),
             }),
             Check::Method(definition) => object::c_function(value).is_some_and(|found| found.0 == *definition),
@@ -218,7 +237,9 @@ impl Guards {
             (_, None) => "absent".into(),
             (Check::Tensor(guard), Some(tensor)) => return format!("{path}: {}", guard.complaint(tensor)),
             (Check::Length(_) | Check::NotEmpty, Some(value)) => format!("of length {}", length(value).unwrap_or(0)),
-            (Check::Members(_), Some(value)) => format!("made of {}", members(value).map(|all| describe(&all)).unwrap_or_default()),
+            (Check::Members(_), Some(value)) => {
+                format!("made of {}", members(value).map(|all| describe(&all)).unwrap_or_default())
+            }
             (Check::Type(_), Some(value)) => format!("of type {}", describe(&value.get_type())),
             (_, Some(value)) => describe(value),
         };

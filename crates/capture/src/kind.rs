@@ -47,7 +47,9 @@ impl Kind {
         let extends = |base: &Bound<'_, PyAny>| ancestors.iter().any(|ancestor| ancestor.is(base));
         let listed = |name| items(&prelude::get(py, name)).iter().any(|listed| listed.is(class));
         let is_numpy = |name: &str| {
-            ancestors.iter().any(|base| base.repr().is_ok_and(|text| text == format!("<class 'numpy.{name}'>").as_str()))
+            ancestors
+                .iter()
+                .any(|base| base.repr().is_ok_and(|text| text == format!("<class 'numpy.{name}'>").as_str()))
         };
         let builtins = [
             (py.get_type::<PyTuple>(), Kind::Tuple),
@@ -63,7 +65,8 @@ impl Kind {
             Kind::Text
         } else if let Some(kind) = library.kind(class) {
             kind
-        } else if listed("VALUES") || is_native(class) && (is_numpy("number") || is_numpy("bool") || is_numpy("dtype")) {
+        } else if listed("VALUES") || is_native(class) && (is_numpy("number") || is_numpy("bool") || is_numpy("dtype"))
+        {
             Kind::Value
         } else if items(&prelude::get(py, "UNIQUE")).iter().any(extends) || is_native(class) && is_numpy("ufunc") {
             Kind::Unique

@@ -54,7 +54,12 @@ pub trait Library: Send + Sync {
     fn operate<'py>(&self, recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands: &Arguments<'py>) -> Claim<'py>;
 
     /// Records the reading of a tensor's attribute through a native descriptor.
-    fn get<'py>(&self, recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>) -> Outcome<'py, Obj<'py>>;
+    fn get<'py>(
+        &self,
+        recorder: &mut Recorder<'py>,
+        tensor: &Obj<'py>,
+        descriptor: &Obj<'py>,
+    ) -> Outcome<'py, Obj<'py>>;
 
     /// Records the writing of one.
     fn set<'py>(

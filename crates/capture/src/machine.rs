@@ -144,7 +144,10 @@ impl<'py> Machine<'py> {
     /// After a panic of the recorder, gives the result of a call that had ended, or makes ready to go on without it.
     pub fn recover(&mut self) -> Option<PyResult<Obj<'py>>> {
         if self.frames.is_empty() {
-            return self.settled.take().or_else(|| Some(Err(PyRuntimeError::new_err("the interpreter lost its frames"))));
+            return self
+                .settled
+                .take()
+                .or_else(|| Some(Err(PyRuntimeError::new_err("the interpreter lost its frames"))));
         }
         self.top().pc -= usize::from(std::mem::take(&mut self.in_instruction));
         None
@@ -242,7 +245,9 @@ impl<'py> Machine<'py> {
             StoreCell(index) | DeleteCell(index) => {
                 let value = match instruction {
                     StoreCell(_) => Some(pop(frame)),
-                    _ => load_cell(frame, index as usize, recorder).map(|_| None).ok_or_else(|| unbound(py, frame, index))?,
+                    _ => load_cell(frame, index as usize, recorder)
+                        .map(|_| None)
+                        .ok_or_else(|| unbound(py, frame, index))?,
                 };
                 let cell = local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
                 let name = intern!(py, "cell_contents");
@@ -373,7 +378,9 @@ impl<'py> Machine<'py> {
     fn current_exception(&mut self, recorder: &mut Watcher<'_, 'py>) -> Outcome<'py, Obj<'py>> {
         match (self.handled(recorder), recorder) {
             (Some(exception), _) => Ok(exception),
-            (None, Some(recorder)) => recorder.read_call(&prelude::get(self.py, "sys.exception"), &Arguments::default()),
+            (None, Some(recorder)) => {
+                recorder.read_call(&prelude::get(self.py, "sys.exception"), &Arguments::default())
+            }
             (None, None) => Ok(object::handled_exception(self.py).unwrap_or_else(|| none(self.py))),
         }
     }
@@ -394,7 +401,8 @@ impl<'py> Machine<'py> {
             }
         };
         // These builtins look at the frame that calls them.
-        let value = match arguments.values().next().map(drop) {
+        let first = arguments.values().next().map(drop);
+        let value = match first {
             Some(()) => None,
             None if callee.is(&known.globals) => Some(globals(py, frame, recorder)?),
             None if callee.is(&known.exception) => Some(self.current_exception(recorder)?),

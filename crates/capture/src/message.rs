@@ -40,7 +40,8 @@ pub fn describe(value: &Obj<'_>) -> String {
             Some(module) => format!("{module}.{name}"),
         };
     }
-    let scalar = value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyString>();
+    let scalar =
+        value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyString>();
     let short = scalar || own_name && value.len().is_err() || class.hasattr("__members__").unwrap_or(false);
     match short.then(|| value.repr().ok()).flatten().map(|text| text.to_string()) {
         Some(text) if text.len() <= 80 && !text.contains(" at 0x") => text,
@@ -106,10 +107,14 @@ pub fn panic_text(panic: &(dyn Any + Send)) -> String {
 pub fn chain(error: &PyErr, handled: &Obj<'_>) {
     let context = |exception: &Obj<'_>| {
         let field = prelude::get(exception.py(), "BaseException.__context__");
-        object::bind(&field, Some(exception), &exception.get_type()).ok().filter(|found| !found.is_none()).map(Bound::unbind)
+        object::bind(&field, Some(exception), &exception.get_type())
+            .ok()
+            .filter(|found| !found.is_none())
+            .map(Bound::unbind)
     };
     let (py, exception) = (handled.py(), error.value(handled.py()).as_any());
-    let ancestors = |first: &Obj<'_>| std::iter::successors(Some(first.clone().unbind()), |at| context(at.bind(py))).take(64);
+    let ancestors =
+        |first: &Obj<'_>| std::iter::successors(Some(first.clone().unbind()), |at| context(at.bind(py))).take(64);
     if ancestors(handled).any(|ancestor| ancestor.is(exception)) {
         return;
     }
@@ -131,10 +136,12 @@ pub fn add_to_traceback(py: Python<'_>, error: &PyErr, frame: &Live<'_>) {
     let (line, Some(globals)) = (frame.current().line, globals_of(frame)) else { return };
     // SAFETY: each function gives a new reference or raises, and is given live objects.
     let native = unsafe {
-        Bound::from_owned_ptr_or_err(py, ffi::PyCode_NewEmpty(file.as_ptr(), name.as_ptr(), line as i32).cast()).and_then(|code| {
-            let frame = ffi::PyFrame_New(ffi::PyThreadState_Get(), code.as_ptr().cast(), globals.as_ptr(), null_mut());
-            Bound::from_owned_ptr_or_err(py, frame.cast())
-        })
+        Bound::from_owned_ptr_or_err(py, ffi::PyCode_NewEmpty(file.as_ptr(), name.as_ptr(), line as i32).cast())
+            .and_then(|code| {
+                let frame =
+                    ffi::PyFrame_New(ffi::PyThreadState_Get(), code.as_ptr().cast(), globals.as_ptr(), null_mut());
+                Bound::from_owned_ptr_or_err(py, frame.cast())
+            })
     };
     let field = prelude::get(py, "BaseException.__traceback__");
     let exception = error.value(py);
@@ -149,7 +156,11 @@ pub fn add_to_traceback(py: Python<'_>, error: &PyErr, frame: &Live<'_>) {
 }
 
 /// Wraps a call in native frames that bear the user's innermost lines, as `warnings` and `logging` expect.
-pub fn relay<'py>(frames: &[Live<'py>], callee: &Obj<'py>, arguments: &Arguments<'py>) -> PyResult<(Obj<'py>, Arguments<'py>, usize)> {
+pub fn relay<'py>(
+    frames: &[Live<'py>],
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> PyResult<(Obj<'py>, Arguments<'py>, usize)> {
     const DEPTH: usize = 3;
     let py = callee.py();
     let (make_code, make_function) = (prelude::get(py, "relay_code"), prelude::get(py, "types.FunctionType"));
@@ -166,7 +177,11 @@ pub fn relay<'py>(frames: &[Live<'py>], callee: &Obj<'py>, arguments: &Arguments
     Ok((callee, arguments, depth))
 }
 
-pub fn call_from_user_lines<'py>(frames: &[Live<'py>], callee: &Obj<'py>, arguments: &Arguments<'py>) -> PyResult<Obj<'py>> {
+pub fn call_from_user_lines<'py>(
+    frames: &[Live<'py>],
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> PyResult<Obj<'py>> {
     let py = callee.py();
     // Most C functions look at no frame, and are too quick to be worth the detour.
     if object::c_function(callee).is_some() && !callee.is(&prelude::known(py).warn) {
@@ -174,7 +189,8 @@ pub fn call_from_user_lines<'py>(frames: &[Live<'py>], callee: &Obj<'py>, argume
     }
     let (callee, arguments, depth) = relay(frames, callee, arguments)?;
     arguments.pass_to(&callee).inspect_err(|error| {
-        let inner = (0..depth).try_fold(error.traceback(py).map(Bound::into_any), |at, _| at.map(|at| at.getattr("tb_next").ok()));
+        let inner = (0..depth)
+            .try_fold(error.traceback(py).map(Bound::into_any), |at, _| at.map(|at| at.getattr("tb_next").ok()));
         error.set_traceback(py, inner.flatten().and_then(|traceback| traceback.cast_into().ok()));
     })
 }

@@ -192,7 +192,11 @@ pub fn instance_dict<'py>(object: &Obj<'py>) -> Option<Obj<'py>> {
 /// Whether an object's own dictionary has this key. Unlike [`instance_dict`], it leaves one without a dictionary so.
 pub fn has_own(object: &Obj<'_>, name: &Obj<'_>) -> bool {
     // SAFETY: the function gives null, or the place in the live object that holds its dictionary or null.
-    let dict = unsafe { _PyObject_GetDictPtr(object.as_ptr()).as_ref().and_then(|dict| Bound::from_borrowed_ptr_or_opt(object.py(), *dict)) };
+    let dict = unsafe {
+        _PyObject_GetDictPtr(object.as_ptr())
+            .as_ref()
+            .and_then(|dict| Bound::from_borrowed_ptr_or_opt(object.py(), *dict))
+    };
     dict.is_some_and(|dict| dict_item(&dict, name).is_some())
 }
 
@@ -234,7 +238,7 @@ pub fn c_function<'py>(callee: &Obj<'py>) -> Option<(usize, Option<Obj<'py>>)> {
     unsafe {
         if ffi::PyCFunction_Check(pointer) != 0 {
             let function = &*pointer.cast::<ffi::PyCFunctionObject>();
-            let bound = ffi::PyCFunction_GET_SELF(pointer);
+            let bound = ffi::PyCFunction_GetSelf(pointer);
             return Some((function.m_ml as usize, Bound::from_borrowed_ptr_or_opt(callee.py(), bound)));
         }
         let class = ffi::Py_TYPE(pointer);

@@ -32,7 +32,10 @@ pub enum Action {
 pub enum Exit<V> {
     Return(V),
     /// The interpreter goes on in these frames. If `stuck`, their next instruction must run unrecorded.
-    Resume { frames: Vec<Frame<V>>, stuck: bool },
+    Resume {
+        frames: Vec<Frame<V>>,
+        stuck: bool,
+    },
 }
 
 pub struct Plan {
@@ -81,13 +84,21 @@ impl<'py> Materials<'_, 'py> {
         let py = self.py;
         match action {
             Action::Tuple { class: None, items } => return object::tuple(py, &self.all(items)),
-            Action::Tuple { class: Some(class), items } => return object::tuple_of_class(class.bind(py), &self.all(items)),
+            Action::Tuple { class: Some(class), items } => {
+                return object::tuple_of_class(class.bind(py), &self.all(items));
+            }
             Action::Call { callee, arguments, names } => {
-                return object::call(&self.get(callee), &self.all(arguments), names.as_ref().map(|names| names.bind(py)));
+                return object::call(
+                    &self.get(callee),
+                    &self.all(arguments),
+                    names.as_ref().map(|names| names.bind(py)),
+                );
             }
             Action::NewGenerator => return Ok(Bound::new(py, Generator::default())?.into_any()),
             Action::SetDict { owner, dict } => object::set_instance_dict(&self.get(owner), &self.get(dict))?,
-            Action::Suspend { generator, frame } => self.get(generator).cast::<Generator>()?.get().suspend(self.frame(frame)),
+            Action::Suspend { generator, frame } => {
+                self.get(generator).cast::<Generator>()?.get().suspend(self.frame(frame))
+            }
         }
         Ok(object::none(py))
     }

@@ -40,7 +40,8 @@ impl History {
         if seen.len() != values.len() {
             (*seen, *varied) = (values.into(), 0);
         }
-        *varied |= (0..64).zip(seen.iter().zip(values)).fold(0, |mask, (bit, (old, new))| mask | u64::from(old != new) << bit);
+        *varied |=
+            (0..64).zip(seen.iter().zip(values)).fold(0, |mask, (bit, (old, new))| mask | u64::from(old != new) << bit);
         *varied
     }
 }
@@ -134,7 +135,13 @@ impl Entry {
     }
 
     /// Says why it does not serve a call.
-    pub fn complaint<'py>(&self, library: &dyn Library, ambient: Ambient, roots: &[Option<Obj<'py>>], py: Python<'py>) -> String {
+    pub fn complaint<'py>(
+        &self,
+        library: &dyn Library,
+        ambient: Ambient,
+        roots: &[Option<Obj<'py>>],
+        py: Python<'py>,
+    ) -> String {
         let mut reads = Values::new();
         if self.ambient != ambient {
             return library.describe_change(self.ambient, ambient);

@@ -23,8 +23,20 @@ pub struct Compiled {
 impl Compiled {
     #[new]
     #[pyo3(signature = (callee, backend, fullgraph, dynamic, compiled_autograd = true))]
-    fn new(callee: Py<PyAny>, backend: &crate::backend::Backend, fullgraph: bool, dynamic: Option<bool>, compiled_autograd: bool) -> Self {
-        let options = Options { backend: backend.0.clone(), library: Arc::new(Torch), fullgraph, dynamic, backward: compiled_autograd };
+    fn new(
+        callee: Py<PyAny>,
+        backend: &crate::backend::Backend,
+        fullgraph: bool,
+        dynamic: Option<bool>,
+        compiled_autograd: bool,
+    ) -> Self {
+        let options = Options {
+            backend: backend.0.clone(),
+            library: Arc::new(Torch),
+            fullgraph,
+            dynamic,
+            backward: compiled_autograd,
+        };
         Compiled { callee: Mutex::new(Some(callee)), function: Function::new(options) }
     }
 
@@ -75,7 +87,8 @@ impl Compiled {
 pub fn set_stance(name: &str) -> PyResult<&'static str> {
     let valid = || STANCES.map(|(name, _)| name).join(", ");
     let stance = STANCES.iter().find(|(known, _)| *known == name);
-    let (_, stance) = stance.ok_or_else(|| PyValueError::new_err(format!("unknown stance {name:?}; the valid ones are: {}", valid())))?;
+    let (_, stance) = stance
+        .ok_or_else(|| PyValueError::new_err(format!("unknown stance {name:?}; the valid ones are: {}", valid())))?;
     Ok(controls::set_stance(*stance))
 }
 

@@ -216,7 +216,11 @@ impl<'py> Builder<'py> {
     }
 
     fn emit(&mut self, instructions: &[Instruction]) {
-        self.instructions.extend(instructions.iter().map(|&instruction| Located { instruction, line: 0, handler: None }));
+        self.instructions.extend(instructions.iter().map(|&instruction| Located {
+            instruction,
+            line: 0,
+            handler: None,
+        }));
     }
 
     /// Emits a jump whose target is an offset in the bytecode.
@@ -333,8 +337,10 @@ impl<'py> Builder<'py> {
     }
 
     fn binary_operator(&mut self, number: u32) {
-        const NAMES: [&str; 13] =
-            ["add", "and_", "floordiv", "lshift", "matmul", "mul", "mod", "or_", "pow", "rshift", "sub", "truediv", "xor"];
+        const NAMES: [&str; 13] = [
+            "add", "and_", "floordiv", "lshift", "matmul", "mul", "mod", "or_", "pow", "rshift", "sub", "truediv",
+            "xor",
+        ];
         match NAMES.get(number as usize) {
             Some(name) => self.apply(&format!("operator.{name}"), 2),
             None => self.apply(&format!("operator.i{}", NAMES[number as usize - 13].trim_end_matches('_')), 2),

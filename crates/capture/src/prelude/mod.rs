@@ -11,8 +11,11 @@ use rustc_hash::FxHashMap;
 
 use crate::object::{Obj, dict_item, id, is_function, none, text};
 
-const SOURCES: [&CStr; 3] =
-    [c_str!(include_str!("instructions.py")), c_str!(include_str!("protocols.py")), c_str!(include_str!("stand_ins.py"))];
+const SOURCES: [&CStr; 3] = [
+    c_str!(include_str!("instructions.py")),
+    c_str!(include_str!("protocols.py")),
+    c_str!(include_str!("stand_ins.py")),
+];
 
 /// The objects that the interpreter compares with most often.
 pub struct Known {
@@ -62,7 +65,8 @@ fn load(py: Python<'_>) -> PyResult<Known> {
 fn resolve<'py>(scope: &Obj<'py>, path: &str) -> PyResult<Obj<'py>> {
     let (py, mut names) = (scope.py(), path.split('.'));
     let first = text(py, names.next().unwrap_or(path));
-    let root = dict_item(scope, &first).map_or_else(|| scope.get_item(intern!(py, "__builtins__"))?.get_item(&first), Ok)?;
+    let root =
+        dict_item(scope, &first).map_or_else(|| scope.get_item(intern!(py, "__builtins__"))?.get_item(&first), Ok)?;
     names.try_fold(root, |object, name| object.getattr(name))
 }
 
@@ -84,7 +88,8 @@ pub fn extend(py: Python<'_>, source: &CStr) -> PyResult<()> {
 pub fn defines(object: &Obj<'_>) -> bool {
     let (py, scope) = (object.py(), globals(object.py()));
     let has = |name, expected: &Obj<'_>| object.getattr(name).is_ok_and(|found| found.is(expected));
-    object.is(scope) || is_function(object) && has(intern!(py, "__globals__"), scope) && has(intern!(py, "__closure__"), &none(py))
+    object.is(scope)
+        || is_function(object) && has(intern!(py, "__globals__"), scope) && has(intern!(py, "__closure__"), &none(py))
 }
 
 /// The Python function that does the work of a native one.

@@ -32,7 +32,12 @@ fn is_data_descriptor(found: &Option<Obj<'_>>) -> bool {
 
 impl<'py> Recorder<'py> {
     /// How to call a special method that has been found in the class of the first argument.
-    pub(super) fn special(&self, method: Obj<'py>, name: &Obj<'py>, mut arguments: Arguments<'py>) -> (Obj<'py>, Arguments<'py>) {
+    pub(super) fn special(
+        &self,
+        method: Obj<'py>,
+        name: &Obj<'py>,
+        mut arguments: Arguments<'py>,
+    ) -> (Obj<'py>, Arguments<'py>) {
         if object::is_function(&method) || super::call::is_method_descriptor(&method) {
             return (method, arguments);
         }
@@ -66,7 +71,12 @@ impl<'py> Recorder<'py> {
     }
 
     /// Does the work of `definer.__getattribute__`.
-    pub(super) fn find_natively(&mut self, definer: &Bound<'py, PyType>, owner: &Obj<'py>, name: &Obj<'py>) -> Found<'py> {
+    pub(super) fn find_natively(
+        &mut self,
+        definer: &Bound<'py, PyType>,
+        owner: &Obj<'py>,
+        name: &Obj<'py>,
+    ) -> Found<'py> {
         let py = self.py;
         if object::has_generic_getattr(definer) {
             return self.find_in_instance(owner, name);
@@ -77,12 +87,17 @@ impl<'py> Recorder<'py> {
         if owner.is_instance_of::<PyModule>() {
             let found = self.find_in_instance(owner, name)?;
             let is_missing = matches!(found, Attribute::Missing);
-            let hook = is_missing.then(|| self.dict_of(owner)).flatten().and_then(|dict| self.item(&dict, intern!(py, "__getattr__")));
+            let hook = is_missing
+                .then(|| self.dict_of(owner))
+                .flatten()
+                .and_then(|dict| self.item(&dict, intern!(py, "__getattr__")));
             return Ok(hook.map_or(found, |hook| Attribute::Call(hook, Arguments::of(&[name]))));
         }
         match object::class_name(definer) {
             "super" => self.find_in_super(owner, name),
-            "method" | "instancemethod" if object::type_item(definer, name).is_some() => self.find_in_instance(owner, name),
+            "method" | "instancemethod" if object::type_item(definer, name).is_some() => {
+                self.find_in_instance(owner, name)
+            }
             "method" | "instancemethod" => {
                 let function = self.field(owner, intern!(py, "__func__"))?;
                 self.find_attribute(&function, name)
@@ -154,7 +169,9 @@ impl<'py> Recorder<'py> {
         if object::is_function(&found) {
             return Ok(Attribute::Value(object::bind(&found, instance, class)?));
         }
-        let Some(get) = self.type_item(&found.get_type(), intern!(py, "__get__")) else { return Ok(Attribute::Value(found)) };
+        let Some(get) = self.type_item(&found.get_type(), intern!(py, "__get__")) else {
+            return Ok(Attribute::Value(found));
+        };
         match slot_owner(&get) {
             Some(definer) => self.through_native(&definer, found, instance, class),
             None => Ok(Attribute::Call(get, Arguments::of(&[&found, instance.unwrap_or(&none(py)), class]))),
@@ -162,24 +179,42 @@ impl<'py> Recorder<'py> {
     }
 
     /// Does the work of `definer.__get__`.
-    pub(super) fn through_native(&mut self, definer: &Bound<'py, PyType>, found: Obj<'py>, instance: Option<&Obj<'py>>, class: &Obj<'py>) -> Found<'py> {
+    pub(super) fn through_native(
+        &mut self,
+        definer: &Bound<'py, PyType>,
+        found: Obj<'py>,
+        instance: Option<&Obj<'py>>,
+        class: &Obj<'py>,
+    ) -> Found<'py> {
         let py = self.py;
         Ok(match (object::class_name(definer), instance) {
-            ("staticmethod", _) | ("instancemethod", None) => Attribute::Value(self.field(&found, intern!(py, "__func__"))?),
+            ("staticmethod", _) | ("instancemethod", None) => {
+                Attribute::Value(self.field(&found, intern!(py, "__func__"))?)
+            }
             (name @ ("classmethod" | "instancemethod"), _) => {
                 let function = self.field(&found, intern!(py, "__func__"))?;
                 let first = instance.filter(|_| name == "instancemethod").unwrap_or(class);
                 Attribute::Value(prelude::known(py).method.bind(py).call1((function, first))?)
             }
-            ("property" | "getset_descriptor" | "member_descriptor" | "_tuplegetter", None) | ("method", _) => Attribute::Value(found),
+            ("property" | "getset_descriptor" | "member_descriptor" | "_tuplegetter", None) | ("method", _) => {
+                Attribute::Value(found)
+            }
             ("property", Some(instance)) => match self.field(&found, intern!(py, "fget"))? {
                 getter if getter.is_none() => Attribute::Missing,
                 getter => Attribute::Call(getter, Arguments::of(&[instance])),
             },
-            ("getset_descriptor" | "member_descriptor" | "_tuplegetter", Some(instance)) => self.native_field(instance, &found)?,
-            ("function" | "method_descriptor" | "wrapper_descriptor" | "classmethod_descriptor" | "_lru_cache_wrapper" | "Compiled", _) => {
-                Attribute::Value(object::bind(&found, instance, class)?)
+            ("getset_descriptor" | "member_descriptor" | "_tuplegetter", Some(instance)) => {
+                self.native_field(instance, &found)?
             }
+            (
+                "function"
+                | "method_descriptor"
+                | "wrapper_descriptor"
+                | "classmethod_descriptor"
+                | "_lru_cache_wrapper"
+                | "Compiled",
+                _,
+            ) => Attribute::Value(object::bind(&found, instance, class)?),
             _ => return Err(Halt::unknown(format!("an attribute is {}, which is native code", describe(&found)))),
         })
     }
@@ -191,24 +226,34 @@ impl<'py> Recorder<'py> {
         match (chars(&name), self.kind(owner)) {
             ("__dict__", _) if owner.is_instance_of::<PyType>() => {
                 let members = self.dict_of_class(owner)?;
-                Ok(Attribute::Value(self.hold(&prelude::get(py, "types.MappingProxyType"), Arguments::of(&[&members]))?))
+                Ok(Attribute::Value(
+                    self.hold(&prelude::get(py, "types.MappingProxyType"), Arguments::of(&[&members]))?,
+                ))
             }
             ("__dict__", _) => Ok(self.dict_of(owner).map_or(Attribute::Missing, Attribute::Value)),
             ("__class__", _) | (_, Kind::Tuple | Kind::Value | Kind::Slice) => caught(py, real()),
             (_, Kind::Tensor) => self.library.clone().get(self, owner, descriptor).map(Attribute::Value),
             (_, Kind::Number | Kind::Text) => self.pin(owner).and_then(|()| caught(py, real())),
-            ("__name__" | "__qualname__" | "__module__" | "__mro__" | "__bases__" | "__flags__", Kind::Unique) => caught(py, real()),
+            ("__name__" | "__qualname__" | "__module__" | "__mro__" | "__bases__" | "__flags__", Kind::Unique) => {
+                caught(py, real())
+            }
             _ => caught(py, self.read_field(owner, descriptor)),
         }
     }
 
-    pub(super) fn deliver(&mut self, found: Attribute<'py>, owner: &Obj<'py>, name: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+    pub(super) fn deliver(
+        &mut self,
+        found: Attribute<'py>,
+        owner: &Obj<'py>,
+        name: &Obj<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
         match found {
             Attribute::Value(value) => Ok(Flow::Value(value)),
             Attribute::Call(callee, arguments) => self.call(&callee, arguments),
             // With no Python code in the way, the native search gives the very message that eager would.
             Attribute::Missing => {
-                let search = object::type_item(&object::native_base(&owner.get_type()), intern!(self.py, "__getattribute__"));
+                let search =
+                    object::type_item(&object::native_base(&owner.get_type()), intern!(self.py, "__getattribute__"));
                 Ok(Flow::Value(search.expect("`object` has it").call1((owner, name))?))
             }
         }
@@ -216,15 +261,25 @@ impl<'py> Recorder<'py> {
 
     /// Sets an attribute, or with no value deletes it.
     pub(super) fn set_attribute(&mut self, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
-        let hook_name = if arguments.positional.len() == 3 { intern!(self.py, "__setattr__") } else { intern!(self.py, "__delattr__") };
+        let hook_name = if arguments.positional.len() == 3 {
+            intern!(self.py, "__setattr__")
+        } else {
+            intern!(self.py, "__delattr__")
+        };
         let hook = self.type_item(&arguments.positional[0].get_type(), hook_name).expect("`object` has it");
         let (callee, arguments) = self.special(hook, hook_name, arguments);
         self.call(&callee, arguments)
     }
 
     /// Does the work of `definer.__setattr__` or `definer.__delattr__`, which `native` is.
-    pub(super) fn set_natively(&mut self, definer: &Bound<'py, PyType>, native: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
-        let (py, owner, name, value) = (self.py, &arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
+    pub(super) fn set_natively(
+        &mut self,
+        definer: &Bound<'py, PyType>,
+        native: &Obj<'py>,
+        arguments: Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
+        let (py, owner, name, value) =
+            (self.py, &arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
         if !object::has_generic_setattr(definer) || owner.is_instance_of::<PyType>() {
             return Err(Halt::unknown(format!("an attribute of {} is set", describe(owner))));
         }
@@ -244,7 +299,9 @@ impl<'py> Recorder<'py> {
         }
         match (self.dict_of(owner), value) {
             (Some(dict), Some(value)) => self.delegate("dict.__setitem__", Arguments::of(&[&dict, name, value])),
-            (Some(dict), None) if self.item(&dict, name).is_some() => self.delegate("dict.__delitem__", Arguments::of(&[&dict, name])),
+            (Some(dict), None) if self.item(&dict, name).is_some() => {
+                self.delegate("dict.__delitem__", Arguments::of(&[&dict, name]))
+            }
             _ => Ok(Flow::Value(arguments.pass_to(native)?)),
         }
     }
@@ -264,13 +321,15 @@ impl<'py> Recorder<'py> {
     }
 
     pub(crate) fn write_field(&mut self, owner: &Obj<'py>, name: &Obj<'py>, value: Option<Obj<'py>>) -> PyResult<()> {
-        let descriptor = object::type_item(&owner.get_type(), name).ok_or_else(|| PyAttributeError::new_err(chars(name).to_owned()))?;
+        let descriptor = object::type_item(&owner.get_type(), name)
+            .ok_or_else(|| PyAttributeError::new_err(chars(name).to_owned()))?;
         self.write_through(owner, &descriptor, value.as_ref())
     }
 
     /// Does the work of `__set__` or `__delete__` of a getset or member descriptor.
     pub(super) fn set_field(&mut self, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
-        let (descriptor, owner, value) = (&arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
+        let (descriptor, owner, value) =
+            (&arguments.positional[0], &arguments.positional[1], arguments.positional.get(2));
         let name = descriptor.getattr(intern!(self.py, "__name__"))?;
         let definer = descriptor.getattr(intern!(self.py, "__objclass__"))?;
         // Other native setters may look into the value, or change more than their own field.
@@ -278,7 +337,9 @@ impl<'py> Recorder<'py> {
             || items(&prelude::get(self.py, "PLAIN_FIELDS")).iter().any(|class| class.is(&definer));
         match (self.kind(owner), value) {
             (Kind::Tensor, Some(value)) => self.library.clone().set(self, owner, descriptor, value)?,
-            (kind, _) if !kind.is_atom() && if chars(&name) == "__dict__" { !self.is_outside(owner) } else { is_storage } => {
+            (kind, _)
+                if !kind.is_atom() && if chars(&name) == "__dict__" { !self.is_outside(owner) } else { is_storage } =>
+            {
                 self.write_through(owner, descriptor, value)?;
             }
             _ => return Err(Halt::unknown(format!("`{}` of {} is set", chars(&name), describe(owner)))),

@@ -58,7 +58,10 @@ const SPECIAL: [(&str, &str); 14] = [
 ];
 
 const GROUPS: [(Builtin, &str); 6] = [
-    (Builtin::Shallow, "callable slice make_function catches types.MethodType types.CellType match_sequence match_mapping"),
+    (
+        Builtin::Shallow,
+        "callable slice make_function catches types.MethodType types.CellType match_sequence match_mapping",
+    ),
     (Builtin::Holder, "super property staticmethod classmethod types.MappingProxyType functools.partial weakref.ref"),
     (Builtin::Pure, "chr ord hex oct bin ascii sys.intern index_choices math.fsum math.dist"),
     (Builtin::Fold, "sum any all sorted math.prod divmod pow"),
@@ -100,20 +103,32 @@ impl<'py> Recorder<'py> {
     pub(super) fn call_builtin(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
         let Some(builtin) = builtins(self.py).get(&id(callee)) else { return Ok(None) };
         Ok(Some(match (*builtin, &arguments.positional[..]) {
-            (Builtin::Binary(which), [_, _]) if arguments.keywords.is_empty() => self.binary(callee, which, arguments)?,
+            (Builtin::Binary(which), [_, _]) if arguments.keywords.is_empty() => {
+                self.binary(callee, which, arguments)?
+            }
             (Builtin::Special(name), [_, ..]) => self.unary(callee, name, arguments.clone())?,
             (Builtin::Shallow, _) => Flow::Value(arguments.pass_to(callee)?),
             // A `partial` of a `partial` looks into it.
             (Builtin::Holder, [first, ..]) if first.get_type().is(callee) && self.is_outside(first) => return Ok(None),
             (Builtin::Holder, _) => Flow::Value(self.hold(callee, arguments.clone())?),
             (Builtin::State, _) => Flow::Value(self.read_call(callee, arguments)?),
-            (Builtin::Numeric, _) if arguments.values().all(|value| self.is_number(value)) => Flow::Value(self.numeric(callee, arguments, true)?),
-            (Builtin::Numeric, [only]) if self.kind(only) == Kind::Tensor => self.delegate("on_float", arguments.clone().after(callee.clone()))?,
+            (Builtin::Numeric, _) if arguments.values().all(|value| self.is_number(value)) => {
+                Flow::Value(self.numeric(callee, arguments, true)?)
+            }
+            (Builtin::Numeric, [only]) if self.kind(only) == Kind::Tensor => {
+                self.delegate("on_float", arguments.clone().after(callee.clone()))?
+            }
             (Builtin::Pure | Builtin::Numeric, _) => self.pure(callee, arguments)?,
-            (Builtin::Extreme, [left, right]) if arguments.keywords.is_empty() && self.is_number(left) && left.get_type().is(right.get_type()) => {
+            (Builtin::Extreme, [left, right])
+                if arguments.keywords.is_empty() && self.is_number(left) && left.get_type().is(right.get_type()) =>
+            {
                 Flow::Value(self.numeric(callee, arguments, false)?)
             }
-            (Builtin::Fold | Builtin::Extreme, _) if arguments.keyword("key").is_none() && self.are_fixed(arguments) => Flow::Value(arguments.pass_to(callee)?),
+            (Builtin::Fold | Builtin::Extreme, _)
+                if arguments.keyword("key").is_none() && self.are_fixed(arguments) =>
+            {
+                Flow::Value(arguments.pass_to(callee)?)
+            }
             (Builtin::Named(name), _) => return self.call_named(name, callee, arguments),
             _ => return Ok(None),
         }))
@@ -139,7 +154,12 @@ impl<'py> Recorder<'py> {
     pub(super) fn textual(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
         if self.twins_in(arguments.values(), Use::Text).is_some_and(|twins| !twins.is_empty())
             && arguments.values().all(|value| self.is_immutable(value))
-            && let Some(twin) = arguments.pass_to(callee).ok().filter(|result| result.is_exact_instance_of::<PyString>()).as_ref().and_then(object::twin)
+            && let Some(twin) = arguments
+                .pass_to(callee)
+                .ok()
+                .filter(|result| result.is_exact_instance_of::<PyString>())
+                .as_ref()
+                .and_then(object::twin)
         {
             self.learn(&twin).recipe = Some(Recipe { callee: callee.clone(), arguments: arguments.clone() });
             return Ok(Flow::Value(twin));
@@ -159,7 +179,9 @@ impl<'py> Recorder<'py> {
         let value = |value| Ok(Some(Flow::Value(value)));
         let natively = || value(arguments.pass_to(callee)?);
         let flow = match (name, &arguments.positional[..]) {
-            ("getattr" | "hasattr" | "setattr" | "delattr", [_, key, ..]) if !key.is_instance_of::<PyString>() => return natively(),
+            ("getattr" | "hasattr" | "setattr" | "delattr", [_, key, ..]) if !key.is_instance_of::<PyString>() => {
+                return natively();
+            }
             ("getattr" | "hasattr", [owner, key, default @ ..]) if default.len() <= usize::from(name == "getattr") => {
                 self.pin(key)?;
                 match (self.find_attribute(owner, key)?, name, default) {
@@ -172,7 +194,9 @@ impl<'py> Recorder<'py> {
             }
             ("setattr", [_, _, _]) | ("delattr", [_, _]) => self.set_attribute(arguments.clone()),
             ("isinstance" | "issubclass", [subject, classes]) => self.check_class(callee, name, subject, classes),
-            ("type", [subject]) if subject.is_instance_of::<Generator>() => return value(prelude::get(py, "types.GeneratorType")),
+            ("type", [subject]) if subject.is_instance_of::<Generator>() => {
+                return value(prelude::get(py, "types.GeneratorType"));
+            }
             ("type", [_]) | ("bool" | "list" | "tuple" | "set" | "frozenset" | "dict", []) => return natively(),
             ("len", [subject]) => self.length(callee, subject),
             ("iter", [subject]) => self.iterate(callee, subject),
@@ -181,48 +205,79 @@ impl<'py> Recorder<'py> {
             ("bool" | "operator.truth", [subject]) => self.truth(subject),
             ("operator.not_", [subject]) if self.is_constant(subject) => return natively(),
             ("operator.not_", [_]) => self.delegate("negate", arguments.clone()),
-            ("operator.is_" | "operator.is_not", [left, right]) => return value(boolean(py, self.is_same(left, right)? == (name == "operator.is_"))),
-            ("int" | "float" | "operator.index", [subject]) if arguments.keywords.is_empty() => self.convert(name, callee, subject),
-            ("str" | "repr", [subject]) | ("format", [subject, ..]) if arguments.keywords.is_empty() => self.render(name, callee, subject, arguments),
+            ("operator.is_" | "operator.is_not", [left, right]) => {
+                return value(boolean(py, self.is_same(left, right)? == (name == "operator.is_")));
+            }
+            ("int" | "float" | "operator.index", [subject]) if arguments.keywords.is_empty() => {
+                self.convert(name, callee, subject)
+            }
+            ("str" | "repr", [subject]) | ("format", [subject, ..]) if arguments.keywords.is_empty() => {
+                self.render(name, callee, subject, arguments)
+            }
             ("int" | "float" | "str", _) => self.pure(callee, arguments),
             ("hash", [subject]) if self.twins_in([subject], Use::Text).is_some() => self.pure(callee, arguments),
             ("hash", [_]) => self.unary(callee, "__hash__", arguments.clone()),
-            ("id", [subject]) if self.is_outside(subject) || self.kind(subject) == Kind::Unique => self.read_call(callee, arguments).map(Flow::Value),
+            ("id", [subject]) if self.is_outside(subject) || self.kind(subject) == Kind::Unique => {
+                self.read_call(callee, arguments).map(Flow::Value)
+            }
             ("print", _) => self.print(callee, arguments),
-            ("list" | "tuple" | "set" | "frozenset", [_]) => self.consume(callee, arguments.clone(), 0, name.ends_with("set")),
-            ("dict", [mapping]) if mapping.is_exact_instance_of::<PyDict>() && self.is_transparent(mapping) => return natively(),
+            ("list" | "tuple" | "set" | "frozenset", [_]) => {
+                self.consume(callee, arguments.clone(), 0, name.ends_with("set"))
+            }
+            ("dict", [mapping]) if mapping.is_exact_instance_of::<PyDict>() && self.is_transparent(mapping) => {
+                return natively();
+            }
             ("zip", iterables) | ("enumerate", iterables @ [_])
                 if iterables.iter().all(|iterable| self.is_transparent(iterable))
                     && self.settle(arguments.keywords.iter().map(|(_, value)| value), Use::Text)? =>
             {
                 return natively();
             }
-            ("enumerate", [iterable, start]) if self.is_transparent(iterable) && self.settle([start], Use::Text)? => return natively(),
+            ("enumerate", [iterable, start]) if self.is_transparent(iterable) && self.settle([start], Use::Text)? => {
+                return natively();
+            }
             ("__import__", [_, ..]) => self.import(callee, arguments),
             ("lookup", [class, key]) => {
-                return value(self.type_item(class.cast().map_err(PyErr::from)?, key).unwrap_or_else(|| prelude::get(py, "MISSING")));
+                return value(
+                    self.type_item(class.cast().map_err(PyErr::from)?, key)
+                        .unwrap_or_else(|| prelude::get(py, "MISSING")),
+                );
             }
             ("is_transparent", [iterable]) => return value(boolean(py, self.is_transparent(iterable))),
             ("proxied", [proxy]) => self.proxied(proxy).map(Flow::Value),
-            ("order_of", _) if self.are_fixed(arguments) => return value(arguments.pass_to(&prelude::get(py, "plain_order"))?),
+            ("order_of", _) if self.are_fixed(arguments) => {
+                return value(arguments.pass_to(&prelude::get(py, "plain_order"))?);
+            }
             ("build_dict", parts) if self.settle(parts.iter().step_by(2), Use::Hash)? => return natively(),
             ("build_dict_with_keys", _) => return natively(),
             ("build_string", _) => self.textual(callee, arguments),
-            ("merge_keywords", [_, mapping]) if mapping.is_exact_instance_of::<PyDict>() && self.is_transparent(mapping) => return natively(),
+            ("merge_keywords", [_, mapping])
+                if mapping.is_exact_instance_of::<PyDict>() && self.is_transparent(mapping) =>
+            {
+                return natively();
+            }
             _ => return Ok(None),
         };
         flow.map(Some)
     }
 
-    fn check_class(&mut self, check: &Obj<'py>, name: &str, subject: &Obj<'py>, classes: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
+    fn check_class(
+        &mut self,
+        check: &Obj<'py>,
+        name: &str,
+        subject: &Obj<'py>,
+        classes: &Obj<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
         let py = self.py;
-        let hook_name = if name == "isinstance" { intern!(py, "__instancecheck__") } else { intern!(py, "__subclasscheck__") };
+        let hook_name =
+            if name == "isinstance" { intern!(py, "__instancecheck__") } else { intern!(py, "__subclasscheck__") };
         let is_union = object::class_name(&classes.get_type()) == "UnionType";
         let classes = if is_union { classes.getattr("__args__")? } else { classes.clone() };
         let is_tuple = classes.is_instance_of::<PyTuple>();
         for class in if is_tuple { items(&classes) } else { std::slice::from_ref(&classes) } {
             let hook = self.type_item(&class.get_type(), hook_name).filter(|hook| !is_method_descriptor(hook));
-            let is_abstract = |hook: &Obj<'py>| prelude::get(py, "abc.ABCMeta").getattr(hook_name).is_ok_and(|own| own.is(hook));
+            let is_abstract =
+                |hook: &Obj<'py>| prelude::get(py, "abc.ABCMeta").getattr(hook_name).is_ok_and(|own| own.is(hook));
             if hook.as_ref().is_some_and(is_abstract) {
                 self.read_call(&prelude::get(py, "abc.get_cache_token"), &Arguments::default())?;
             } else if hook.is_some() || class.is_instance_of::<PyTuple>() {
@@ -251,15 +306,25 @@ impl<'py> Recorder<'py> {
             return self.pure(callee, &arguments);
         }
         let own = format!("__{}__", name.trim_start_matches("operator."));
-        match [own.as_str(), "__index__"].into_iter().find(|method| self.type_item(&subject.get_type(), &text(py, method)).is_some()) {
+        match [own.as_str(), "__index__"]
+            .into_iter()
+            .find(|method| self.type_item(&subject.get_type(), &text(py, method)).is_some())
+        {
             Some(method) if method == own => self.unary(callee, method, arguments),
             Some(_) => self.delegate("through_index", arguments.after(callee.clone())),
             None => Err(self.residual(callee)),
         }
     }
 
-    fn render(&mut self, name: &str, callee: &Obj<'py>, subject: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
-        let is_bare = arguments.positional.get(1).is_none_or(|spec| spec.is_instance_of::<PyString>() && chars(spec).is_empty());
+    fn render(
+        &mut self,
+        name: &str,
+        callee: &Obj<'py>,
+        subject: &Obj<'py>,
+        arguments: &Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
+        let is_bare =
+            arguments.positional.get(1).is_none_or(|spec| spec.is_instance_of::<PyString>() && chars(spec).is_empty());
         if name != "repr" && self.kind(subject) == Kind::Text && is_bare {
             return Ok(Flow::Value(subject.clone()));
         }
@@ -290,26 +355,36 @@ impl<'py> Recorder<'py> {
         Ok(Flow::Value(self.effect(print, arguments)?))
     }
 
-    pub(super) fn warn<'a>(&mut self, callers: impl Iterator<Item = &'a Live<'py>>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>>
+    pub(super) fn warn<'a>(
+        &mut self,
+        callers: impl Iterator<Item = &'a Live<'py>>,
+        arguments: &Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>>
     where
         'py: 'a,
     {
         let py = self.py;
         let level = arguments.get(2, "stacklevel").and_then(|level| level.extract::<usize>().ok()).unwrap_or(1);
         let is_plain = arguments.values().all(|value| self.is_immutable(value));
-        let (true, Some(message), Some(frame)) = (is_plain, arguments.get(0, "message"), callers.take(level.max(1)).last()) else {
+        let (true, Some(message), Some(frame)) =
+            (is_plain, arguments.get(0, "message"), callers.take(level.max(1)).last())
+        else {
             return Err(self.residual(prelude::known(py).warn.bind(py)));
         };
         let category = arguments.get(1, "category").cloned().unwrap_or_else(|| none(py));
         let place = [text(py, &frame.code.file), int(py, frame.current().line.into()), text(py, &frame.code.module)];
-        let result = self.effect(&prelude::get(py, "warn_at"), Arguments::of(&[message, &category, &place[0], &place[1], &place[2]]));
+        let result = self.effect(
+            &prelude::get(py, "warn_at"),
+            Arguments::of(&[message, &category, &place[0], &place[1], &place[2]]),
+        );
         result.map(Flow::Value).map_err(|error| Halt::unknown("a warning is raised as an error").after(Err(error)))
     }
 
     /// Importing has its effects only once, so it is done now, and guarded as a read of `sys.modules`.
     fn import(&mut self, import: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
         let py = self.py;
-        let parts = arguments.positional.iter().take(1).chain(arguments.get(3, "fromlist")).chain(arguments.get(4, "level"));
+        let parts =
+            arguments.positional.iter().take(1).chain(arguments.get(3, "fromlist")).chain(arguments.get(4, "level"));
         if !self.settle(parts, Use::Text)? {
             return Err(self.residual(import));
         }
@@ -317,7 +392,8 @@ impl<'py> Recorder<'py> {
         if self.kind(&module) != Kind::Unique {
             return Err(self.residual(import).after(Ok(module)));
         }
-        let modules = self.dict_of(&prelude::get(py, "sys")).and_then(|scope| self.item(&scope, intern!(py, "modules")));
+        let modules =
+            self.dict_of(&prelude::get(py, "sys")).and_then(|scope| self.item(&scope, intern!(py, "modules")));
         if let (Some(modules), Ok(name)) = (modules, module.getattr(intern!(py, "__name__"))) {
             self.item(&modules, &name);
         }

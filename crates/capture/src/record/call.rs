@@ -20,11 +20,15 @@ use crate::object::{self, Arguments, Obj, chars, class_name, id, items, none};
 use crate::{decode, prelude};
 
 /// Their functions work on state that native code keeps, so inlining one would only break it into many pieces.
-const NATIVE_PACKAGES: &str = "random numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
-const NATIVE_FUNCTIONS: [(&str, &str); 3] = [("logging", "Logger._log"), ("copy", "deepcopy"), ("collections", "namedtuple")];
+const NATIVE_PACKAGES: &str =
+    "random numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
+const NATIVE_FUNCTIONS: [(&str, &str); 3] =
+    [("logging", "Logger._log"), ("copy", "deepcopy"), ("collections", "namedtuple")];
 
 pub(super) fn is_method_descriptor(callee: &Obj<'_>) -> bool {
-    items(prelude::known(callee.py()).method_descriptors.bind(callee.py())).iter().any(|class| class.is(callee.get_type()))
+    items(prelude::known(callee.py()).method_descriptors.bind(callee.py()))
+        .iter()
+        .any(|class| class.is(callee.get_type()))
 }
 
 /// The descriptor that a bound builtin method came from.
@@ -34,9 +38,12 @@ pub(super) fn native_method<'py>(method: &Obj<'py>) -> Option<Obj<'py>> {
         return None;
     }
     let name = method.getattr(intern!(method.py(), "__name__")).ok()?;
-    let classes = owner.get_type().mro().into_iter().chain(owner.cast::<PyType>().map(|class| class.mro()).into_iter().flatten());
+    let classes =
+        owner.get_type().mro().into_iter().chain(owner.cast::<PyType>().map(|class| class.mro()).into_iter().flatten());
     let mut candidates = classes.filter_map(|class| object::type_item(class.cast().ok()?, &name));
-    candidates.find(|found| is_method_descriptor(found) && object::c_function(found).is_some_and(|found| found.0 == definition))
+    candidates.find(|found| {
+        is_method_descriptor(found) && object::c_function(found).is_some_and(|found| found.0 == definition)
+    })
 }
 
 impl<'py> Recorder<'py> {
@@ -67,7 +74,9 @@ impl<'py> Recorder<'py> {
         }
         if let Some((_, owner)) = object::c_function(callee) {
             return match owner.and_then(|owner| owner.cast_into::<PyType>().ok()) {
-                Some(base) if chars(&callee.getattr(intern!(py, "__name__"))?) == "__new__" => self.allocate(&base, callee, arguments),
+                Some(base) if chars(&callee.getattr(intern!(py, "__name__"))?) == "__new__" => {
+                    self.allocate(&base, callee, arguments)
+                }
                 _ => Err(self.residual(callee)),
             };
         }
@@ -92,7 +101,9 @@ impl<'py> Recorder<'py> {
             drop(self.pin(&name));
             object::type_item(definer.cast()?, &name).unwrap_or_else(|| none(py))
         } else if let Some(descriptor) = native_method(method) {
-            if let (Some(read), Some((definition, _))) = (self.known.get(&id(method)).and_then(|known| known.read), object::c_function(method)) {
+            if let (Some(read), Some((definition, _))) =
+                (self.known.get(&id(method)).and_then(|known| known.read), object::c_function(method))
+            {
                 self.require(read, Check::Method(definition));
             }
             descriptor
@@ -111,7 +122,9 @@ impl<'py> Recorder<'py> {
             return self.pure(function, &arguments);
         }
         let package = code.module.split('.').next();
-        if NATIVE_PACKAGES.split(' ').any(|native| Some(native) == package) || NATIVE_FUNCTIONS.contains(&(&code.module, &code.qualified_name)) {
+        if NATIVE_PACKAGES.split(' ').any(|native| Some(native) == package)
+            || NATIVE_FUNCTIONS.contains(&(&code.module, &code.qualified_name))
+        {
             return Err(self.residual(function));
         }
         if let Some(refusal) = &code.refusal {
@@ -124,7 +137,12 @@ impl<'py> Recorder<'py> {
         }
     }
 
-    fn bind_arguments(&mut self, function: &Obj<'py>, code: Arc<Code>, arguments: &Arguments<'py>) -> Outcome<'py, Option<Live<'py>>> {
+    fn bind_arguments(
+        &mut self,
+        function: &Obj<'py>,
+        code: Arc<Code>,
+        arguments: &Arguments<'py>,
+    ) -> Outcome<'py, Option<Live<'py>>> {
         let (py, parameters) = (self.py, &code.parameters);
         let mut frame = Frame::new(code.clone());
         let named = parameters.positional + parameters.keyword_only;
@@ -185,43 +203,73 @@ impl<'py> Recorder<'py> {
                 let found = self.find_natively(&definer, &owner, name)?;
                 return self.deliver(found, &owner, name);
             }
-            (_, "__setattr__", [_, _]) | (_, "__delattr__", [_]) => return self.set_natively(&definer, method, arguments),
+            (_, "__setattr__", [_, _]) | (_, "__delattr__", [_]) => {
+                return self.set_natively(&definer, method, arguments);
+            }
             (_, "__get__", [instance, class @ ..]) if owner.get_type().is_subclass(&definer)? => {
-                let class = class.first().filter(|class| !class.is_none()).cloned().unwrap_or_else(|| instance.get_type().into_any());
-                return match self.through_native(&definer, owner, Some(instance).filter(|instance| !instance.is_none()), &class)? {
+                let class = class
+                    .first()
+                    .filter(|class| !class.is_none())
+                    .cloned()
+                    .unwrap_or_else(|| instance.get_type().into_any());
+                return match self.through_native(
+                    &definer,
+                    owner,
+                    Some(instance).filter(|instance| !instance.is_none()),
+                    &class,
+                )? {
                     super::attribute::Attribute::Missing => natively(&arguments),
                     found => self.deliver(found, instance, &name),
                 };
             }
-            ("getset_descriptor" | "member_descriptor", "__set__" | "__delete__", [_, ..]) => return self.set_field(&arguments),
+            ("getset_descriptor" | "member_descriptor", "__set__" | "__delete__", [_, ..]) => {
+                return self.set_field(&arguments);
+            }
             ("type", "__call__", _) => return self.instantiate(owner.cast().map_err(PyErr::from)?, rest(arguments)),
-            ("function" | "method" | "builtin_function_or_method", "__call__", _) => return self.call(&owner, rest(arguments)),
+            ("function" | "method" | "builtin_function_or_method", "__call__", _) => {
+                return self.call(&owner, rest(arguments));
+            }
             ("Compiled", "__call__", _) => {
                 let function = self.field(&owner, intern!(py, "_function"))?;
                 return self.call(&function, rest(arguments));
             }
             // A cached function is taken to be pure, so guards can ask it for its answer.
-            ("_lru_cache_wrapper", "__call__", _) if self.is_outside(&owner) => return self.read_call(&owner, &rest(arguments)).map(Flow::Value),
+            ("_lru_cache_wrapper", "__call__", _) if self.is_outside(&owner) => {
+                return self.read_call(&owner, &rest(arguments)).map(Flow::Value);
+            }
             ("ReferenceType", "__call__", []) if !self.is_outside(&owner) => return natively(&arguments),
             ("ReferenceType", "__call__", []) => return self.read_call(method, &arguments).map(Flow::Value),
             ("ContextVar", "get", _) => return self.read_context(method, arguments),
             ("ContextVar", "set" | "reset", [_]) => return Ok(Flow::Value(self.effect(method, arguments)?)),
-            ("generator", ..) if owner.is_instance_of::<Generator>() => return self.call_generator(chars(&name), arguments),
+            ("generator", ..) if owner.is_instance_of::<Generator>() => {
+                return self.call_generator(chars(&name), arguments);
+            }
             ("mappingproxy", ..) => return self.delegate("forward_to_mapping", arguments.after(name)),
-            ("type", "__instancecheck__" | "__subclasscheck__", _) | ("object", "__init__" | "__init_subclass__", _) => return natively(&arguments),
-            (_, "__init__" | "with_traceback", _) if is_exception && !self.is_outside(&owner) => return natively(&arguments),
+            ("type", "__instancecheck__" | "__subclasscheck__", _)
+            | ("object", "__init__" | "__init_subclass__", _) => return natively(&arguments),
+            (_, "__init__" | "with_traceback", _) if is_exception && !self.is_outside(&owner) => {
+                return natively(&arguments);
+            }
             ("ufunc", "__call__", _) | (_, "__class_getitem__", _) => return self.pure(method, &arguments),
             _ if family.is_container() || matches!(family, Kind::View | Kind::Iterator) => {
                 return self.call_container_method(method, &definer, family, chars(&name), arguments);
             }
             ("str", "join", [_]) => return self.join(method, arguments),
-            ("str", "format" | "__mod__" | "__add__", _) if self.kind(&arguments.positional[arguments.positional.len() - 1]) != Kind::Other => {
+            ("str", "format" | "__mod__" | "__add__", _)
+                if self.kind(&arguments.positional[arguments.positional.len() - 1]) != Kind::Other =>
+            {
                 return self.textual(method, &arguments);
             }
-            (_, "__format__" | "__repr__" | "__str__", _) if family.is_atom() => return self.textual(method, &arguments),
+            (_, "__format__" | "__repr__" | "__str__", _) if family.is_atom() => {
+                return self.textual(method, &arguments);
+            }
             // An atom's operator declines an operand of another kind without looking into it.
             (class, name, [other])
-                if family.is_atom() && super::operator::is_operator(name) && slot_owner(method).is_some() && !self.kind(other).is_atom() && (family != Kind::Value && class != "str" || name.len() == "__eq__".len()) =>
+                if family.is_atom()
+                    && super::operator::is_operator(name)
+                    && slot_owner(method).is_some()
+                    && !self.kind(other).is_atom()
+                    && (family != Kind::Value && class != "str" || name.len() == "__eq__".len()) =>
             {
                 return natively(&arguments);
             }
@@ -252,7 +300,10 @@ impl<'py> Recorder<'py> {
 
     fn read_context(&mut self, get: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
         let (py, variable) = (self.py, &arguments.positional[0]);
-        let writes = self.effects.iter().filter(|effect| effect.recipe.arguments.positional.first().is_some_and(|first| first.is(variable)));
+        let writes = self
+            .effects
+            .iter()
+            .filter(|effect| effect.recipe.arguments.positional.first().is_some_and(|first| first.is(variable)));
         // Each `reset` undoes one `set`.
         let depth: isize = writes.map(|effect| if effect.result.is_none() { -1 } else { 1 }).sum();
         if depth < 0 {
@@ -286,7 +337,12 @@ impl<'py> Recorder<'py> {
         }
     }
 
-    pub(super) fn resume(&mut self, generator: &Obj<'py>, input: Input<'py>, exhausted: Option<Obj<'py>>) -> Outcome<'py, Flow<'py>> {
+    pub(super) fn resume(
+        &mut self,
+        generator: &Obj<'py>,
+        input: Input<'py>,
+        exhausted: Option<Obj<'py>>,
+    ) -> Outcome<'py, Flow<'py>> {
         if self.is_outside(generator) {
             return Err(self.outside_iterator());
         }
@@ -295,7 +351,11 @@ impl<'py> Recorder<'py> {
 
     pub(super) fn outside_iterator(&self) -> Halt<'py> {
         let reason = "an iterator from outside the graph is advanced";
-        if self.start.0 > 1 { Halt::sequel(reason) } else { Halt::because(reason, "To keep one graph, pass a list or a tuple.") }
+        if self.start.0 > 1 {
+            Halt::sequel(reason)
+        } else {
+            Halt::because(reason, "To keep one graph, pass a list or a tuple.")
+        }
     }
 
     /// Does the work of `type.__call__`.
@@ -324,8 +384,15 @@ impl<'py> Recorder<'py> {
     }
 
     /// Does the work of `base.__new__`.
-    fn allocate(&mut self, base: &Bound<'py, PyType>, new: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
-        let Some(class) = arguments.positional.first().and_then(|class| class.cast::<PyType>().ok()) else { return Err(self.residual(new)) };
+    fn allocate(
+        &mut self,
+        base: &Bound<'py, PyType>,
+        new: &Obj<'py>,
+        arguments: Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
+        let Some(class) = arguments.positional.first().and_then(|class| class.cast::<PyType>().ok()) else {
+            return Err(self.residual(new));
+        };
         // An object that is never rebuilt would never be finalised.
         if !self.can_allocate(base) || self.type_item(class, intern!(self.py, "__del__")).is_some() {
             return Err(self.residual(class));

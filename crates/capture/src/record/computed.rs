@@ -62,7 +62,12 @@ impl<'py> Recorder<'py> {
 
     /// The slot of a tensor. One from outside becomes an input, and is guarded.
     pub fn tensor(&mut self, tensor: &Obj<'py>) -> Outcome<'py, Slot> {
-        let unfit = || Halt::unknown(format!("only plain dense CPU tensors are compiled, and this {} is none", describe(&tensor.get_type())));
+        let unfit = || {
+            Halt::unknown(format!(
+                "only plain dense CPU tensors are compiled, and this {} is none",
+                describe(&tensor.get_type())
+            ))
+        };
         let known = self.known.get_mut(&id(tensor)).ok_or_else(unfit)?;
         if let Some(slot) = known.slot {
             return Ok(slot);
@@ -130,7 +135,15 @@ impl<'py> Recorder<'py> {
     /// Turns arguments into terms, or breaks if one of them is no tensor, number, constant or sequence of those.
     pub fn prepare(&mut self, arguments: &Arguments<'py>) -> Outcome<'py, Pending<'py>> {
         let (fixed, modes) = (Variation::Fixed, self.library.modes());
-        let mut pending = Pending { args: Vec::new(), kwargs: Vec::new(), modes, tensors: Vec::new(), sizes: fixed, ints: fixed, floats: fixed };
+        let mut pending = Pending {
+            args: Vec::new(),
+            kwargs: Vec::new(),
+            modes,
+            tensors: Vec::new(),
+            sizes: fixed,
+            ints: fixed,
+            floats: fixed,
+        };
         pending.args = self.terms(&arguments.positional, &mut pending, 0)?;
         for (name, value) in &arguments.keywords {
             let term = self.term(value, &mut pending, 0)?;
@@ -175,11 +188,25 @@ impl<'py> Recorder<'py> {
     }
 
     /// Appends a call that has been made, and gives what the interpreter should use for its result.
-    pub fn commit(&mut self, callee: &Obj<'py>, pending: Pending<'py>, result: Obj<'py>, conduct: Conduct, variation: Variation) -> Outcome<'py, Obj<'py>> {
+    pub fn commit(
+        &mut self,
+        callee: &Obj<'py>,
+        pending: Pending<'py>,
+        result: Obj<'py>,
+        conduct: Conduct,
+        variation: Variation,
+    ) -> Outcome<'py, Obj<'py>> {
         if !self.can_hold(&result, variation) {
             let halt = match variation {
-                Variation::Data => Halt::on_data(format!("Python needs the result of `{}`, which depends on the elements of a tensor", describe(callee))),
-                _ => Halt::unknown(format!("`{}` gives {}, which a graph cannot hold", describe(callee), describe(&result))),
+                Variation::Data => Halt::on_data(format!(
+                    "Python needs the result of `{}`, which depends on the elements of a tensor",
+                    describe(callee)
+                )),
+                _ => Halt::unknown(format!(
+                    "`{}` gives {}, which a graph cannot hold",
+                    describe(callee),
+                    describe(&result)
+                )),
             };
             return Err(halt.after(Ok(result)));
         }
@@ -197,12 +224,19 @@ impl<'py> Recorder<'py> {
         match self.kind(result) {
             Kind::Tensor => self.library.facts(result).is_some(),
             Kind::Number => observe_number(result) != Observed::Object,
-            Kind::Tuple | Kind::List => result.try_iter().into_iter().flatten().flatten().all(|part| self.can_hold(&part, variation)),
+            Kind::Tuple | Kind::List => {
+                result.try_iter().into_iter().flatten().flatten().all(|part| self.can_hold(&part, variation))
+            }
             kind => result.is_none() || kind.is_atom() && variation < Variation::Data,
         }
     }
 
-    fn bind(&mut self, result: Obj<'py>, variation: Variation, assumptions: &mut Vec<Step>) -> Outcome<'py, (Pattern, Obj<'py>)> {
+    fn bind(
+        &mut self,
+        result: Obj<'py>,
+        variation: Variation,
+        assumptions: &mut Vec<Step>,
+    ) -> Outcome<'py, (Pattern, Obj<'py>)> {
         let pattern = match self.kind(&result) {
             Kind::Tensor if self.is_tracked(&result) => Pattern::Same(self.tensor(&result)?),
             Kind::Tensor => {
@@ -240,7 +274,8 @@ impl<'py> Recorder<'py> {
         if self.tensors.len() <= self.tensor_allowance {
             return;
         }
-        self.tensors.retain(|tensor| object::references(&self.known[tensor].object) > 1 || self.known.remove(tensor).is_none());
+        self.tensors
+            .retain(|tensor| object::references(&self.known[tensor].object) > 1 || self.known.remove(tensor).is_none());
         self.tensor_allowance = self.tensors.len() + self.tensors.len() / 16;
     }
 

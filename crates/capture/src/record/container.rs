@@ -50,9 +50,13 @@ fn rule(family: Kind, name: &str) -> Option<Rule> {
     const KEY: Need = All(Use::Hash);
     Some(match (family, name) {
         (_, "__repr__" | "__hash__") => (All(Use::Text), &[Nothing], false),
-        (List | Tuple | Dict, "__eq__" | "__ne__" | "__lt__" | "__le__" | "__gt__" | "__ge__") => (Fixed, &[Fixed], false),
+        (List | Tuple | Dict, "__eq__" | "__ne__" | "__lt__" | "__le__" | "__gt__" | "__ge__") => {
+            (Fixed, &[Fixed], false)
+        }
         (List | Tuple, "__contains__" | "count" | "index") => (Fixed, &[Fixed], false),
-        (_, "__iter__" | "__reversed__" | "__len__" | "copy" | "__copy__" | "__getnewargs__") => (Items, &[Nothing], false),
+        (_, "__iter__" | "__reversed__" | "__len__" | "copy" | "__copy__" | "__getnewargs__") => {
+            (Items, &[Nothing], false)
+        }
         (_, "clear" | "reverse" | "popleft") | (Dict, "popitem") | (Set, "pop") => (Items, &[INDEX], true),
 
         (List | Tuple | Deque, "__getitem__" | "__mul__" | "__rmul__") => (Items, &[INDEX], false),
@@ -60,9 +64,13 @@ fn rule(family: Kind, name: &str) -> Option<Rule> {
         (List | Deque, "append") | (Deque, "appendleft") => (Nothing, &[Nothing], true),
         (List | Deque, "extend" | "__iadd__") | (Deque, "extendleft") => (Nothing, &[Items], true),
         (List | Deque, "__init__") => (Items, &[Items, INDEX], true),
-        (List | Deque, "insert" | "pop" | "__setitem__" | "__delitem__" | "__imul__" | "rotate") => (Items, &[INDEX, Nothing], true),
+        (List | Deque, "insert" | "pop" | "__setitem__" | "__delitem__" | "__imul__" | "rotate") => {
+            (Items, &[INDEX, Nothing], true)
+        }
         (List | Deque, "remove") => (Fixed, &[Fixed], true),
-        (Deque, "__contains__" | "count" | "index" | "__eq__" | "__ne__") => (All(Use::Compare), &[All(Use::Compare)], false),
+        (Deque, "__contains__" | "count" | "index" | "__eq__" | "__ne__") => {
+            (All(Use::Compare), &[All(Use::Compare)], false)
+        }
 
         (Dict, "__setitem__") => (Nothing, &[KEY, Nothing], true),
         (Dict, "__delitem__" | "pop" | "setdefault") => (Entry, &[KEY, Nothing], true),
@@ -124,7 +132,8 @@ impl<'py> Recorder<'py> {
             }
             _ => {
                 let equality = self.type_item(&class, intern!(py, "__eq__")).and_then(|method| slot_owner(&method));
-                let by_identity = object::hashes_by_identity(&class) && equality.is_some_and(|definer| definer.is(py.get_type::<PyAny>()));
+                let by_identity = object::hashes_by_identity(&class)
+                    && equality.is_some_and(|definer| definer.is(py.get_type::<PyAny>()));
                 let is_fit = by_identity && purpose != Use::Text || kind == Kind::Tensor && purpose == Use::Hash;
                 if is_fit {
                     self.distinguish(value);
@@ -133,15 +142,21 @@ impl<'py> Recorder<'py> {
             }
         };
         let Ok(parts) = parts else { return false };
-        let keys_use = if matches!(kind, Kind::Dict | Kind::Set) && purpose == Use::Compare { Use::Hash } else { purpose };
+        let keys_use =
+            if matches!(kind, Kind::Dict | Kind::Set) && purpose == Use::Compare { Use::Hash } else { purpose };
         items(&parts).iter().all(|part| {
             let stored = (kind == Kind::Dict).then(|| object::dict_item(value, part)).flatten();
-            self.scan(part, keys_use, twins, depth + 1) && stored.is_none_or(|stored| self.scan(&stored, purpose, twins, depth + 1))
+            self.scan(part, keys_use, twins, depth + 1)
+                && stored.is_none_or(|stored| self.scan(&stored, purpose, twins, depth + 1))
         })
     }
 
     /// The twins in `values`, or `None` if native code cannot put them all to this use unseen.
-    pub(super) fn twins_in<'a>(&mut self, values: impl IntoIterator<Item = &'a Obj<'py>>, purpose: Use) -> Option<Vec<Obj<'py>>>
+    pub(super) fn twins_in<'a>(
+        &mut self,
+        values: impl IntoIterator<Item = &'a Obj<'py>>,
+        purpose: Use,
+    ) -> Option<Vec<Obj<'py>>>
     where
         'py: 'a,
     {
@@ -172,9 +187,17 @@ impl<'py> Recorder<'py> {
     }
 
     /// Calls native code that only iterates over the argument at `position`, and perhaps hashes the items.
-    pub(super) fn consume(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>, position: usize, hashes: bool) -> Outcome<'py, Flow<'py>> {
+    pub(super) fn consume(
+        &mut self,
+        callee: &Obj<'py>,
+        arguments: Arguments<'py>,
+        position: usize,
+        hashes: bool,
+    ) -> Outcome<'py, Flow<'py>> {
         match arguments.positional.get(position) {
-            Some(iterable) if !self.meets(iterable, if hashes { Need::Hashes } else { Need::Items })? => self.listed(callee, arguments, position),
+            Some(iterable) if !self.meets(iterable, if hashes { Need::Hashes } else { Need::Items })? => {
+                self.listed(callee, arguments, position)
+            }
             _ => Ok(Flow::Value(arguments.pass_to(callee)?)),
         }
     }
@@ -211,10 +234,18 @@ impl<'py> Recorder<'py> {
     }
 
     /// The methods that can do with reading a part of their container.
-    fn read_part(&mut self, method: &Obj<'py>, family: Kind, name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Option<Obj<'py>>> {
+    fn read_part(
+        &mut self,
+        method: &Obj<'py>,
+        family: Kind,
+        name: &str,
+        arguments: &Arguments<'py>,
+    ) -> Outcome<'py, Option<Obj<'py>>> {
         let (py, container) = (self.py, &arguments.positional[0]);
         Ok(match (family, name, &arguments.positional[1..]) {
-            (Kind::Dict, "__getitem__" | "get" | "__contains__", [key, default @ ..]) if default.len() <= usize::from(name == "get") => {
+            (Kind::Dict, "__getitem__" | "get" | "__contains__", [key, default @ ..])
+                if default.len() <= usize::from(name == "get") =>
+            {
                 if !self.settle([key], Use::Hash)? {
                     return Err(self.residual(method));
                 }
@@ -229,30 +260,50 @@ impl<'py> Recorder<'py> {
                 self.pin(index)?;
                 index.extract().ok().and_then(|index| self.index(container, index))
             }
-            (Kind::Set, "__contains__", [key]) if self.unopened(container).is_some_and(|(_, original)| original.is(container)) && self.settle([key], Use::Hash)? => {
+            (Kind::Set, "__contains__", [key])
+                if self.unopened(container).is_some_and(|(_, original)| original.is(container))
+                    && self.settle([key], Use::Hash)? =>
+            {
                 self.read_call(method, arguments).ok()
             }
             // A list that has only been appended to is as much longer as it has grown.
-            (_, "__len__", []) => match self.unopened(container).filter(|(_, original)| original.is(container) || family == Kind::List) {
-                Some((read, original)) => {
-                    let growth = guard::length(container).zip(guard::length(&original)).map_or(0, |(now, then)| now - then);
-                    match self.original_length(read, method, &original) {
-                        Some(length) if growth > 0 => Some(self.arithmetic("operator.add", &[&length, &int(py, growth as i64)])?),
-                        length => length,
+            (_, "__len__", []) => {
+                match self.unopened(container).filter(|(_, original)| original.is(container) || family == Kind::List) {
+                    Some((read, original)) => {
+                        let growth =
+                            guard::length(container).zip(guard::length(&original)).map_or(0, |(now, then)| now - then);
+                        match self.original_length(read, method, &original) {
+                            Some(length) if growth > 0 => {
+                                Some(self.arithmetic("operator.add", &[&length, &int(py, growth as i64)])?)
+                            }
+                            length => length,
+                        }
                     }
+                    None => None,
                 }
-                None => None,
-            },
+            }
             _ => None,
         })
     }
 
     /// Whether a method of a subclass of `dict` would call Python code of a further subclass.
     fn calls_overrides(&mut self, definer: &Bound<'py, PyType>, name: &str, container: &Obj<'py>) -> bool {
-        let is_direct = matches!(name, "__setitem__" | "__delitem__" | "__iter__" | "__reversed__" | "keys" | "values" | "items" | "move_to_end" | "clear");
+        let is_direct = matches!(
+            name,
+            "__setitem__"
+                | "__delitem__"
+                | "__iter__"
+                | "__reversed__"
+                | "keys"
+                | "values"
+                | "items"
+                | "move_to_end"
+                | "clear"
+        );
         let slots = [intern!(self.py, "__setitem__"), intern!(self.py, "__getitem__")];
         !definer.is(self.py.get_type::<PyDict>())
-            && (name == "__init__" || !is_direct && slots.iter().any(|slot| !self.is_native_slot(&container.get_type(), slot)))
+            && (name == "__init__"
+                || !is_direct && slots.iter().any(|slot| !self.is_native_slot(&container.get_type(), slot)))
     }
 
     pub(super) fn call_container_method(
@@ -268,7 +319,9 @@ impl<'py> Recorder<'py> {
             return self.stand_in(method, arguments);
         }
         match family {
-            Kind::Iterator if name == "__iter__" || !self.is_outside(&container) => return Ok(Flow::Value(arguments.pass_to(method)?)),
+            Kind::Iterator if name == "__iter__" || !self.is_outside(&container) => {
+                return Ok(Flow::Value(arguments.pass_to(method)?));
+            }
             Kind::Iterator | Kind::View if self.is_outside(&container) => return Err(self.outside_iterator()),
             _ => {}
         }
@@ -276,16 +329,23 @@ impl<'py> Recorder<'py> {
             return Ok(Flow::Value(value));
         }
         let is_hidden = family == Kind::Dict && self.calls_overrides(definer, name, &container);
-        let Some((own, needs, writes)) = rule(family, name).filter(|_| !is_hidden) else { return self.stand_in(method, arguments) };
-        let assigns_slice = name == "__setitem__" && arguments.positional.get(1).is_some_and(|key| self.kind(key) == Kind::Slice);
+        let Some((own, needs, writes)) = rule(family, name).filter(|_| !is_hidden) else {
+            return self.stand_in(method, arguments);
+        };
+        let assigns_slice =
+            name == "__setitem__" && arguments.positional.get(1).is_some_and(|key| self.kind(key) == Kind::Slice);
         let needs = if assigns_slice && family == Kind::List { &[Need::All(Use::Text), Need::Items] } else { needs };
-        if own != Need::Items && !arguments.keywords.is_empty() || family != Kind::Dict && !self.settle(arguments.keywords.iter().map(|(_, value)| value), Use::Text)? {
+        if own != Need::Items && !arguments.keywords.is_empty()
+            || family != Kind::Dict && !self.settle(arguments.keywords.iter().map(|(_, value)| value), Use::Text)?
+        {
             return self.stand_in(method, arguments);
         }
         for position in 1..arguments.positional.len() {
             let (value, need) = (arguments.positional[position].clone(), needs[(position - 1).min(needs.len() - 1)]);
             match (self.meets(&value, need)?, need) {
-                (false, Need::Items | Need::Hashes) if !is_operator(name) || name == "__iadd__" => return self.listed(method, arguments, position),
+                (false, Need::Items | Need::Hashes) if !is_operator(name) || name == "__iadd__" => {
+                    return self.listed(method, arguments, position);
+                }
                 (false, Need::Items | Need::Hashes) if self.kind(&value) != family && family != Kind::View => {}
                 (false, _) => return self.stand_in(method, arguments),
                 // The write is repeated later, when the argument may have changed or be used up.
@@ -298,7 +358,11 @@ impl<'py> Recorder<'py> {
                 (true, _) => {}
             }
         }
-        let key = arguments.positional.get(1).filter(|_| family == Kind::Dict && matches!(own, Need::Nothing | Need::Entry)).cloned();
+        let key = arguments
+            .positional
+            .get(1)
+            .filter(|_| family == Kind::Dict && matches!(own, Need::Nothing | Need::Entry))
+            .cloned();
         match (own, &key) {
             (Need::Entry, Some(key)) => self.expose(&container, key),
             (Need::Items, _) => self.open(&container),

@@ -254,7 +254,12 @@ impl<'py> Recorder<'py> {
     }
 
     /// Records a call that the top frame makes.
-    pub(crate) fn call_from(&mut self, frames: &[Live<'py>], callee: &Obj<'py>, arguments: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    pub(crate) fn call_from(
+        &mut self,
+        frames: &[Live<'py>],
+        callee: &Obj<'py>,
+        arguments: Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
         let mut callers = frames.iter().rev().filter(|frame| !frame.code.in_prelude);
         if let Some(frame) = callers.clone().next().filter(|frame| !Arc::ptr_eq(&frame.code, &self.caller)) {
             self.caller = frame.code.clone();
@@ -323,7 +328,12 @@ impl<'py> Recorder<'py> {
     }
 
     /// Makes the entry, or says why the segment cannot be repeated.
-    pub(crate) fn finish(mut self, ambient: Ambient, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> Result<Entry, String> {
+    pub(crate) fn finish(
+        mut self,
+        ambient: Ambient,
+        exit: Exit<Obj<'py>>,
+        frames: &[Live<'py>],
+    ) -> Result<Entry, String> {
         if CLEANUPS.get() != self.cleanups {
             return Err("a generator was dropped inside its `try` or `with` block".into());
         }
@@ -335,7 +345,9 @@ impl<'py> Recorder<'py> {
         for known in self.known.values() {
             match known.read {
                 Some(read) if known.distinct || known.slot.is_some() && known.opened => self.guards.distinct.push(read),
-                Some(read) if self.written_classes.contains(&id(&known.object.get_type())) => self.guards.apart.push(read),
+                Some(read) if self.written_classes.contains(&id(&known.object.get_type())) => {
+                    self.guards.apart.push(read)
+                }
                 _ => {}
             }
         }
@@ -343,7 +355,8 @@ impl<'py> Recorder<'py> {
         self.guards.apart.sort_unstable();
         log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
         log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
-        let executable = (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
+        let executable =
+            (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
         Ok(Entry { ambient, roots: self.roots.len(), guards: self.guards, inputs, executable, plan })
     }
 }

@@ -14,13 +14,30 @@ use crate::prelude;
 
 /// Each has a reflected and an in-place form.
 pub(super) const ARITHMETIC: [(&str, &str); 13] = [
-    ("add", "+"), ("sub", "-"), ("mul", "*"), ("matmul", "@"), ("truediv", "/"), ("floordiv", "//"), ("mod", "%"),
-    ("pow", "**"), ("lshift", "<<"), ("rshift", ">>"), ("and", "&"), ("or", "|"), ("xor", "^"),
+    ("add", "+"),
+    ("sub", "-"),
+    ("mul", "*"),
+    ("matmul", "@"),
+    ("truediv", "/"),
+    ("floordiv", "//"),
+    ("mod", "%"),
+    ("pow", "**"),
+    ("lshift", "<<"),
+    ("rshift", ">>"),
+    ("and", "&"),
+    ("or", "|"),
+    ("xor", "^"),
 ];
 
 /// With their reflections.
-pub(super) const COMPARISONS: [(&str, &str, &str); 6] =
-    [("eq", "eq", "=="), ("ne", "ne", "!="), ("lt", "gt", "<"), ("le", "ge", "<="), ("gt", "lt", ">"), ("ge", "le", ">=")];
+pub(super) const COMPARISONS: [(&str, &str, &str); 6] = [
+    ("eq", "eq", "=="),
+    ("ne", "ne", "!="),
+    ("lt", "gt", "<"),
+    ("le", "ge", "<="),
+    ("gt", "lt", ">"),
+    ("ge", "le", ">="),
+];
 
 /// Whether this special method may decline its operand with `NotImplemented`.
 pub(super) fn is_operator(name: &str) -> bool {
@@ -49,14 +66,24 @@ impl<'py> Recorder<'py> {
         self.numeric(&prelude::get(self.py, path), &Arguments::of(operands), false)
     }
 
-    pub(super) fn numeric(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>, may_fail: bool) -> Outcome<'py, Obj<'py>> {
+    pub(super) fn numeric(
+        &mut self,
+        callee: &Obj<'py>,
+        arguments: &Arguments<'py>,
+        may_fail: bool,
+    ) -> Outcome<'py, Obj<'py>> {
         match arguments.values().any(|value| self.is_tracked(value)) {
             true => self.compute(callee, arguments, may_fail),
             false => Ok(arguments.pass_to(callee)?),
         }
     }
 
-    pub(super) fn binary(&mut self, operator: &Obj<'py>, which: Binary, operands: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    pub(super) fn binary(
+        &mut self,
+        operator: &Obj<'py>,
+        which: Binary,
+        operands: &Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
         let (py, left, right) = (self.py, &operands.positional[0], &operands.positional[1]);
         let (stem, reflected, symbol) = match which {
             Binary::Arithmetic { index, .. } => (ARITHMETIC[index].0, None, ARITHMETIC[index].1),
@@ -67,7 +94,8 @@ impl<'py> Recorder<'py> {
         let is_moot = in_place && self.is_native_atom(left);
         let operator = &if is_moot { prelude::get(py, &format!("operator.__{stem}__")) } else { operator.clone() };
         if self.is_number(left) && self.is_number(right) {
-            let may_fail = matches!(symbol, "/" | "//" | "%") && self.is_tracked(right) || matches!(symbol, "**" | "<<" | ">>");
+            let may_fail =
+                matches!(symbol, "/" | "//" | "%") && self.is_tracked(right) || matches!(symbol, "**" | "<<" | ">>");
             return self.numeric(operator, operands, may_fail).map(Flow::Value);
         }
         let kinds = [self.kind(left), self.kind(right)];
@@ -98,7 +126,12 @@ impl<'py> Recorder<'py> {
     }
 
     /// Calls the special method `name` of the first operand, on behalf of `builtin`.
-    pub(super) fn unary(&mut self, builtin: &Obj<'py>, name: &str, operands: Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    pub(super) fn unary(
+        &mut self,
+        builtin: &Obj<'py>,
+        name: &str,
+        operands: Arguments<'py>,
+    ) -> Outcome<'py, Flow<'py>> {
         let (py, subject) = (self.py, &operands.positional[0]);
         if self.kind(subject) == Kind::Tensor
             && let Some(flow) = self.library.clone().operate(self, builtin, &operands)?
@@ -156,7 +189,9 @@ impl<'py> Recorder<'py> {
         }
         match self.type_item(&class, intern!(py, "__len__")) {
             None => Ok(Flow::Value(boolean(py, true))),
-            Some(method) if kind.is_container() && is_method_descriptor(&method) => Ok(Flow::Value(boolean(py, self.has_items(subject)))),
+            Some(method) if kind.is_container() && is_method_descriptor(&method) => {
+                Ok(Flow::Value(boolean(py, self.has_items(subject))))
+            }
             Some(_) => self.delegate("is_nonempty", Arguments::of(&[subject])),
         }
     }
@@ -171,7 +206,8 @@ impl<'py> Recorder<'py> {
 
     pub(super) fn iterate(&mut self, iter: &Obj<'py>, subject: &Obj<'py>) -> Outcome<'py, Flow<'py>> {
         let (py, class) = (self.py, subject.get_type());
-        let is_native_iterator = object::is_native(&class) && object::type_item(&class, intern!(py, "__next__")).is_some();
+        let is_native_iterator =
+            object::is_native(&class) && object::type_item(&class, intern!(py, "__next__")).is_some();
         if is_native_iterator || subject.is_instance_of::<Generator>() || self.is_transparent(subject) {
             return Ok(Flow::Value(iter.call1((subject,))?));
         }

@@ -30,7 +30,9 @@ fn hash(value: impl Hash) -> u64 {
 impl<'py> Recorder<'py> {
     pub fn kind(&mut self, value: &Obj<'py>) -> Kind {
         match self.kind_of_instances(&value.get_type()) {
-            Kind::Other if object::c_function(value).is_some() && super::call::native_method(value).is_none() => Kind::Unique,
+            Kind::Other if object::c_function(value).is_some() && super::call::native_method(value).is_none() => {
+                Kind::Unique
+            }
             kind => kind,
         }
     }
@@ -57,7 +59,9 @@ impl<'py> Recorder<'py> {
     /// Whether it is an atom or a tuple of them, with no twin.
     pub fn is_constant(&mut self, value: &Obj<'py>) -> bool {
         match self.kind(value) {
-            Kind::Tuple => object::is_native(&value.get_type()) && items(value).iter().all(|item| self.is_constant(item)),
+            Kind::Tuple => {
+                object::is_native(&value.get_type()) && items(value).iter().all(|item| self.is_constant(item))
+            }
             Kind::Number | Kind::Text => !self.known.contains_key(&id(value)),
             kind => kind.is_atom(),
         }
@@ -96,19 +100,30 @@ impl<'py> Recorder<'py> {
         };
         match access {
             Access::Root(index) => hash((0, index)),
-            Access::Item(owner, key) | Access::TypeItem(owner, key) | Access::Field(owner, key) => hash((1, part(owner), part(key))),
+            Access::Item(owner, key) | Access::TypeItem(owner, key) | Access::Field(owner, key) => {
+                hash((1, part(owner), part(key)))
+            }
             Access::Index(owner, index) => hash((2, part(owner), index)),
             Access::Dict(owner) | Access::Members(owner) => hash((3, part(owner))),
-            Access::Call { callee, arguments, .. } => arguments.iter().fold(part(callee), |so_far, next| hash((so_far, part(next)))),
+            Access::Call { callee, arguments, .. } => {
+                arguments.iter().fold(part(callee), |so_far, next| hash((so_far, part(next))))
+            }
         }
     }
 
     fn read(&mut self, access: Access) -> Option<Obj<'py>> {
-        self.read_as(access, Freedom::OnceVaried, |this, access| this.guards.fetch(this.py, access, &this.roots, &this.values))
+        self.read_as(access, Freedom::OnceVaried, |this, access| {
+            this.guards.fetch(this.py, access, &this.roots, &this.values)
+        })
     }
 
     /// Makes a read once. `fetch` gives what it would have found when the segment began.
-    fn read_as(&mut self, access: Access, freedom: Freedom, fetch: impl FnOnce(&Self, &Access) -> Option<Obj<'py>>) -> Option<Obj<'py>> {
+    fn read_as(
+        &mut self,
+        access: Access,
+        freedom: Freedom,
+        fetch: impl FnOnce(&Self, &Access) -> Option<Obj<'py>>,
+    ) -> Option<Obj<'py>> {
         if let Some(read) = self.reads.get(&access) {
             return self.values[*read as usize].clone();
         }
@@ -129,8 +144,10 @@ impl<'py> Recorder<'py> {
     /// Guards on what a read gave, and gives what the interpreter should use for it.
     fn admit(&mut self, read: u32, value: Obj<'py>, freedom: Freedom) -> Obj<'py> {
         let kind = self.kind(&value);
-        let twin = matches!(kind, Kind::Number | Kind::Text).then(|| self.twin_if_varying(read, &value, freedom)).flatten();
-        let frozen = value.is_exact_instance_of::<PyFrozenSet>() && guard::members(&value).is_ok_and(|members| self.is_constant(&members));
+        let twin =
+            matches!(kind, Kind::Number | Kind::Text).then(|| self.twin_if_varying(read, &value, freedom)).flatten();
+        let frozen = value.is_exact_instance_of::<PyFrozenSet>()
+            && guard::members(&value).is_ok_and(|members| self.is_constant(&members));
         let check = match (kind, self.outside(&value).map(|(first, _)| first)) {
             (Kind::Unique, _) => Check::Is(self.constant(&value)),
             (Kind::Number | Kind::Text | Kind::Value, _) if twin.is_none() => Check::Equal(self.constant(&value)),
@@ -147,7 +164,8 @@ impl<'py> Recorder<'py> {
             Kind::Slice => {
                 self.learn(&value).read = Some(read);
                 for name in ["start", "stop", "step"] {
-                    let descriptor = object::type_item(&value.get_type(), &text(self.py, name)).expect("slices have it");
+                    let descriptor =
+                        object::type_item(&value.get_type(), &text(self.py, name)).expect("slices have it");
                     let access = Access::Field(Source::Read(read), self.constant(&descriptor));
                     self.read_as(access, Freedom::Constant, |_, _| value.getattr(name).ok());
                 }
@@ -164,7 +182,8 @@ impl<'py> Recorder<'py> {
         let bits = value.cast::<PyFloat>().map(|float| float.value().to_bits() as i64);
         let bits = bits.ok().or_else(|| Some(value.hash().ok()? as i64))?;
         let varied = self.history.observe(self.paths[read as usize], &[bits]) != 0;
-        let at_once = freedom == Freedom::Argument && self.widening == Widening::Inputs && self.kind(value) == Kind::Number;
+        let at_once =
+            freedom == Freedom::Argument && self.widening == Widening::Inputs && self.kind(value) == Kind::Number;
         (varied || at_once).then(|| object::twin(value))?
     }
 
@@ -264,7 +283,8 @@ impl<'py> Recorder<'py> {
 
     /// The length that an outside container had when the segment began.
     pub(super) fn original_length(&mut self, read: u32, length: &Obj<'py>, original: &Obj<'py>) -> Option<Obj<'py>> {
-        let access = Access::Call { callee: self.constant(length), arguments: [Source::Read(read)][..].into(), names: None };
+        let access =
+            Access::Call { callee: self.constant(length), arguments: [Source::Read(read)][..].into(), names: None };
         self.read_as(access, Freedom::OnceVaried, |this, _| Some(object::int(this.py, guard::length(original)? as i64)))
     }
 
@@ -383,7 +403,8 @@ impl<'py> Recorder<'py> {
 
     /// Makes a call that has no effect, and whose result guards can get by making it again.
     pub fn read_call(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
-        let refusal = || Halt::unknown(format!("`{}` is called on an object that is new in every call", describe(callee)));
+        let refusal =
+            || Halt::unknown(format!("`{}` is called on an object that is new in every call", describe(callee)));
         let mut sources = Vec::new();
         for value in std::iter::once(callee).chain(arguments.values()) {
             if !self.is_outside(value) || self.kind(value).is_atom() {
@@ -412,7 +433,8 @@ fn argument_names<'py>(stack: &[Obj<'py>]) -> Vec<Obj<'py>> {
         let declared = position < code.getattr("co_argcount").ok()?.extract().ok()?;
         declared.then(|| code.getattr("co_varnames").ok()?.get_item(position).ok())?
     };
-    let positional = (0..stack.len() - 2 - keywords.len()).map(|at| parameter(at).unwrap_or_else(|| text(py, &format!("args[{at}]"))));
+    let positional = (0..stack.len() - 2 - keywords.len())
+        .map(|at| parameter(at).unwrap_or_else(|| text(py, &format!("args[{at}]"))));
     let callee = text(py, if code.is_some() { "function" } else { "self" });
     [callee].into_iter().chain(positional).chain(keywords.iter().cloned()).chain([text(py, "keywords")]).collect()
 }

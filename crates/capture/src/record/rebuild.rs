@@ -31,7 +31,8 @@ struct Planner<'a, 'py> {
 impl<'py> Recorder<'py> {
     pub(super) fn plan(&mut self, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> PyResult<Plan> {
         let effects = std::mem::take(&mut self.effects);
-        let mut planner = Planner { py: self.py, recorder: self, actions: Vec::new(), built: FxHashMap::default(), depth: 0 };
+        let mut planner =
+            Planner { py: self.py, recorder: self, actions: Vec::new(), built: FxHashMap::default(), depth: 0 };
         for effect in &effects {
             let action = planner.repeat(&effect.recipe)?;
             // Of all that a write can give, only a context variable's token is new.
@@ -41,7 +42,10 @@ impl<'py> Recorder<'py> {
         }
         let exit = match exit {
             Exit::Return(value) => Exit::Return(planner.operand(&value)?),
-            Exit::Resume { stuck, .. } => Exit::Resume { frames: frames.iter().map(|frame| planner.frame(frame)).collect::<PyResult<_>>()?, stuck },
+            Exit::Resume { stuck, .. } => Exit::Resume {
+                frames: frames.iter().map(|frame| planner.frame(frame)).collect::<PyResult<_>>()?,
+                stuck,
+            },
         };
         Ok(Plan { actions: planner.actions, exit })
     }
@@ -81,17 +85,26 @@ impl<'py> Planner<'_, 'py> {
     fn frame(&mut self, frame: &Live<'py>) -> PyResult<Frame<Operand>> {
         let mut planned = Frame { pc: frame.pc, ..Frame::new(frame.code.clone()) };
         for (index, local) in frame.locals.iter().enumerate() {
-            let root = frame.inherited.as_ref().filter(|inherited| inherited.untouched[index]).map(|inherited| inherited.first_root + index);
+            let root = frame
+                .inherited
+                .as_ref()
+                .filter(|inherited| inherited.untouched[index])
+                .map(|inherited| inherited.first_root + index);
             let is_live = || index >= frame.code.locals.len() || frame.code.is_live(frame.pc, index);
             planned.locals[index] = match (root, local) {
                 // The first frame has no locals, and in the first segment no roots for them.
-                (Some(root), _) if !frame.code.object.is_none(self.py) => is_live().then_some(Operand::Root(root as u32)),
+                (Some(root), _) if !frame.code.object.is_none(self.py) => {
+                    is_live().then_some(Operand::Root(root as u32))
+                }
                 (None, Some(value)) if is_live() => Some(self.operand(value)?),
                 _ => None,
             };
         }
         planned.stack = match frame.inherited.as_ref().filter(|inherited| inherited.stack_untouched) {
-            Some(inherited) => (inherited.first_root + frame.locals.len()..).take(frame.stack.len()).map(|root| Operand::Root(root as u32)).collect(),
+            Some(inherited) => (inherited.first_root + frame.locals.len()..)
+                .take(frame.stack.len())
+                .map(|root| Operand::Root(root as u32))
+                .collect(),
             None => self.operands(&frame.stack)?,
         };
         Ok(planned)
@@ -151,7 +164,10 @@ impl<'py> Planner<'_, 'py> {
         match (kind, class_name(&base)) {
             (Kind::Tuple, _) => {
                 let items = self.operands(items(value))?;
-                Ok(self.push(Action::Tuple { class: (!value.is_exact_instance_of::<PyTuple>()).then(|| class.unbind()), items }))
+                Ok(self.push(Action::Tuple {
+                    class: (!value.is_exact_instance_of::<PyTuple>()).then(|| class.unbind()),
+                    items,
+                }))
             }
             (Kind::Slice, _) => self.call(class.into_any(), &slice_parts(value)?.each_ref()),
             (Kind::Iterator, _) => {
@@ -165,13 +181,25 @@ impl<'py> Planner<'_, 'py> {
                 Ok(action)
             }
             (_, "frozenset") => self.call(base.getattr("__new__")?, &[&class, &guard::members(value)?]),
-            (_, "function") => {
-                self.call(class.into_any(), &[&attribute("__code__")?, &attribute("__globals__")?, &none(py), &none(py), &attribute("__closure__")?])
-            }
+            (_, "function") => self.call(
+                class.into_any(),
+                &[
+                    &attribute("__code__")?,
+                    &attribute("__globals__")?,
+                    &none(py),
+                    &none(py),
+                    &attribute("__closure__")?,
+                ],
+            ),
             _ if value.is_instance_of::<Generator>() => Ok(self.push(Action::NewGenerator)),
             (_, "list" | "dict" | "cell") if base.is(&class) => self.call(class.into_any(), &[]),
-            _ if kind != Kind::Tensor && self.recorder.can_allocate(&base) && is_allocated_by(&class, &base) => self.call(base.getattr("__new__")?, &[&class]),
-            _ => Err(PyNotImplementedError::new_err(format!("it leaves {}, which cannot be made again", describe(value)))),
+            _ if kind != Kind::Tensor && self.recorder.can_allocate(&base) && is_allocated_by(&class, &base) => {
+                self.call(base.getattr("__new__")?, &[&class])
+            }
+            _ => Err(PyNotImplementedError::new_err(format!(
+                "it leaves {}, which cannot be made again",
+                describe(value)
+            ))),
         }
     }
 
@@ -179,15 +207,26 @@ impl<'py> Planner<'_, 'py> {
     fn fill(&mut self, value: &Obj<'py>) -> PyResult<()> {
         let (py, class, kind) = (self.py, value.get_type(), self.recorder.kind(value));
         let base = object::native_base(&class);
-        let field = |name: &str| object::bind(&object::type_item(&base, &object::text(py, name)).unwrap_or_else(|| none(py)), Some(value), &class);
+        let field = |name: &str| {
+            object::bind(
+                &object::type_item(&base, &object::text(py, name)).unwrap_or_else(|| none(py)),
+                Some(value),
+                &class,
+            )
+        };
         let members = kind.is_container().then(|| guard::members(value)).transpose()?.unwrap_or_else(|| none(py));
         match (kind, class_name(&base)) {
-            (Kind::List, _) if !items(&members).is_empty() => _ = self.call(base.getattr("extend")?, &[value, &members])?,
+            (Kind::List, _) if !items(&members).is_empty() => {
+                _ = self.call(base.getattr("extend")?, &[value, &members])?
+            }
             (Kind::Set, "set") => _ = self.call(base.getattr("update")?, &[value, &members])?,
             (Kind::Deque, _) => _ = self.call(base.getattr("__init__")?, &[value, &members, &field("maxlen")?])?,
             (Kind::Dict, name) => {
                 for key in items(&members) {
-                    self.call(base.getattr(intern!(py, "__setitem__"))?, &[value, key, &object::dict_item(value, key).unwrap_or_else(|| none(py))])?;
+                    self.call(
+                        base.getattr(intern!(py, "__setitem__"))?,
+                        &[value, key, &object::dict_item(value, key).unwrap_or_else(|| none(py))],
+                    )?;
                 }
                 if name == "defaultdict" {
                     self.helper("setattr", &[value, intern!(py, "default_factory"), &field("default_factory")?])?;
@@ -199,11 +238,15 @@ impl<'py> Planner<'_, 'py> {
                 }
             }
             (_, "function") => {
-                let fields = prelude::get(py, "FUNCTION_FIELDS").try_iter()?.map(|name| value.getattr(name?.str()?)).collect::<PyResult<Vec<_>>>()?;
+                let fields = prelude::get(py, "FUNCTION_FIELDS")
+                    .try_iter()?
+                    .map(|name| value.getattr(name?.str()?))
+                    .collect::<PyResult<Vec<_>>>()?;
                 self.helper("restore_function", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
             }
             _ if value.is_instance_of::<PyBaseException>() => {
-                let fields = [field("args")?, field("__cause__")?, field("__context__")?, field("__suppress_context__")?];
+                let fields =
+                    [field("args")?, field("__cause__")?, field("__context__")?, field("__suppress_context__")?];
                 self.helper("restore_exception", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
             }
             _ => {}
@@ -216,7 +259,9 @@ impl<'py> Planner<'_, 'py> {
     }
 
     fn fill_attributes(&mut self, value: &Obj<'py>, class: &Bound<'py, PyType>) -> PyResult<()> {
-        if let Some(dict) = object::instance_dict(value).filter(|dict| guard::length(dict) != Some(0) || object::references(dict) > 2) {
+        if let Some(dict) =
+            object::instance_dict(value).filter(|dict| guard::length(dict) != Some(0) || object::references(dict) > 2)
+        {
             let action = Action::SetDict { owner: self.operand(value)?, dict: self.operand(&dict)? };
             self.push(action);
         }

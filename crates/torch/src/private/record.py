@@ -42,7 +42,7 @@ def native_roles():
         "pure": "_VariableFunctions.promote_types _VariableFunctions.can_cast _nn._parse_to",
         "grad mode": "_set_grad_enabled",
         "setting": """set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled autocast_increment_nesting
-            clear_autocast_cache _InferenceMode.__enter__ _InferenceMode.__exit__""",
+            clear_autocast_cache _InferenceMode.__enter__.__func__ _InferenceMode.__exit__.__func__""",
         "leave autocast": "autocast_decrement_nesting",
         "holder": "_InferenceMode",
         "overrides": "_has_torch_function _has_torch_function_unary _has_torch_function_variadic",

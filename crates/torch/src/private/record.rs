@@ -90,7 +90,10 @@ impl Roles {
         let native = prelude::get(py, "native_roles").call0()?.cast_into::<PyDict>()?;
         let python = prelude::get(py, "PYTHON_ROLES").cast_into::<PyDict>()?;
         Ok(Roles {
-            by_identity: native.iter().map(|(callee, role)| (id(&callee), (Role::parse(&role), callee.unbind()))).collect(),
+            by_identity: native
+                .iter()
+                .map(|(callee, role)| (id(&callee), (Role::parse(&role), callee.unbind())))
+                .collect(),
             by_name: python.iter().map(|(name, role)| (chars(&name).into(), Role::parse(&role))).collect(),
             forward_mode: prelude::get(py, "FORWARD_MODE").unbind(),
         })

@@ -9,13 +9,17 @@ use crate::private::shim::TensorRef;
 /// Records a run of the autograd engine, if the whole graph that it walks has been made in this segment.
 pub fn backward<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
     let py = recorder.py;
-    let refusal = |reason| Halt::because(reason, "To keep one graph, run the forward pass in the same graph, and set no hooks on it.");
+    let refusal = |reason| {
+        Halt::because(reason, "To keep one graph, run the forward pass in the same graph, and set no hooks on it.")
+    };
     let [outputs, gradients, keep_graph, create_graph, inputs, ..] = &arguments.positional[..] else {
         return Err(refusal("the autograd engine is called in an unknown way"));
     };
     let is_on = |value: Option<&Obj<'py>>| value.is_some_and(|value| value.is_truthy().unwrap_or(true));
     let accumulates = is_on(arguments.get(6, "accumulate_grad"));
-    let has_options = arguments.keywords.iter().any(|(name, value)| !matches!(object::chars(name), "allow_unreachable" | "accumulate_grad") && is_on(Some(value)));
+    let has_options = arguments.keywords.iter().any(|(name, value)| {
+        !matches!(object::chars(name), "allow_unreachable" | "accumulate_grad") && is_on(Some(value))
+    });
     if !recorder.options.backward || has_options || accumulates && is_on(Some(create_graph)) {
         return Err(Halt::because("this backward pass is left to eager autograd", ""));
     }
@@ -33,7 +37,9 @@ pub fn backward<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -
         }
     }
     let wanted = if items(inputs).is_empty() { &leaves } else { inputs };
-    if accumulates && !items(wanted).iter().all(|tensor| items(&leaves).iter().any(|leaf| leaf.is(tensor))) || tensors.is_empty() {
+    if accumulates && !items(wanted).iter().all(|tensor| items(&leaves).iter().any(|leaf| leaf.is(tensor)))
+        || tensors.is_empty()
+    {
         return Err(refusal("a backward pass keeps the gradient of a tensor that is no leaf of its graph"));
     }
     counters::BACKWARD_CAPTURES.add(1);
@@ -41,11 +47,18 @@ pub fn backward<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -
         return recorder.delegate("accumulate_gradients", Arguments::of(&[outputs, gradients, keep_graph, wanted]));
     }
     let allow_unused = boolean(py, is_on(arguments.get(5, "allow_unreachable")));
-    recorder.delegate("run_engine", Arguments::of(&[outputs, gradients, keep_graph, create_graph, inputs, &allow_unused, &boolean(py, false)]))
+    recorder.delegate(
+        "run_engine",
+        Arguments::of(&[outputs, gradients, keep_graph, create_graph, inputs, &allow_unused, &boolean(py, false)]),
+    )
 }
 
 /// Inlines the checkpointed function, whose steps then bear a mark.
-pub fn checkpoint<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+pub fn checkpoint<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Flow<'py>> {
     // The reentrant kind gives no gradients at all unless an argument needs one.
     let is_reentrant = arguments.keyword("use_reentrant").is_none_or(|flag| !flag.is(boolean(recorder.py, false)));
     let mut needs_grad = false;

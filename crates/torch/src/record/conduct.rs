@@ -48,7 +48,8 @@ pub struct Name<'a> {
 
 impl<'a> Name<'a> {
     pub fn parse(name: &'a str) -> Self {
-        const AUGMENTED: &str = "iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul";
+        const AUGMENTED: &str =
+            "iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul";
         let name = name.strip_prefix("_foreach_").unwrap_or(name);
         let name = name.strip_prefix("__").and_then(|name| name.strip_suffix("__")).unwrap_or(name);
         match name.strip_suffix('_') {
@@ -87,21 +88,36 @@ fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
         }),
         "index" => others().any(|index| matches!(dtype(&index), Some(DType::Bool | DType::U8))),
         "where" => arguments.values().count() == 1,
-        "one_hot" => arguments.get(1, "num_classes").is_none_or(|count| count.extract::<i64>().is_ok_and(|count| count < 0) || is_tensor(Some(count))),
-        "repeat_interleave" => arguments.keyword("output_size").is_none_or(|size| size.is_none()) && (is_tensor(arguments.get(1, "repeats")) || arguments.values().count() == 1),
+        "one_hot" => arguments
+            .get(1, "num_classes")
+            .is_none_or(|count| count.extract::<i64>().is_ok_and(|count| count < 0) || is_tensor(Some(count))),
+        "repeat_interleave" => {
+            arguments.keyword("output_size").is_none_or(|size| size.is_none())
+                && (is_tensor(arguments.get(1, "repeats")) || arguments.values().count() == 1)
+        }
         "tensor_split" => is_tensor(arguments.positional.get(1)),
         _ if is_among(stem, RANGES) => arguments.values().any(|value| is_tensor(Some(value))),
         _ if is_among(stem, POINTWISE) || is_among(stem, INDEXING) => false,
         _ => {
             // A factory takes sizes in its first argument too.
-            let first = arguments.positional.first().filter(|_| is_among(stem, "zeros ones empty full rand randn randint randperm eye"));
-            is_among(stem, DATA_DEPENDENT) || others().chain(first.into_iter().flat_map(parts)).any(|value| is_scalar(&value) && dtype(&value).is_some_and(DType::is_integer))
+            let first = arguments
+                .positional
+                .first()
+                .filter(|_| is_among(stem, "zeros ones empty full rand randn randint randperm eye"));
+            is_among(stem, DATA_DEPENDENT)
+                || others()
+                    .chain(first.into_iter().flat_map(parts))
+                    .any(|value| is_scalar(&value) && dtype(&value).is_some_and(DType::is_integer))
         }
     }
 }
 
 fn is_random(stem: &str, arguments: &Arguments<'_>) -> bool {
-    let is_on = |position, name| arguments.get(position, name).is_some_and(|value| TensorRef::of(value).is_some() || value.is_truthy().unwrap_or(true));
+    let is_on = |position, name| {
+        arguments
+            .get(position, name)
+            .is_some_and(|value| TensorRef::of(value).is_some() || value.is_truthy().unwrap_or(true))
+    };
     match stem {
         "scaled_dot_product_attention" => is_on(4, "dropout_p"),
         "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => true,
@@ -112,9 +128,12 @@ fn is_random(stem: &str, arguments: &Arguments<'_>) -> bool {
 
 /// The arguments that a call overwrites.
 fn targets<'py>(name: &Name<'_>, arguments: &Arguments<'py>) -> Vec<Obj<'py>> {
-    let is_on = |position: usize| arguments.positional.get(position).is_none_or(|flag| flag.is_truthy().unwrap_or(true));
+    let is_on =
+        |position: usize| arguments.positional.get(position).is_none_or(|flag| flag.is_truthy().unwrap_or(true));
     let written: Vec<_> = match name.stem {
-        "batch_norm" | "native_batch_norm" | "instance_norm" if is_on(5) => arguments.positional.iter().skip(3).take(2).collect(),
+        "batch_norm" | "native_batch_norm" | "instance_norm" if is_on(5) => {
+            arguments.positional.iter().skip(3).take(2).collect()
+        }
         // The fused optimizers update all their lists.
         stem if stem.starts_with("_fused_") && name.in_place => arguments.positional.iter().collect(),
         _ if name.in_place => arguments.values().take(1).collect(),
@@ -130,16 +149,22 @@ pub fn of(name: &Name<'_>, arguments: &Arguments<'_>, pending: &Pending<'_>) -> 
     let variation = match stem {
         _ if data_dependent => Variation::Data,
         _ if is_pointwise => pending.sizes,
-        _ if is_among(stem, RANGES) || stem.contains("upsample") || stem.starts_with("fractional") => pending.sizes.max(pending.ints).max(pending.floats),
+        _ if is_among(stem, RANGES) || stem.contains("upsample") || stem.starts_with("fractional") => {
+            pending.sizes.max(pending.ints).max(pending.floats)
+        }
         _ => pending.sizes.max(pending.ints),
     };
     let targets = targets(name, arguments);
     let is_target = |tensor: &Obj<'_>| targets.iter().any(|target| id(target) == id(tensor));
-    let mut writes: Vec<Slot> = pending.tensors.iter().filter(|(tensor, _)| is_target(tensor)).map(|(_, slot)| *slot).collect();
+    let mut writes: Vec<Slot> =
+        pending.tensors.iter().filter(|(tensor, _)| is_target(tensor)).map(|(_, slot)| *slot).collect();
     writes.dedup();
     let all_float = pending.tensors.iter().all(|(tensor, _)| dtype(tensor).is_some_and(DType::is_float));
     let is_total = match stem {
-        "getitem" | "setitem" => arguments.positional.get(1).is_some_and(|index| parts(index).iter().all(|part| TensorRef::of(part).is_none())),
+        "getitem" | "setitem" => arguments
+            .positional
+            .get(1)
+            .is_some_and(|index| parts(index).iter().all(|part| TensorRef::of(part).is_none())),
         "div" | "divide" => all_float || !arguments.values().any(|value| value.is_instance_of::<PyString>()),
         "pow" => all_float,
         _ => is_pointwise || is_among(stem, TOTAL),

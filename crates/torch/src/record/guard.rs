@@ -26,7 +26,9 @@ pub fn varying_sizes(tensor: &Obj<'_>, seen: u64, all: bool) -> u64 {
         let marks = prelude::get(tensor.py(), marks);
         let marks = items(&marks).iter().filter(|mark| object::has_own(tensor, mark));
         let dimensions = marks.filter_map(|mark| tensor.getattr(object::chars(mark)).ok()?.try_iter().ok()).flatten();
-        dimensions.filter_map(|at| at.ok()?.extract::<i64>().ok()).fold(0, |mask, at| mask | 1 << at.rem_euclid(rank.max(1)))
+        dimensions
+            .filter_map(|at| at.ok()?.extract::<i64>().ok())
+            .fold(0, |mask, at| mask | 1 << at.rem_euclid(rank.max(1)))
     };
     let free = match (object::class_name(&tensor.get_type()) == "Parameter", all) {
         (true, false) => 0,
@@ -42,7 +44,10 @@ impl Metadata {
         Metadata {
             keys: tensor.map_or(0, TensorRef::dispatch_keys),
             scalar_type: tensor.map_or(0, TensorRef::scalar_type),
-            dtype: plain.and_then(|_| object.getattr(pyo3::intern!(object.py(), "dtype")).ok()).map(|dtype| dtype.to_string()).unwrap_or_default(),
+            dtype: plain
+                .and_then(|_| object.getattr(pyo3::intern!(object.py(), "dtype")).ok())
+                .map(|dtype| dtype.to_string())
+                .unwrap_or_default(),
             requires_grad: tensor.is_some_and(TensorRef::requires_grad),
             varying,
             layout: plain.map(|tensor| [tensor.sizes().into(), tensor.strides().into()]),
@@ -50,7 +55,8 @@ impl Metadata {
     }
 
     fn has_sizes(&self, expected: &[i64], sizes: &[i64]) -> bool {
-        expected.len() == sizes.len() && (0..).zip(expected.iter().zip(sizes)).all(|(at, (was, is))| was == is || self.varying >> at & 1 != 0)
+        expected.len() == sizes.len()
+            && (0..).zip(expected.iter().zip(sizes)).all(|(at, (was, is))| was == is || self.varying >> at & 1 != 0)
     }
 
     fn shape(&self) -> String {
@@ -62,7 +68,9 @@ impl Metadata {
 
 impl TensorGuard for Metadata {
     fn admits(&self, object: &Obj<'_>) -> bool {
-        let Some(tensor) = TensorRef::of(object).filter(|tensor| tensor.dispatch_keys() == self.keys) else { return false };
+        let Some(tensor) = TensorRef::of(object).filter(|tensor| tensor.dispatch_keys() == self.keys) else {
+            return false;
+        };
         let Some([sizes, strides]) = &self.layout else { return true };
         tensor.scalar_type() == self.scalar_type
             && tensor.requires_grad() == self.requires_grad
@@ -92,7 +100,13 @@ impl TensorGuard for Metadata {
 impl fmt::Display for Metadata {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.layout {
-            Some(_) => write!(f, "a tensor of {} with shape {} and requires_grad={}", self.dtype, self.shape(), self.requires_grad),
+            Some(_) => write!(
+                f,
+                "a tensor of {} with shape {} and requires_grad={}",
+                self.dtype,
+                self.shape(),
+                self.requires_grad
+            ),
             None => f.write_str("a tensor of another device or layout"),
         }
     }

@@ -7,7 +7,9 @@ mod tensor;
 
 use firesteel_capture::object::{self, Arguments, Obj, boolean, id, int, items, none};
 use firesteel_capture::trace::{Modes, TensorFacts};
-use firesteel_capture::{Ambient, Claim, Code, Flow, Halt, Kind, Library, Outcome, Recorder, TensorGuard, Use, prelude};
+use firesteel_capture::{
+    Ambient, Claim, Code, Flow, Halt, Kind, Library, Outcome, Recorder, TensorGuard, Use, prelude,
+};
 use firesteel_ir::DType;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -39,11 +41,14 @@ impl Library for Torch {
         let is_intercepted = dispatch_modes + function_modes > 0 || local_keys[0] != 0 && !modes.inference;
         let code = |dtype: Option<DType>| dtype.map_or(0, |dtype| dtype as u8 + 2);
         let settings = [modes.grad.into(), modes.inference.into(), code(modes.autocast), code(default_dtype)];
-        (!is_intercepted && !roles(py).in_forward_mode(py)).then(|| [u32::from_le_bytes(settings).into(), local_keys[0], local_keys[1]])
+        (!is_intercepted && !roles(py).in_forward_mode(py))
+            .then(|| [u32::from_le_bytes(settings).into(), local_keys[0], local_keys[1]])
     }
 
     fn describe_change(&self, was: Ambient, now: Ambient) -> String {
-        let show = |code: u8| if code < 2 { ["off", "on"][usize::from(code)] } else { DType::ALL[usize::from(code) - 2].name() };
+        let show = |code: u8| {
+            if code < 2 { ["off", "on"][usize::from(code)] } else { DType::ALL[usize::from(code) - 2].name() }
+        };
         let mut settings = SETTINGS.iter().zip(was[0].to_le_bytes().into_iter().zip(now[0].to_le_bytes()));
         match settings.find(|(_, (was, now))| was != now) {
             Some((name, (was, now))) => format!("{name} was {}, is {}", show(was), show(now)),
@@ -61,7 +66,10 @@ impl Library for Torch {
 
     fn kind(&self, class: &Bound<'_, PyType>) -> Option<Kind> {
         let kinds = [("TENSOR_BASE", Kind::Tensor), ("UNIQUE_CLASSES", Kind::Unique), ("VALUE_CLASSES", Kind::Value)];
-        kinds.into_iter().find(|(bases, _)| class.is_subclass(&prelude::get(class.py(), bases)).unwrap_or(false)).map(|(_, kind)| kind)
+        kinds
+            .into_iter()
+            .find(|(bases, _)| class.is_subclass(&prelude::get(class.py(), bases)).unwrap_or(false))
+            .map(|(_, kind)| kind)
     }
 
     fn facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts> {
@@ -84,9 +92,16 @@ impl Library for Torch {
         }
     }
 
-    fn call_function<'py>(&self, recorder: &mut Recorder<'py>, function: &Obj<'py>, code: &Code, arguments: &Arguments<'py>) -> Claim<'py> {
+    fn call_function<'py>(
+        &self,
+        recorder: &mut Recorder<'py>,
+        function: &Obj<'py>,
+        code: &Code,
+        arguments: &Arguments<'py>,
+    ) -> Claim<'py> {
         let py = recorder.py;
-        let is_constant = || items(&prelude::get(py, "CONSTANT_RESULT_MARKS")).iter().any(|mark| object::has_own(function, mark));
+        let is_constant =
+            || items(&prelude::get(py, "CONSTANT_RESULT_MARKS")).iter().any(|mark| object::has_own(function, mark));
         match roles(py).of_code(code) {
             Some(role) => play(recorder, role, function, arguments),
             None if is_constant() => play(recorder, &Role::Constant, function, arguments),
@@ -98,11 +113,22 @@ impl Library for Torch {
         tensor::operate(recorder, operator, operands)
     }
 
-    fn get<'py>(&self, recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
+    fn get<'py>(
+        &self,
+        recorder: &mut Recorder<'py>,
+        tensor: &Obj<'py>,
+        descriptor: &Obj<'py>,
+    ) -> Outcome<'py, Obj<'py>> {
         tensor::get(recorder, tensor, descriptor)
     }
 
-    fn set<'py>(&self, recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>, value: &Obj<'py>) -> Outcome<'py, ()> {
+    fn set<'py>(
+        &self,
+        recorder: &mut Recorder<'py>,
+        tensor: &Obj<'py>,
+        descriptor: &Obj<'py>,
+        value: &Obj<'py>,
+    ) -> Outcome<'py, ()> {
         tensor::set(recorder, tensor, descriptor, value)
     }
 
@@ -115,7 +141,11 @@ impl Library for Torch {
             while let Some((before, rest)) = path.split_once(table)
                 && let Some((name, after)) = rest.split_once("']")
             {
-                path = if name.parse::<usize>().is_ok() { format!("{before}[{name}]{after}") } else { format!("{before}.{name}{after}") };
+                path = if name.parse::<usize>().is_ok() {
+                    format!("{before}[{name}]{after}")
+                } else {
+                    format!("{before}.{name}{after}")
+                };
             }
         }
         path.replace("function.__self__", "self")
@@ -137,13 +167,17 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
         Role::Refused => return Err(recorder.residual(callee)),
         Role::Ambient => arguments.pass_to(callee)?,
-        Role::State | Role::GradMode | Role::Setting | Role::Holder if !is_plain(recorder, role, arguments)? => return Err(recorder.residual(callee)),
+        Role::State | Role::GradMode | Role::Setting | Role::Holder if !is_plain(recorder, role, arguments)? => {
+            return Err(recorder.residual(callee));
+        }
         Role::State => recorder.read_call(callee, arguments)?,
         Role::GradMode => recorder.ambient_effect(callee, arguments.clone())?,
         Role::Setting => recorder.effect(callee, arguments.clone())?,
         Role::Holder => recorder.hold(callee, arguments.clone())?,
         // How deep the thread is differs from call to call, so the effect itself asks, and the caller is told "not out".
-        Role::LeaveAutocast => recorder.effect(&prelude::get(py, "leave_autocast"), Arguments::default()).map(|_| int(py, 1))?,
+        Role::LeaveAutocast => {
+            recorder.effect(&prelude::get(py, "leave_autocast"), Arguments::default()).map(|_| int(py, 1))?
+        }
         Role::Constant => match arguments.pass_to(callee) {
             Ok(result) if recorder.is_constant(&result) => result,
             Ok(result) => recorder.adopt(&result),
@@ -152,29 +186,43 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         Role::Overrides => {
             arguments.values().for_each(|value| recorder.open(value));
             let is_subclass = |value: &Obj<'py>| TensorRef::of(value).is_some() && TensorRef::plain(value).is_none();
-            if arguments.pass_to(callee)?.is_truthy()? || arguments.values().any(|value| is_subclass(value) || items(value).iter().any(is_subclass)) {
+            if arguments.pass_to(callee)?.is_truthy()?
+                || arguments.values().any(|value| is_subclass(value) || items(value).iter().any(is_subclass))
+            {
                 return Err(Halt::unknown("an argument is no plain dense CPU tensor"));
             }
             boolean(py, false)
         }
         Role::Size => {
-            let parts = arguments.positional.first().filter(|parts| matches!(recorder.kind(parts), Kind::List | Kind::Tuple));
+            let parts =
+                arguments.positional.first().filter(|parts| matches!(recorder.kind(parts), Kind::List | Kind::Tuple));
             parts.inspect(|parts| recorder.open(parts));
-            match parts.map(|parts| parts.try_iter()).transpose()?.map(|mut parts| parts.all(|part| part.is_ok_and(|part| recorder.kind(&part) == Kind::Number))) {
+            match parts
+                .map(|parts| parts.try_iter())
+                .transpose()?
+                .map(|mut parts| parts.all(|part| part.is_ok_and(|part| recorder.kind(&part) == Kind::Number)))
+            {
                 Some(true) => arguments.pass_to(callee)?,
                 _ => return recorder.pure(callee, arguments).map(Some),
             }
         }
         // Inside PyTorch, the answer "yes" changes results.
-        Role::IsCompiling => boolean(py, !is_torch(&recorder.caller().module) || recorder.caller().qualified_name == "is_compiling"),
+        Role::IsCompiling => {
+            boolean(py, !is_torch(&recorder.caller().module) || recorder.caller().qualified_name == "is_compiling")
+        }
         Role::Break if is_torch(&recorder.caller().module) => none(py),
         Role::Break => return Err(Halt::because("`graph_break` is called", "To keep one graph, remove the call.")),
         Role::Disabled | Role::Wrapper => {
-            let wrapped = recorder.dict_of(callee).and_then(|attributes| recorder.item(&attributes, intern!(py, "__wrapped__")));
-            let is_own = |wrapped: &Obj<'py>| wrapped.getattr("__module__").is_ok_and(|module| is_torch(object::chars(&module)));
+            let wrapped =
+                recorder.dict_of(callee).and_then(|attributes| recorder.item(&attributes, intern!(py, "__wrapped__")));
+            let is_own =
+                |wrapped: &Obj<'py>| wrapped.getattr("__module__").is_ok_and(|module| is_torch(object::chars(&module)));
             return match wrapped.filter(|wrapped| matches!(role, Role::Wrapper) || is_own(wrapped)) {
                 Some(wrapped) => recorder.call(&wrapped, arguments.clone()).map(Some),
-                None => Err(Halt::because("a function that is marked with `disable` is called", "To keep one graph, remove the mark.")),
+                None => Err(Halt::because(
+                    "a function that is marked with `disable` is called",
+                    "To keep one graph, remove the mark.",
+                )),
             };
         }
         Role::EnterCheckpoint => autograd::enter_checkpoint(recorder),
@@ -185,6 +233,7 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
 
 /// Whether a function of settings is given only constants. A method of a holder also has that, and any exception.
 fn is_plain<'py>(recorder: &mut Recorder<'py>, role: &Role, arguments: &Arguments<'py>) -> Outcome<'py, bool> {
-    let is_method = matches!(role, Role::Setting) && arguments.positional.first().is_some_and(|first| recorder.kind(first) == Kind::Other);
+    let is_method = matches!(role, Role::Setting)
+        && arguments.positional.first().is_some_and(|first| recorder.kind(first) == Kind::Other);
     Ok(is_method || recorder.settle(arguments.values(), Use::Text)?)
 }

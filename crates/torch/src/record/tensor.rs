@@ -21,7 +21,8 @@ const TRUTH_METHODS: &str = "__bool__ __nonzero__ is_nonzero equal allclose";
 /// They call Python, share memory with what is no tensor, or change autograd's view of a tensor out of a Trace's sight.
 const REFUSED: &str = "apply_ map_ map2_ set_ numpy share_memory_ retain_grad as_subclass _make_subclass __len__";
 /// They change a tensor's metadata, which cannot be undone.
-const RESHAPING: &str = "t transpose squeeze unsqueeze resize resize_as as_strided swapaxes swapdims requires_grad detach";
+const RESHAPING: &str =
+    "t transpose squeeze unsqueeze resize resize_as as_strided swapaxes swapdims requires_grad detach";
 /// How many results they have depends on sizes.
 const SPLITTING: &str = "unbind split chunk split_with_sizes unsafe_split unsafe_chunk tolist squeeze";
 /// `tolist` of a larger tensor is a graph break.
@@ -35,7 +36,10 @@ fn name_of<'py>(callee: &Obj<'py>) -> Obj<'py> {
 pub fn operate<'py>(recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands: &Arguments<'py>) -> Claim<'py> {
     let name = name_of(operator);
     let is_foreign = |kind| matches!(kind, Kind::Other | Kind::Dict | Kind::Set | Kind::List | Kind::Tuple);
-    let is_protocol = is_among(chars(&name), "contains reversed int float index str repr format hash next round floor ceil trunc delitem");
+    let is_protocol = is_among(
+        chars(&name),
+        "contains reversed int float index str repr format hash next round floor ceil trunc delitem",
+    );
     if is_protocol || is_foreign(recorder.kind(&operands.positional[0])) {
         return Ok(None);
     }
@@ -43,7 +47,11 @@ pub fn operate<'py>(recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands:
 }
 
 /// Records a call of one of PyTorch's native functions or methods.
-pub fn call<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+pub fn call<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Flow<'py>> {
     let name = name_of(callee);
     let name = chars(&name);
     let value = if is_among(name, FIXED_METHODS) || name == "type" && arguments.values().count() == 1 {
@@ -66,11 +74,20 @@ pub fn call_object<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>
     let mut arguments = arguments.clone();
     let callee = arguments.positional.remove(0);
     let (name, has_rule): (String, bool) = prelude::get(recorder.py, "operator_facts").call1((&callee,))?.extract()?;
-    if name.is_empty() { foreign(recorder, &callee, &arguments, has_rule) } else { emit(recorder, &callee, &name, &arguments).map(Flow::Value) }
+    if name.is_empty() {
+        foreign(recorder, &callee, &arguments, has_rule)
+    } else {
+        emit(recorder, &callee, &name, &arguments).map(Flow::Value)
+    }
 }
 
 /// Records a call of an operator that is not PyTorch's. If it `has_rule`, its results' sizes follow from its arguments.
-pub fn foreign<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>, has_rule: bool) -> Outcome<'py, Flow<'py>> {
+pub fn foreign<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+    has_rule: bool,
+) -> Outcome<'py, Flow<'py>> {
     let pending = recorder.prepare(arguments)?;
     let variation = if has_rule { pending.sizes.max(pending.ints).max(pending.floats) } else { Variation::Data };
     let conduct = Conduct { writes: Vec::new(), random: true, data_dependent: !has_rule, may_fail: true };
@@ -80,10 +97,16 @@ pub fn foreign<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: 
 }
 
 /// Makes a torch call, and adds any write that its name did not give away.
-fn perform<'py>(callee: &Obj<'py>, arguments: &Arguments<'py>, pending: &Pending<'py>, mut conduct: Conduct) -> Outcome<'py, (Obj<'py>, Conduct)> {
+fn perform<'py>(
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+    pending: &Pending<'py>,
+    mut conduct: Conduct,
+) -> Outcome<'py, (Obj<'py>, Conduct)> {
     let versions = || pending.tensors.iter().map(|(tensor, _)| TensorRef::of(tensor).and_then(TensorRef::version));
     let before: Vec<_> = versions().collect();
-    let result = arguments.pass_to(callee).map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
+    let result =
+        arguments.pass_to(callee).map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
     if conduct.writes.is_empty() {
         let changed = versions().zip(before).zip(&pending.tensors).filter(|((now, before), _)| now != before);
         conduct.writes.extend(changed.map(|(_, (_, slot))| *slot));
@@ -94,34 +117,51 @@ fn perform<'py>(callee: &Obj<'py>, arguments: &Arguments<'py>, pending: &Pending
 fn has_numbers<'py>(recorder: &mut Recorder<'py>, result: &Obj<'py>) -> bool {
     match recorder.kind(result) {
         Kind::Tensor => false,
-        Kind::Tuple | Kind::List => result.try_iter().into_iter().flatten().flatten().any(|part| has_numbers(recorder, &part)),
+        Kind::Tuple | Kind::List => {
+            result.try_iter().into_iter().flatten().flatten().any(|part| has_numbers(recorder, &part))
+        }
         _ => !result.is_none(),
     }
 }
 
-pub fn emit<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, full_name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
+pub fn emit<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    full_name: &str,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Obj<'py>> {
     let name = Name::parse(full_name);
     let pending = recorder.prepare(arguments)?;
     let (mut conduct, mut variation) = conduct::of(&name, arguments, &pending);
     let first = pending.tensors.first().cloned();
     let elements = |tensor: &Obj<'py>| TensorRef::plain(tensor).map_or(0, |tensor| tensor.sizes().iter().product());
     let reshapes = name.in_place && is_among(name.stem, RESHAPING);
-    let resized = arguments.keyword("out").filter(|out| recorder.is_outside(out) && TensorRef::of(out).is_some() && elements(out) == 0);
-    if let Some((tensor, _)) = first.as_ref().filter(|(tensor, _)| reshapes && recorder.is_outside(tensor) || resized.is_some()) {
+    let resized = arguments
+        .keyword("out")
+        .filter(|out| recorder.is_outside(out) && TensorRef::of(out).is_some() && elements(out) == 0);
+    if let Some((tensor, _)) =
+        first.as_ref().filter(|(tensor, _)| reshapes && recorder.is_outside(tensor) || resized.is_some())
+    {
         let wanted = arguments.get(1, "requires_grad").is_none_or(|flag| flag.is_truthy().unwrap_or(true));
-        if name.stem == "requires_grad" && TensorRef::of(tensor).is_some_and(|tensor| tensor.requires_grad() == wanted) {
+        if name.stem == "requires_grad" && TensorRef::of(tensor).is_some_and(|tensor| tensor.requires_grad() == wanted)
+        {
             return Ok(tensor.clone());
         }
         return Err(Halt::unknown(format!("`{full_name}` changes the metadata of a tensor from outside the graph")));
     }
-    let splits_by_size = is_among(name.stem, SPLITTING) && !arguments.positional.get(1).is_some_and(|sizes| matches!(recorder.kind(sizes), Kind::List | Kind::Tuple));
-    let is_too_long = full_name == "tolist" && first.as_ref().is_some_and(|(tensor, _)| elements(tensor) > LISTED_ELEMENTS);
+    let splits_by_size = is_among(name.stem, SPLITTING)
+        && !arguments.positional.get(1).is_some_and(|sizes| matches!(recorder.kind(sizes), Kind::List | Kind::Tuple));
+    let is_too_long =
+        full_name == "tolist" && first.as_ref().is_some_and(|(tensor, _)| elements(tensor) > LISTED_ELEMENTS);
     if splits_by_size && name.stem != "squeeze" && variation == Variation::Data || is_too_long {
-        return Err(Halt::on_data(format!("the number of results of `{full_name}` depends on the elements of a tensor")));
+        return Err(Halt::on_data(format!(
+            "the number of results of `{full_name}` depends on the elements of a tensor"
+        )));
     }
     let gives_elements = is_among(full_name, ELEMENT_METHODS);
     if gives_elements {
-        (conduct.data_dependent, conduct.may_fail, variation) = (true, pending.sizes != Variation::Fixed, Variation::Data);
+        (conduct.data_dependent, conduct.may_fail, variation) =
+            (true, pending.sizes != Variation::Fixed, Variation::Data);
     }
     let (result, conduct) = perform(callee, arguments, &pending, conduct)?;
     // Any other number may be an address, a version or a count of references.
@@ -134,24 +174,42 @@ pub fn emit<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, full_name: &st
     let result = recorder.commit(callee, pending, result, conduct, variation)?;
     // Guards take ranks to be fixed, but which dimensions are squeezed depends on their sizes.
     if name.stem == "squeeze" && variation != Variation::Fixed {
-        let rank = read(recorder, &prelude::get(recorder.py, "TENSOR_BASE.dim"), &Arguments::of(&[&result]), Variation::Inputs)?;
+        let rank = read(
+            recorder,
+            &prelude::get(recorder.py, "TENSOR_BASE.dim"),
+            &Arguments::of(&[&result]),
+            Variation::Inputs,
+        )?;
         recorder.pin(&rank)?;
     }
     Ok(result)
 }
 
 /// Makes a step of a read that cannot fail.
-fn read<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>, variation: Variation) -> Outcome<'py, Obj<'py>> {
+fn read<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+    variation: Variation,
+) -> Outcome<'py, Obj<'py>> {
     let pending = recorder.prepare(arguments)?;
     recorder.commit(callee, pending, arguments.pass_to(callee)?, Conduct::default(), variation)
 }
 
-fn layout<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, name: &str, arguments: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
-    let dimension = arguments.get(1, "dim").filter(|dimension| !dimension.is_none() && matches!(name, "size" | "stride"));
+fn layout<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    name: &str,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Obj<'py>> {
+    let dimension =
+        arguments.get(1, "dim").filter(|dimension| !dimension.is_none() && matches!(name, "size" | "stride"));
     dimension.map_or(Ok(()), |dimension| recorder.pin(dimension))?;
     let pending = recorder.prepare(arguments)?;
     let result = arguments.pass_to(callee)?;
-    let (Some((tensor, slot)), false) = (pending.tensors.first(), pending.sizes == Variation::Fixed && name != "storage_offset") else {
+    let (Some((tensor, slot)), false) =
+        (pending.tensors.first(), pending.sizes == Variation::Fixed && name != "storage_offset")
+    else {
         return Ok(result);
     };
     if !matches!(name, "size" | "stride") {
@@ -163,9 +221,15 @@ fn layout<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, name: &str, argu
         _ => read(recorder, callee, &Arguments::of(&[tensor, &int(callee.py(), at)]), pending.sizes),
     };
     match dimension {
-        Some(dimension) => one(dimension.extract::<i64>()?.rem_euclid(TensorRef::of(tensor).map_or(1, |tensor| tensor.sizes().len() as i64)), &result),
+        Some(dimension) => one(
+            dimension
+                .extract::<i64>()?
+                .rem_euclid(TensorRef::of(tensor).map_or(1, |tensor| tensor.sizes().len() as i64)),
+            &result,
+        ),
         None => {
-            let values = (0..).zip(object::items(&result)).map(|(at, fixed)| one(at, fixed)).collect::<Result<Vec<_>, _>>()?;
+            let values =
+                (0..).zip(object::items(&result)).map(|(at, fixed)| one(at, fixed)).collect::<Result<Vec<_>, _>>()?;
             Ok(object::tuple_of_class(&result.get_type(), &values)?)
         }
     }
@@ -179,19 +243,34 @@ pub fn get<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Ob
     match chars(&name) {
         "shape" => layout(recorder, &method("size"), "size", &Arguments::of(&[tensor])),
         name if is_among(name, FIXED_ATTRIBUTES) => recorder.tensor(tensor).and_then(|_| Ok(real()?)),
-        "T" | "mT" | "H" | "mH" | "real" | "imag" | "data" => emit(recorder, &prelude::get(py, "getattr"), "getattr", &Arguments::of(&[tensor, &name])),
-        "grad" | "is_leaf" | "grad_fn" | "retains_grad" | "_base" if is_plain && recorder.is_outside(tensor) => Ok(recorder.read_field(tensor, descriptor)?),
+        "T" | "mT" | "H" | "mH" | "real" | "imag" | "data" => {
+            emit(recorder, &prelude::get(py, "getattr"), "getattr", &Arguments::of(&[tensor, &name]))
+        }
+        "grad" | "is_leaf" | "grad_fn" | "retains_grad" | "_base" if is_plain && recorder.is_outside(tensor) => {
+            Ok(recorder.read_field(tensor, descriptor)?)
+        }
         "is_leaf" | "retains_grad" if is_plain => Ok(real()?),
         "grad" | "grad_fn" if is_plain && tensor.getattr(intern!(py, "is_leaf"))?.is_truthy()? => Ok(real()?),
         name => Err(Halt::unknown(format!("`{name}` of a tensor is read"))),
     }
 }
 
-pub fn set<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Obj<'py>, value: &Obj<'py>) -> Outcome<'py, ()> {
+pub fn set<'py>(
+    recorder: &mut Recorder<'py>,
+    tensor: &Obj<'py>,
+    descriptor: &Obj<'py>,
+    value: &Obj<'py>,
+) -> Outcome<'py, ()> {
     let (py, name) = (recorder.py, name_of(descriptor));
     match chars(&name) {
         "grad" if TensorRef::plain(tensor).is_some() => Ok(recorder.write_through(tensor, descriptor, Some(value))?),
-        "requires_grad" => emit(recorder, &prelude::get(py, "TENSOR_BASE.requires_grad_"), "requires_grad_", &Arguments::of(&[tensor, value])).map(drop),
+        "requires_grad" => emit(
+            recorder,
+            &prelude::get(py, "TENSOR_BASE.requires_grad_"),
+            "requires_grad_",
+            &Arguments::of(&[tensor, value]),
+        )
+        .map(drop),
         name => Err(Halt::unknown(format!("`{name}` of a tensor is set"))),
     }
 }
