@@ -2,7 +2,6 @@
 //!
 //! Each block of rows adds into a row of partial sums of its own, and a small kernel then sums those.
 
-use cranelift_entity::PrimaryMap;
 use firesteel_ir::{Combine, Literal, Reduce, Shapes, Size, TensorMeta};
 
 use crate::index::{Index, Part};
@@ -68,9 +67,8 @@ pub fn kernels(buffers: &mut Buffers, mut nests: Vec<Nest>) -> Vec<Vec<Nest>> {
         // The kernels before and after have the columns on their grids, and loop over the blocks.
         let parts = [&Part::identity(&nest.extents)[grid + 1..], &Part::identity(&nest.extents)[..grid]].concat();
         let simple = |expr: Expr, sink: Sink, target: &Access, on_grid: usize| {
-            let mut exprs = PrimaryMap::new();
-            let value = exprs.push((expr, dtype));
-            let mut simple = Nest { exprs, value, sink, targets: vec![target.clone()], ..nest.clone() };
+            let mut simple = Nest { sink, targets: vec![target.clone()], ..nest.clone() };
+            simple.replace_value(expr, dtype);
             simple.rearrange(&parts, on_grid);
             simple
         };

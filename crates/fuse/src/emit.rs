@@ -171,7 +171,7 @@ impl Writer {
         let (mut folds, mut results) = (Vec::new(), Vec::new());
         for nest in nests {
             let mut vars = SecondaryMap::with_default(Var::new(0));
-            for (id, (expr, dtype)) in &nest.exprs {
+            for (id, (expr, dtype)) in nest.exprs.iter() {
                 vars[id] = self.expr(expr, *dtype, &vars);
             }
             let (value, dtype) = (vars[nest.value], nest.exprs[nest.value].1);

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Shapes, Size};
+use rustc_hash::FxHashSet;
 
 use crate::columns::by_rows;
 use crate::index::{Index, Part};
@@ -48,6 +49,8 @@ struct Grouping<'a> {
     position: Vec<usize>,
     /// The task that each was merged into, or itself.
     leader: Vec<usize>,
+    /// Pairs that were tried by a buffer, and the number of nests that they had then.
+    tried: FxHashSet<([usize; 2], Buffer, usize)>,
 }
 
 /// Merges tasks, leaving nothing to do in those that were merged into others, and mends the dependencies and order.
@@ -56,9 +59,10 @@ pub fn group(shapes: &Shapes, tasks: &mut Tasks, before: &mut [Vec<usize>], orde
     let mut position = vec![0; tasks.len()];
     order.iter().enumerate().for_each(|(place, &id)| position[id] = place);
     let mut links = links(tasks, &position);
-    links.sort_by_key(|link| (Reverse(bytes(shapes, &buffers[link.buffer])), link.are_siblings));
+    links.sort_by_cached_key(|link| (Reverse(bytes(shapes, &buffers[link.buffer])), link.are_siblings));
     let leader = (0..tasks.len()).collect();
-    let mut grouping = Grouping { shapes, buffers, tasks, before, order, position, leader };
+    let mut grouping =
+        Grouping { shapes, buffers, tasks, before, order, position, leader, tried: FxHashSet::default() };
     // A merge that a third task stood in the way of may succeed once that one has joined either side.
     for _ in 0..2 {
         links.retain(|link| grouping.merge(link).is_none());
@@ -113,12 +117,14 @@ impl Grouping<'_> {
         if end - start > if link.are_siblings { MAX_SIBLING_DISTANCE } else { MAX_PRODUCER_DISTANCE }
             || all().count() > MAX_NESTS
             || all().map(|nest| nest.exprs.len()).sum::<usize>() > MAX_EXPRS
+            || !self.tried.insert((pair, link.buffer, all().count()))
         {
             return None;
         }
         let nests = self.join(sides, link).or_else(|| self.join_columns(sides, link))?;
         let needed = self.needed_between(first, second)?;
-        log::debug!(target: "fusion", "{} nests share a grid of {:?}, for {}", nests.len(), &nests[0].extents[..nests[0].grid], link.buffer);
+        let grid = &nests[0].extents[..nests[0].grid];
+        log::debug!(target: "fusion", "{} nests that touch {} share the grid {grid:?}", nests.len(), link.buffer);
         (self.tasks[first].action, self.tasks[second].action) = (Action::Kernel(nests), Action::Nothing);
         self.leader[second] = first;
         let inherited = std::mem::take(&mut self.before[second]);

@@ -212,12 +212,15 @@ pub fn separates(shapes: &Shapes, axis: usize, a: (&Index, &[Size]), b: (&Index,
             }
         }
     }
-    let mut shift = &b.0.base - &a.0.base;
-    if let Some(period) = long.iter().min_by_key(|step| shapes.hint(step).abs()) {
-        if !period.surely_ge(&(stride * &a.1[axis])) || long.iter().any(|step| step.exact_div(period).is_none()) {
+    let (mut shift, length) = (&b.0.base - &a.0.base, stride * &a.1[axis]);
+    let period = long.iter().min_by_key(|step| shapes.hint(step).abs());
+    if let Some(period) = period {
+        if !period.surely_ge(&length) || long.iter().any(|step| step.exact_div(period).is_none()) {
             return false;
         }
         shift = divide(shapes, &shift, period).1;
     }
-    surely_below(&-stride, &(&shift + slack.0)) && surely_below(&(shift + slack.1), stride)
+    let (low, high) = (&shift + slack.0, shift + slack.1);
+    let never_meet = || low.surely_ge(&length) && period.is_none_or(|period| period.surely_ge(&(&high + &length)));
+    (surely_below(&-stride, &low) && surely_below(&high, stride)) || never_meet()
 }

@@ -1,5 +1,7 @@
 //! A loop nest with one job: to store, reduce or check one expression.
 
+use std::rc::Rc;
+
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Binary, Combine, DType, Literal, Reduce, Shapes, Size, Unary};
@@ -52,8 +54,8 @@ pub struct Nest {
     pub grid: usize,
     /// Its loop may store to one element more than once.
     pub ordered: bool,
-    /// Operands come before their users.
-    pub exprs: PrimaryMap<Id, (Expr, DType)>,
+    /// Operands come before their users. Nests are often copied to try a merge, and seldom changed by it.
+    pub exprs: Rc<PrimaryMap<Id, (Expr, DType)>>,
     pub value: Id,
     pub sink: Sink,
     pub targets: Vec<Access>,
@@ -125,13 +127,14 @@ impl Nest {
     }
 
     pub fn rename(&mut self, mut rename: impl FnMut(Buffer) -> Buffer) {
-        let loads =
-            self.exprs.values_mut().filter_map(|(expr, _)| if let Expr::Load(at) = expr { Some(at) } else { None });
+        let loads = Rc::make_mut(&mut self.exprs)
+            .values_mut()
+            .filter_map(|(expr, _)| if let Expr::Load(at) = expr { Some(at) } else { None });
         loads.chain(&mut self.targets).for_each(|access| access.buffer = rename(access.buffer));
     }
 
     fn indices(&mut self) -> impl Iterator<Item = &mut Index> {
-        let used = self.exprs.values_mut().filter_map(|(expr, _)| match expr {
+        let used = Rc::make_mut(&mut self.exprs).values_mut().filter_map(|(expr, _)| match expr {
             Expr::Index(index) | Expr::Load(Access { index, .. }) => Some(index),
             _ => None,
         });
@@ -141,25 +144,37 @@ impl Nest {
 
     /// Replaces its axes with `parts`, of which the first `grid` go on the grid.
     pub fn rearrange(&mut self, parts: &[Part], grid: usize) {
-        self.indices().for_each(|index| index.rearrange(parts));
-        self.extents = parts.iter().map(|part| part.extent.clone()).collect();
+        let stays = |(axis, part): (usize, &Part)| part.axis == axis && part.extent == self.extents[axis];
+        if parts.len() != self.extents.len() || !parts.iter().enumerate().all(stays) {
+            self.indices().for_each(|index| index.rearrange(parts));
+            self.extents = parts.iter().map(|part| part.extent.clone()).collect();
+        }
         self.grid = grid;
     }
 
+    /// Gives it a value that needs no operands.
+    pub fn replace_value(&mut self, expr: Expr, dtype: DType) {
+        self.value = Rc::make_mut(&mut self.exprs).push((expr, dtype));
+        self.prune();
+    }
+
     /// Drops the expressions that nothing uses.
-    pub fn prune(&mut self) {
-        let mut live = SecondaryMap::<Id, bool>::new();
+    fn prune(&mut self) {
+        let (exprs, mut live) = (Rc::make_mut(&mut self.exprs), SecondaryMap::<Id, bool>::new());
         let lookups = self.targets.iter().flat_map(|target| &target.index.lookups).map(|lookup| lookup.value);
         lookups.chain([self.value]).for_each(|id| live[id] = true);
-        for (id, (expr, _)) in self.exprs.iter_mut().rev() {
+        for (id, (expr, _)) in exprs.iter_mut().rev() {
             if live[id] {
                 expr.visit_operands(|operand| live[*operand] = true);
             }
         }
+        if exprs.keys().all(|id| live[id]) {
+            return;
+        }
         let mut renumbered = SecondaryMap::<Id, Id>::new();
-        for (id, (mut expr, dtype)) in std::mem::take(&mut self.exprs).into_iter().filter(|(id, _)| live[*id]) {
+        for (id, (mut expr, dtype)) in std::mem::take(exprs).into_iter().filter(|(id, _)| live[*id]) {
             expr.visit_operands(|operand| *operand = renumbered[*operand]);
-            renumbered[id] = self.exprs.push((expr, dtype));
+            renumbered[id] = exprs.push((expr, dtype));
         }
         self.value = renumbered[self.value];
         for lookup in self.targets.iter_mut().flat_map(|target| &mut target.index.lookups) {
@@ -186,8 +201,7 @@ impl Nest {
         self.rearrange(&parts, grid);
         if self.reduces() && self.loop_extents().is_empty() {
             if let Sink::Position(..) = self.sink {
-                self.value = self.exprs.push((Expr::Literal(Literal::Int(Size::ZERO)), DType::I64));
-                self.prune();
+                self.replace_value(Expr::Literal(Literal::Int(Size::ZERO)), DType::I64);
             }
             self.sink = Sink::Store(Combine::Replace);
         }

@@ -305,8 +305,7 @@ impl Builder<'_> {
             let mut first = Nest { grid: rank, ordered: false, sink, targets, stage: self.stages, ..nest.clone() };
             first.tidy(&self.graph.shapes);
             nests.push(first);
-            nest.value = nest.exprs.push((Expr::Load(aside), dtype));
-            nest.prune();
+            nest.replace_value(Expr::Load(aside), dtype);
         }
         nests.extend(self.initialise(base, buffer_of(result), self.graph.meta(result)));
         nests.extend(update);

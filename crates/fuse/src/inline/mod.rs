@@ -102,7 +102,7 @@ pub fn nests(
         match outcome {
             Ok((value, sink, targets)) => {
                 let Domain { extents, grid, .. } = piece;
-                done.push(Nest { extents, grid, ordered: false, exprs, value, sink, targets, stage: 0 });
+                done.push(Nest { extents, grid, ordered: false, exprs: exprs.into(), value, sink, targets, stage: 0 });
             }
             Err(Obstacle::Split(axis, halves)) => todo.push(piece.split(axis, *halves)),
             Err(Obstacle::Cut(axis, at, _)) if axis < cuttable => {
