@@ -1,7 +1,8 @@
 """A compiler for PyTorch programs."""
 
-from firesteel import _logs, pytree
+from firesteel import _logs, _trace, compiled_autograd, pytree
 from firesteel._compile import compile, counters, list_backends, reset
+from firesteel._config import config
 from firesteel._controls import (
     allow_in_graph,
     assume_constant_result,
@@ -13,6 +14,9 @@ from firesteel._controls import (
     set_stance,
 )
 from firesteel._core import GraphBreakError, __version__
+from firesteel._explain import explain
+from firesteel._install import install
+from firesteel._logs import set_logs
 
 __all__ = [
     "GraphBreakError",
@@ -20,16 +24,22 @@ __all__ = [
     "allow_in_graph",
     "assume_constant_result",
     "compile",
+    "compiled_autograd",
+    "config",
     "counters",
     "disable",
+    "explain",
     "graph_break",
+    "install",
     "list_backends",
     "mark_dynamic",
     "mark_static",
     "nonstrict_trace",
     "pytree",
     "reset",
+    "set_logs",
     "set_stance",
 ]
 
 _logs.enable_from_environment()
+_trace.enable_from_environment()

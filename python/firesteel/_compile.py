@@ -8,6 +8,7 @@ from torch import nn
 from firesteel import _core
 from firesteel._module import compile_module
 from firesteel._settings import BACKENDS, Settings
+from firesteel.compiled_autograd._private import forget_graphs
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -86,3 +87,4 @@ def counters() -> dict[str, int]:
 def reset() -> None:
     """Forget all recordings and kernels, free the memory kept for reuse, and zero the counters."""
     _core.reset()
+    forget_graphs()

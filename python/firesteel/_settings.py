@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel import _core
+from firesteel._config import config
 
 BACKENDS = {"native": "native", "inductor": "native", "aot_eager": "aot_eager", "eager": "eager"}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -24,6 +25,7 @@ class Settings:
     dynamic: bool | None = None
     mode: str = "default"
     options: Mapping[str, Any] = field(default_factory=dict)
+    compiled_autograd: bool = field(default_factory=lambda: config.compiled_autograd)
 
     def __post_init__(self) -> None:
         _require("backend", self.backend, BACKENDS)
@@ -35,5 +37,6 @@ class Settings:
 
     def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         backend = _core.Backend(BACKENDS[self.backend], **self.options)
-        compiled = _core.Compiled(fn, backend, self.fullgraph, None if self.dynamic is None else bool(self.dynamic))
+        dynamic = None if self.dynamic is None else bool(self.dynamic)
+        compiled = _core.Compiled(fn, backend, self.fullgraph, dynamic, self.compiled_autograd)
         return functools.update_wrapper(compiled, fn, updated=())

@@ -15,6 +15,16 @@ fn counters() -> BTreeMap<&'static str, u64> {
 }
 
 #[pyfunction]
+fn count_backward_capture() {
+    tallies::BACKWARD_CAPTURES.add(1);
+}
+
+#[pyfunction]
+fn instruction_set() -> &'static str {
+    firesteel_cpu::Target::detect().name()
+}
+
+#[pyfunction]
 fn reset(py: Python<'_>) {
     firesteel_runtime::forget_kernels();
     firesteel_torch::host::release_memory(py);
@@ -31,6 +41,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(function::allow_in_graph, module)?)?;
     module.add_function(wrap_pyfunction!(function::set_stance, module)?)?;
     module.add_function(wrap_pyfunction!(counters, module)?)?;
+    module.add_function(wrap_pyfunction!(count_backward_capture, module)?)?;
+    module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(logs::enable_logs, module)?)?;
     Ok(())

@@ -1,0 +1,40 @@
+"""What `firesteel doctor` reports."""
+
+import platform
+
+import torch
+
+import firesteel
+from firesteel import _core
+
+
+def _sample(x: torch.Tensor) -> torch.Tensor:
+    return x.sin() + 1
+
+
+def _try(backend: str) -> str:
+    firesteel.reset()
+    compiled, x = firesteel.compile(_sample, backend=backend), torch.arange(9.0)
+    results = [compiled(x) for _ in range(3)]
+    counters = firesteel.counters()
+    if counters["fallbacks"] or not counters["compiled_runs"]:
+        return "not available: a small function was left to eager, for the reason in the warning above"
+    return "available" if torch.allclose(results[-1], _sample(x)) else "BROKEN: a small function gave a wrong result"
+
+
+def findings() -> dict[str, str]:
+    devices = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return {
+        "firesteel": firesteel.__version__,
+        "torch": torch.__version__,
+        "python": f"{platform.python_implementation()} {platform.python_version()}",
+        "system": f"{platform.system()} {platform.machine()}",
+        "instruction set": _core.instruction_set(),
+        "threads": str(torch.get_num_threads()),
+        **{f"backend {name}": _try(name) for name in ("native", "aot_eager", "eager")},
+        "device cpu": "compiled",
+        **{
+            f"device {name}": "runs eagerly: no code is generated for it" if found else "not found by PyTorch"
+            for name, found in devices.items()
+        },
+    }

@@ -1,0 +1,87 @@
+"""The folder that `FIRESTEEL_TRACE` names."""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import linecache
+import os
+import threading
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from firesteel import _entries, _logs
+
+FORMAT_VERSION = 1
+TIMELINE, ARTIFACTS = "timeline.json", "artifacts.json"
+
+# These have a line for each instruction or call, which would bury the rest.
+_LEFT_OUT = {"trace_source", "trace_call", "trace_bytecode"}
+
+
+class _Collector:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._process = folder, os.getpid()
+        self._events: list[dict[str, Any]] = []
+        self._entries: list[_logs.Entry] = []
+        self._programs: dict[object, tuple[int, list[_entries.Step]]] = {}
+        self._scope = contextlib.ExitStack()
+        self._scope.enter_context(_logs.listening({*_logs.STAGES, *_logs.ARTIFACTS} - _LEFT_OUT, self._note))
+
+    def _note(self, entry: _logs.Entry) -> None:
+        if entry.name == "benchmarking":
+            steps = _entries.steps(entry.message)
+            self._programs[entry.compile_id, *(step.name for step in steps)] = entry.compile_id, steps
+        elif entry.name in _logs.STAGES and (phase := _entries.phase(entry.message)):
+            name, length, nodes = phase
+            self._events.append(
+                {"name": name, "cat": entry.name, "ph": "X", "ts": time.perf_counter() * 1e6 - length, "dur": length}
+                | {"pid": self._process, "tid": threading.get_native_id()}
+                | {"args": {"compile_id": entry.compile_id, "nodes": nodes}}
+            )
+        else:
+            self._entries.append(entry)
+
+    def write(self) -> None:
+        if os.getpid() != self._process:  # A forked worker has only a stale copy.
+            return
+        places = [_entries.place(e.message) for e in self._entries if e.name in ("graph_breaks", "recompiles")]
+        files = {file for file, _ in filter(None, places)}
+        files |= {step.file for _, steps in self._programs.values() for step in steps}
+        artifacts = {
+            "version": FORMAT_VERSION,
+            "entries": [dataclasses.asdict(entry) for entry in self._entries],
+            "programs": [
+                {"compile_id": compile_id, "steps": [dataclasses.asdict(step) for step in steps]}
+                for compile_id, steps in self._programs.values()
+            ],
+            "sources": {file: "".join(linecache.getlines(file)) for file in sorted(files)},
+        }
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / TIMELINE).write_text(json.dumps({"traceEvents": self._events}))
+            (self._folder / ARTIFACTS).write_text(json.dumps(artifacts, indent=1))
+        except OSError as error:
+            warnings.warn(f"Firesteel could not write its trace: {error}", stacklevel=1)
+
+
+def enable_from_environment() -> None:
+    if folder := os.environ.get("FIRESTEEL_TRACE"):
+        rank = f"rank{os.environ['RANK']}" if "RANK" in os.environ else ""
+        atexit.register(_Collector(Path(folder, rank).absolute()).write)
+
+
+def read(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The timeline's events, and the artifacts."""
+    try:
+        timeline, artifacts = (json.loads((folder / name).read_bytes()) for name in (TIMELINE, ARTIFACTS))
+        version, events = artifacts["version"], timeline["traceEvents"]
+    except FileNotFoundError:
+        raise ValueError(f"{folder} holds no trace; run a program with FIRESTEEL_TRACE={folder} first") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"the trace in {folder} is damaged: {error}") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(f"the trace in {folder} has format {version}, and this Firesteel reads {FORMAT_VERSION}")
+    return events, artifacts

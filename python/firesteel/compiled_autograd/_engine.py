@@ -1,0 +1,154 @@
+"""Stands in for PyTorch's autograd engine while compiled autograd is on.
+
+The engine's compiler hook is process-wide and cannot be entered twice, so it is only asked to *describe* a pass: to
+give its cached tape and gather its tensors and hooks. The pass runs afterwards, as an ordinary compiled function.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firesteel import _core, _logs
+from firesteel._settings import Settings
+from firesteel.compiled_autograd import _private
+from firesteel.compiled_autograd._order import Edges, eager_turns
+from firesteel.compiled_autograd._recorder import Recorder, Unsupported
+from firesteel.compiled_autograd._tape import Tape
+
+
+class _ThreadState(threading.local):
+    settings: Settings | None = None
+    described: "tuple[_Pass, tuple[Any, ...]] | None" = None
+    is_describing = False
+
+
+_thread = _ThreadState()
+_hook_lock = threading.Lock()
+_scopes_lock = threading.Lock()
+_open_scopes = 0
+
+
+class _Pass:
+    """One graph's tape, and the functions compiled from it."""
+
+    def __init__(self, tape: Tape, outputs: int) -> None:
+        self._tape, self._outputs = tape, outputs
+        self._functions: dict[object, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any) -> list[torch.Tensor | None]:
+        if not _thread.is_describing:  # Another thread's backward began while the hook was set.
+            return list(self._tape.function(None)(*arguments))
+        _thread.described = self, arguments
+        return [None] * self._outputs
+
+    def compiled(self, settings: Settings, turns: Sequence[int] | None) -> Callable[..., Any]:
+        key = repr(settings), turns
+        if key not in self._functions:
+            self._functions[key] = settings.apply(self._tape.function(turns))
+        return self._functions[key]
+
+
+def _finish(tape: Tape, outputs: int) -> tuple[Callable[..., Any], _Pass]:
+    _core.count_backward_capture()
+    return _Pass.__call__, _Pass(tape, outputs)
+
+
+def _describe(*arguments: Any) -> "tuple[_Pass, tuple[Any, ...]] | None":
+    with _hook_lock, _private.compiler_hook(lambda: Recorder(_finish)):
+        _thread.is_describing = True
+        try:
+            _private.ENGINE.run_backward(*arguments)
+        except (Unsupported, NotImplementedError) as obstacle:
+            _logs.emit("compiled_autograd", f"this backward runs eagerly: {obstacle}")
+        finally:
+            described, _thread.described, _thread.is_describing = _thread.described, None, False
+    return described
+
+
+class _Task(torch.autograd.Function):
+    """Runs a function as a node of a real backward pass, since hooks may queue callbacks for the end of one."""
+
+    @staticmethod
+    def forward(context: Any, work: Callable[[], None], anchor: torch.Tensor) -> torch.Tensor:
+        context.work = work
+        return anchor.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        context.work()
+        return None, None
+
+
+def _in_backward_pass(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    results = []
+    with torch.enable_grad():
+        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        root = _Task.apply(lambda: results.append(function(*arguments)), anchor)
+    _private.ENGINE.run_backward((root,), (anchor.detach(),), False, False, (), True, True)
+    return results[0]
+
+
+class _Engine:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_private.ENGINE, name)
+
+    def run_backward(
+        self,
+        tensors: Edges,
+        grad_tensors: Any,
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: Edges,
+        allow_unreachable: bool,
+        accumulate_grad: bool,
+        **checks: bool,
+    ) -> Any:
+        settings, common = _thread.settings, (tensors, grad_tensors, keep_graph, create_graph, inputs)
+        is_plain = not (create_graph or any(checks.values()) or torch.is_anomaly_enabled() or _private.has_modes())
+        described = _describe(*common, True, accumulate_grad) if settings and tensors and is_plain else None
+        if settings is None or described is None:
+            return _private.ENGINE.run_backward(*common, allow_unreachable, accumulate_grad, **checks)
+
+        backward, arguments = described
+        hooks = arguments[3]
+        function = backward.compiled(settings, eager_turns(tensors, inputs) if hooks else None)
+        with _scope(None), torch.no_grad():
+            gradients = _in_backward_pass(function, arguments) if hooks else function(*arguments)
+        if accumulate_grad:
+            return None
+        if not allow_unreachable and any(gradient is None for gradient in gradients):
+            raise RuntimeError(
+                "One of the differentiated Tensors appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+        return tuple(gradients)
+
+
+@contextlib.contextmanager
+def _scope(settings: Settings | None) -> Iterator[None]:
+    outer, _thread.settings = _thread.settings, settings
+    try:
+        yield
+    finally:
+        _thread.settings = outer
+
+
+def _count_scopes(change: int) -> None:
+    global _open_scopes
+    with _scopes_lock:
+        _open_scopes += change
+        _private.install_engine(_Engine() if _open_scopes else _private.ENGINE)
+
+
+@contextlib.contextmanager
+def enable(*, backend: str = "native", dynamic: bool | None = None) -> Iterator[None]:
+    """Compile this thread's backward passes within a `with` block. The arguments are as for `compile`."""
+    with _scope(Settings(backend, dynamic=dynamic)):
+        _count_scopes(1)
+        try:
+            yield
+        finally:
+            _count_scopes(-1)

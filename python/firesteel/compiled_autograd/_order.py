@@ -1,0 +1,53 @@
+"""The order in which eager runs a graph's nodes, which its hooks can see."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from firesteel.compiled_autograd import _private
+
+Edges = Sequence[Tensor | GradientEdge]
+
+
+def _nodes(edges: Edges) -> list[Any]:
+    return [(edge if isinstance(edge, GradientEdge) else get_gradient_edge(edge)).node for edge in edges]
+
+
+def _walk(children: dict[Any, list[Any]], priority: Callable[[Any, int], Any]) -> Iterator[Any]:
+    """Each node after all its parents, and of those that are ready, the least by `priority` of it and its arrival."""
+    waiting = Counter(itertools.chain.from_iterable(children.values()))
+    arrivals, ready = itertools.count(), [(0, 0, None)]
+    while ready:
+        *_, node = heapq.heappop(ready)
+        yield node
+        for child in children[node]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                arrival = next(arrivals)
+                heapq.heappush(ready, (priority(child, arrival), arrival, child))
+
+
+def eager_turns(outputs: Edges, inputs: Edges) -> tuple[int, ...]:
+    """For each node, in the depth-first order in which the compiler hook is shown them, its turn in eager."""
+    roots = _nodes(outputs)
+    children: dict[Any, list[Any]] = {None: roots}  # The engine adds a node above the roots.
+    todo = list(roots)
+    while todo:
+        if (node := todo.pop()) not in children:
+            children[node] = [child for child, _ in node.next_functions if child is not None]
+            todo += children[node]
+
+    eager = list(_walk(children, lambda node, _: -_private.sequence_number(node)))
+    if inputs:
+        needed = set(_nodes(inputs))
+        for node in reversed(eager):
+            children[node] = [child for child in children[node] if child in needed]
+            if children[node]:
+                needed.add(node)
+    turns = {node: turn for turn, node in enumerate(eager)}
+    return tuple(turns[node] for node in _walk(children, lambda _, arrival: -arrival))

@@ -1,0 +1,59 @@
+"""The private PyTorch names that compiled autograd needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_Variable: Any = torch.autograd.Variable
+
+ENGINE = _Variable._execution_engine
+
+
+def install_engine(engine: object) -> None:
+    """Makes `backward` and `grad` call `engine.run_backward`."""
+    _Variable._execution_engine = engine
+
+
+@contextlib.contextmanager
+def compiler_hook(compiler: Callable[[], object]) -> Iterator[None]:
+    """The engine shows each new graph to a `compiler()`, and then calls what that gave it in place of the nodes."""
+    previous = _C._dynamo.compiled_autograd.set_autograd_compiler(compiler, False)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _C._dynamo.compiled_autograd.set_autograd_compiler(*previous)
+
+
+def forget_graphs() -> None:
+    _C._dynamo.compiled_autograd.clear_cache()
+
+
+def has_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+
+
+def push_mode(mode: object) -> None:
+    _C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode() -> None:
+    _C._pop_torch_dispatch_stack(None)
+
+
+def without_modes() -> Any:
+    return _C._DisableTorchDispatch()
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def backward_of(context: Any) -> Callable[..., Any]:
+    """The user's `backward`, or its other name `vjp`."""
+    function, base = context._forward_cls, torch.autograd.Function
+    backward: Callable[..., Any] = function.backward if function.vjp is base.vjp else function.vjp
+    return backward

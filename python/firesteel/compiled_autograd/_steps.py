@@ -1,0 +1,91 @@
+"""What the autograd engine does between derivative formulas, in Python that the interpreter can record."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Gradient = Tensor | None
+
+
+def accumulate(old: Gradient, new: Gradient) -> list[Gradient]:
+    if old is None or new is None:
+        return [new if old is None else old]
+    return [new + old if old.is_sparse else old + new]
+
+
+def accumulate_grad(leaf: Tensor, gradient: Gradient) -> list[Gradient]:
+    old = leaf.grad
+    if gradient is not None:
+        if old is None:
+            leaf.grad = gradient.clone() if gradient.is_sparse else torch.empty_like(leaf).copy_(gradient)
+        elif old.is_sparse and not gradient.is_sparse:
+            leaf.grad = gradient + old
+        else:
+            old.add_(gradient)
+    return [leaf.grad]
+
+
+def tensor_hook(hook: Callable[[Gradient], Gradient], gradient: Gradient) -> list[Gradient]:
+    replacement = hook(gradient)
+    return [gradient if replacement is None else replacement]
+
+
+def node_hook(hook: Callable[..., Sequence[Gradient] | None], *gradients: list[Gradient]) -> Sequence[Gradient]:
+    replacement = hook(*[tuple(group) for group in gradients])
+    return gradients[0] if replacement is None else replacement
+
+
+def accumulated_hook(hook: Callable[[Tensor], object], leaf: Tensor) -> list[Gradient]:
+    if hook(leaf) is not None:
+        raise RuntimeError("Tensor post accumulate grad hooks should return None.")
+    return []
+
+
+def unpack(hook: Callable[[object], Tensor], packed: object) -> list[Gradient]:
+    return [hook(packed)]
+
+
+class _Context:
+    """A custom function's context, with the saved tensors that the engine has taken out of it."""
+
+    def __init__(self, context: Any, saved: list[Gradient]) -> None:
+        vars(self).update(_context=context, saved_tensors=tuple(saved))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._context, name, value)
+
+
+def custom_backward(
+    backward: Callable[..., Any], context: Any, saved: list[Gradient], gradients: list[Gradient], takes: list[bool]
+) -> list[Gradient]:
+    """The gradients of those arguments of the forward that `takes` marks as tensors."""
+    results = backward(_Context(context, saved), *gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    if len(results) < len(takes) or any(extra is not None for extra in results[len(takes) :]):
+        raise RuntimeError(
+            f"function {type(context).__name__} returned an incorrect number of gradients "
+            f"(expected {len(takes)}, got {len(results)})"
+        )
+    return list(results[: len(takes)])
+
+
+def split_view(gradient: Gradient, base: tuple[list[int], list[int]], view: tuple[Any, ...]) -> list[Gradient]:
+    """For a write to a view: a copy of the base's gradient, the view of that, and the view's own gradient."""
+    if gradient is None:
+        return [None, None, None]
+    whole = gradient.new_empty_strided(*base).copy_(gradient)
+    part = whole.as_strided(*view)
+    return [whole, part, part.clone(memory_format=torch.contiguous_format)]
+
+
+def join_view(needed: list[bool], whole: Gradient, part: Gradient, gradients: list[Gradient]) -> list[Gradient]:
+    results = [gradient if wanted else None for gradient, wanted in zip(gradients, needed)]
+    if part is not None and results[0] is not None:
+        part.copy_(results[0])
+        results[0] = whole
+    return results

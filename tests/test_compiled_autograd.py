@@ -1,0 +1,143 @@
+"""Backward passes captured through the engine's hook, after an eager forward."""
+
+import contextlib
+import threading
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import count
+from test_cases import assert_same
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+seen = []
+
+
+def noted(name, result=None):
+    return lambda *args: seen.append(name) or result
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x)
+        ctx.gain = gain
+        return x * x * gain, x + 1
+
+    @staticmethod
+    def backward(ctx, first, second):
+        seen.append("pair")
+        return first * 2 * ctx.gain * ctx.saved_tensors[0] + second, None
+
+
+def layers(x, w):
+    return F.cross_entropy(F.layer_norm(F.gelu(x @ w), (4,)) + w[0], torch.zeros(len(x), dtype=torch.long))
+
+
+def hooks_on_branches(x, w):
+    w.register_post_accumulate_grad_hook(noted("w"))
+    late, early = (x @ w).sin(), x.cos()
+    deeper = late.exp()
+    for name, tensor in {"late": late, "early": early, "deeper": deeper}.items():
+        tensor.register_hook(noted(name))
+    early.register_hook(lambda gradient: gradient * 3)
+    late.grad_fn.register_prehook(lambda gradients: seen.append("before") or (gradients[0] + 1,))
+    early.grad_fn.register_hook(noted("after"))
+    return (deeper * early + late).sum()
+
+
+def custom_function_with_an_unused_result(x, w):
+    return Pair.apply(x @ w, len(x))[0].sum()
+
+
+def write_to_a_view(x, w):
+    y = x @ w
+    y[1:, ::2].mul_(w[0, :2]).sin_()
+    return y.square().sum()
+
+
+def retained_gradient(x, w):
+    hidden = x @ w
+    hidden.retain_grad()
+    w.register_post_accumulate_grad_hook(lambda _: seen.append(hidden.grad.clone()))
+    return hidden.tanh().sum()
+
+
+def checkpoints(x, w):
+    h = checkpoint(lambda h: (h @ w).tanh(), x, use_reentrant=False)
+    return checkpoint(lambda h: (h @ w).sin(), h, use_reentrant=True).sum()
+
+
+def final_callback(x, w):
+    w.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(noted("end")))
+    x.register_hook(noted("x"))
+    return (x.sin() @ w).sum()
+
+
+def sparse_embedding(x, w):
+    return (F.embedding(torch.arange(len(x)) % 4, w, sparse=True) * x).sum()
+
+
+def history(loss_of, scope, differentiate):
+    torch.manual_seed(0)
+    seen.clear()
+    results = []
+    for rows in (3, 3, 3, 5, 6, 7, 8):
+        x, w = torch.randn(rows, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+        loss = loss_of(x, w)
+        with scope():
+            results.append(differentiate(loss, x, w))
+    return results, list(seen)
+
+
+def by_backward(loss, x, w):
+    loss.backward()
+    return x.grad, w.grad
+
+
+def by_grad(loss, x, w):
+    return torch.autograd.grad(loss, [w, x, torch.ones(1, requires_grad=True)], allow_unused=True), w.grad
+
+
+def twice(loss, x, w):
+    loss.backward(retain_graph=True, inputs=[w])
+    return by_backward(loss, x, w)
+
+
+@pytest.mark.parametrize("differentiate", [by_backward, by_grad, twice])
+@pytest.mark.parametrize("loss_of", [layers, hooks_on_branches, custom_function_with_an_unused_result, write_to_a_view])
+def test_matches_eager_and_settles_as_sizes_change(loss_of, differentiate):
+    want = history(loss_of, contextlib.nullcontext, differentiate)
+    assert_same(history(loss_of, firesteel.compiled_autograd.enable, differentiate), want)
+    assert 1 <= count("backward_captures") <= 4 and count("compiled_runs") >= 4
+
+
+@pytest.mark.parametrize("loss_of", [retained_gradient, checkpoints, final_callback, sparse_embedding])
+def test_graphs_that_need_the_engine_match_eager(loss_of):
+    want = history(loss_of, contextlib.nullcontext, by_backward)
+    assert_same(history(loss_of, firesteel.compiled_autograd.enable, by_backward), want)
+
+
+def test_eagers_errors():
+    x, unused = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    with firesteel.compiled_autograd.enable():
+        with pytest.raises(RuntimeError, match="not have been used"):
+            torch.autograd.grad(x.sin().sum(), [x, unused])
+        loss = x.exp().sum()
+        loss.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+        y = x.exp()
+        y.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.sum().backward()
+
+
+def test_other_threads_stay_eager():
+    net = nn.Linear(2, 2)
+    with firesteel.compiled_autograd.enable():
+        thread = threading.Thread(target=lambda: net(torch.ones(2)).sum().backward())
+        thread.start(), thread.join()
+    assert count("backward_captures") == 0 and net.bias.grad.tolist() == [1, 1]
