@@ -39,7 +39,7 @@ operators! { b;
     #[View] "unbind.int" (x, dim: i64) =>
         (0..b.shapes.specialise(&x.size(x.axis(dim)?))).map(|index| select(x, dim, &index.into())).collect::<Vec<_>>();
 
-    "as_strided_copy" | "as_strided_scatter" (_) =>
+    "as_strided_copy" | "as_strided_scatter" (_x) =>
         Err::<Tensor, _>(Unsupported("it reaches past its argument's elements"));
     "select_scatter" (x, part, dim: i64, index: Size) => x.overlay(|x| select(x, dim, &index), part);
     "slice_scatter" (x, part, dim: i64, start: Option<Size>, end: Option<Size>, step: Size) =>

@@ -1,0 +1,152 @@
+"""The operator table against eager: values, dtypes and strides, with no help from ATen's kernels."""
+
+import math
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import count, warm
+from tensor_programs import failure
+from torch.utils._pytree import tree_leaves
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8]
+TOLERANCE = {torch.float32: 2e-6, torch.float64: 1e-13, torch.bfloat16: 1.6e-2, torch.float16: 2e-3}
+MAGNITUDES = [0.0, 1e-10, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.1, 30.0, 88.0, 200.0, 1e20, math.inf]
+
+UNARY = """
+abs neg sign floor ceil trunc round frac reciprocal sqrt rsqrt exp expm1 exp2 log log1p sin cos tan sinc asin acos
+atan sinh cosh tanh asinh acosh atanh erf sigmoid logit relu nan_to_num isnan isinf signbit logical_not square angle
+""".split()
+ACTIVATIONS = """
+silu gelu mish softplus elu selu celu leaky_relu hardtanh hardsigmoid hardswish logsigmoid hardshrink softshrink relu6
+""".split()
+BINARY = """
+add sub mul div floor_divide remainder fmod maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_xor
+copysign atan2 xlogy heaviside
+""".split()
+
+
+def check(fn, *args, tolerance=None, **options):
+    firesteel.reset()
+    expected, actual = fn(*args), warm(firesteel.compile(fn, fullgraph=True, **options), *args)
+    rtol = tolerance or TOLERANCE.get(args[0].dtype, 2e-6)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol, equal_nan=True)
+    assert [layout(x) for x in tree_leaves(actual)] == [layout(x) for x in tree_leaves(expected)]
+    assert count("compiled_runs") > 0
+    assert (count("aten_steps"), count("opaque_calls"), count("fallbacks")) == (0, 0, 0)
+
+
+def layout(x):
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def edge_values(dtype):
+    if dtype.is_floating_point:
+        return torch.tensor([math.nan, *MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.float64).to(dtype)
+    limits = torch.iinfo(dtype)
+    return torch.tensor([limits.min + 1, -7, -2, -1, 1, 2, 3, 100, limits.max]).to(dtype)
+
+
+def each(module, names):
+    functions = {name: getattr(module, name) for name in names}
+    return lambda *args: {name: function(*args) for name, function in functions.items()}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_functions_of_one_float(dtype):
+    check(each(torch, UNARY), edge_values(dtype))
+    # Eager's vector and scalar loops disagree on what activations give for infinities and NaN.
+    check(each(F, ACTIVATIONS), edge_values(dtype).nan_to_num(0, 9, -9))
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+def test_functions_of_two_numbers(dtype):
+    values = edge_values(dtype)
+    check(each(torch, BINARY), values[:, None], values)
+
+
+@pytest.mark.parametrize("left", [*FLOATS, *INTEGERS, torch.bool], ids=str)
+def test_promotion(left):
+    def mix(x, others):
+        return [(x * y, x * y[0], x[0] * y[0], x / y, x < y, torch.cat([x, y])) for y in others], x * 2, x + 0.5
+
+    others = [torch.arange(1, 5).to(right) for right in [*FLOATS, *INTEGERS, torch.bool]]
+    check(mix, torch.arange(4).to(left), others, tolerance=1e-6)
+
+
+IDS = torch.tensor([[3, 0, 3], [1, 2, 0]])
+ON_IMAGES = {
+    "softmax": lambda x, w: x.softmax(1) + x.log_softmax(-1),
+    "layer_norm": lambda x, w: F.layer_norm(x.movedim(1, -1), [4], w, w),
+    "group_norm": lambda x, w: F.group_norm(x, 2, w, w),
+    "batch_norm": lambda x, w: F.batch_norm(x, None, None, w, w, training=True),
+    "frozen_batch_norm": lambda x, w: F.batch_norm(x, w.detach(), w.detach().exp(), w, w),
+    "weight_norm": lambda x, w: torch._weight_norm(x[0].contiguous(), w.view(4, 1, 1)),
+    "max_pool": lambda x, w: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "average_pool": lambda x, w: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+    "padding": lambda x, w: F.pad(F.pad(x, (1, -2, 0, 3), value=2.0), (2, 1, 1, 0), mode="reflect"),
+    "shuffles": lambda x, w: F.pixel_shuffle(x, 2).flip(2).roll(3, 3).tril(1),
+    "statistics": lambda x, w: x.var((0, 2)) + x.amax((0, 2)) + x.norm(dim=(0, 2)) + x.logsumexp((0, 2)),
+    "cross_entropy": lambda x, w: F.cross_entropy(x[..., 0, :3], IDS, w.detach().exp(), ignore_index=1),
+    "regression": lambda x, w: F.mse_loss(x, x.flip(0)) + F.huber_loss(x, x * 3) + F.smooth_l1_loss(x, -x),
+    "indexing": lambda x, w: x[:, IDS, :, -IDS] * x[IDS % 2, IDS][..., None, :, 0],
+    "embedding": lambda x, w: F.embedding(IDS, x[0, :, 0], padding_idx=1),
+    "scatter": lambda x, w: x[0, 0].scatter_add(0, IDS, x[1, 1, :2, :3]).index_add(1, IDS[0], x[1, 2, :, :3]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("name", ON_IMAGES)
+def test_layers_and_their_gradients(name, memory_format, dynamic):
+    x = torch.randn(2, 4, 7, 6).contiguous(memory_format=memory_format).requires_grad_()
+    w = torch.randn(4, requires_grad=True)
+    fn = ON_IMAGES[name]
+    compiled = firesteel.compile(fn, fullgraph=True, dynamic=dynamic)
+
+    def step(fn):
+        y = fn(x, w)
+        seed = torch.linspace(-1, 1, y.numel()).view(y.shape)
+        return y, layout(y), torch.autograd.grad(y, [x, w], seed, materialize_grads=True)
+
+    torch.testing.assert_close(warm(step, compiled), step(fn), rtol=1e-4, atol=1e-5)
+    assert count("compiled_runs") > 0
+    assert (count("aten_steps"), count("opaque_calls")) == (0, 0)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_interpolation(mode):
+    def resize(x):
+        return [F.interpolate(x, size=(9, 4), mode=mode), *(F.interpolate(x, None, by, mode) for by in (2.0, 1.7))]
+
+    check(resize, torch.randn(2, 3, 5, 7), tolerance=1e-5)
+
+
+def test_max_pool_positions_with_nan_and_infinity():
+    x = torch.randint(0, 3, (2, 9, 8)).float()
+    x[0, :3] = -math.inf
+    x[1, 2, 2] = x[1, 3, 3] = math.nan
+    check(lambda x: [F.max_pool2d(x, 3, 2, 1, dilation, return_indices=True) for dilation in (1, 2)], x)
+
+
+def test_foreach_forms():
+    def update(first, *rest):
+        xs = [first, *rest]
+        moved = torch._foreach_addcdiv(xs, xs, torch._foreach_exp(xs), [0.5, -1.0])
+        return torch._foreach_lerp(moved, torch._foreach_add(xs, xs, alpha=3), 0.7), torch._foreach_norm(xs)
+
+    check(update, torch.randn(5, 3), torch.randn(7), tolerance=1e-5)
+
+
+def test_integer_division_by_zero_raises():
+    divide = firesteel.compile(lambda a, b: a // b)
+    assert warm(divide, torch.tensor([7, -7]), torch.tensor([2, 2])).tolist() == [3, -4]
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        divide(torch.tensor([7, -7]), torch.tensor([2, 0]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_random_tensor_programs():
+    assert [report for seed in range(200) if (report := failure(seed))] == []
