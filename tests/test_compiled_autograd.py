@@ -36,6 +36,9 @@ def layers(x, w):
     return F.cross_entropy(F.layer_norm(F.gelu(x @ w), (4,)) + w[0], torch.zeros(len(x), dtype=torch.long))
 
 
+compiled_layers = firesteel.compile(layers)
+
+
 def hooks_on_branches(x, w):
     w.register_post_accumulate_grad_hook(noted("w"))
     late, early = (x @ w).sin(), x.cos()
@@ -76,6 +79,10 @@ def final_callback(x, w):
     return (x.sin() @ w).sum()
 
 
+def after_a_compiled_forward(x, w):
+    return compiled_layers(x, w).exp()
+
+
 def sparse_embedding(x, w):
     return (F.embedding(torch.arange(len(x)) % 4, w, sparse=True) * x).sum()
 
@@ -112,12 +119,19 @@ def test_matches_eager_and_settles_as_sizes_change(loss_of, differentiate):
     want = history(loss_of, contextlib.nullcontext, differentiate)
     assert_same(history(loss_of, firesteel.compiled_autograd.enable, differentiate), want)
     assert 1 <= count("backward_captures") <= 4 and count("compiled_runs") >= 4
+    assert count("opaque_calls") == 0
 
 
 @pytest.mark.parametrize("loss_of", [retained_gradient, checkpoints, final_callback, sparse_embedding])
 def test_graphs_that_need_the_engine_match_eager(loss_of):
     want = history(loss_of, contextlib.nullcontext, by_backward)
     assert_same(history(loss_of, firesteel.compiled_autograd.enable, by_backward), want)
+
+
+def test_retained_graph_with_a_compiled_node_runs_twice():
+    want = history(lambda x, w: layers(x, w).exp(), contextlib.nullcontext, twice)
+    assert_same(history(after_a_compiled_forward, firesteel.compiled_autograd.enable, twice), want)
+    assert count("backward_captures") > 0
 
 
 def test_eagers_errors():

@@ -82,12 +82,12 @@ class _Task(torch.autograd.Function):
         return None, None
 
 
-def _in_backward_pass(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def _in_backward_pass(function: Callable[..., Any], arguments: Sequence[Any], keep_graph: bool) -> Any:
     results = []
     with torch.enable_grad():
         anchor = torch.zeros((), device="cpu", requires_grad=True)
         root = _Task.apply(lambda: results.append(function(*arguments)), anchor)
-    _private.ENGINE.run_backward((root,), (anchor.detach(),), False, False, (), True, True)
+    _private.ENGINE.run_backward((root,), (anchor.detach(),), keep_graph, False, (), True, True)
     return results[0]
 
 
@@ -116,7 +116,7 @@ class _Engine:
         hooks = arguments[3]
         function = backward.compiled(settings, eager_turns(tensors, inputs) if hooks else None)
         with _scope(None), torch.no_grad():
-            gradients = _in_backward_pass(function, arguments) if hooks else function(*arguments)
+            gradients = _in_backward_pass(function, arguments, keep_graph) if hooks else function(*arguments)
         if accumulate_grad:
             return None
         if not allow_unreachable and any(gradient is None for gradient in gradients):

@@ -23,7 +23,7 @@ class Recorder:
         self._tape, self._on_finish = Tape(), on_finish
         self._node, self._obstacle, self._in_mode = 0, "", False
 
-    def _add(self, node: int | None, count: int, callee: Callable[..., Any], *args: object) -> list[Tensor]:
+    def _add(self, node: int | None, count: int, callee: object, *args: object) -> list[Tensor]:
         with _private.without_modes():
             return self._tape.add(node, count, callee, *args)
 
@@ -60,12 +60,7 @@ class Recorder:
 
     def bind_function(self, name: str, formula: Callable[..., Any], is_custom: bool, is_traceable: bool) -> str:
         name = f"{name}{len(self._formulas)}" if is_custom else name
-
-        def call(*args: object) -> Any:
-            return formula(*args)
-
-        call.__name__ = name
-        self._formulas[name] = allow_in_graph(call) if is_traceable else formula
+        self._formulas[name] = allow_in_graph(formula) if is_traceable else formula
         return name
 
     def apply_functional(
@@ -73,7 +68,8 @@ class Recorder:
     ) -> Any:
         if name not in self._formulas:
             self._obstacle = "PyTorch's own compiled autograd has run in this process"
-        return self._add(self._node, len(outputs), self._formulas.get(name, Unsupported), gradients, *args)
+        formula = Expression(self._tape.name(self._formulas.get(name, Unsupported), name))
+        return self._add(self._node, len(outputs), formula, gradients, *args)
 
     def validate_outputs(self, _: str, gradients: list[Tensor | None], args: Sequence[object], outputs: Any) -> Any:
         checked = self.apply_functional("validate_outputs", gradients, args, outputs)

@@ -65,7 +65,7 @@ class Tape:
         self._named.append(tensor)
         return tensor
 
-    def add(self, node: int | None, count: int, callee: Callable[..., Any], *args: object) -> list[torch.Tensor]:
+    def add(self, node: int | None, count: int, callee: object, *args: object) -> list[torch.Tensor]:
         """Appends a call that gives `count` tensors or `None`s."""
         reads: list[str] = []
         call = f"{self._source(callee, reads)}({', '.join(self._source(arg, reads) for arg in args)})"
@@ -92,9 +92,12 @@ class Tape:
         if id(value) in self._names:
             reads.append(self._names[id(value)])
             return reads[-1]
+        return self.name(value, getattr(value, "__name__", ""))
+
+    def name(self, value: object, label: str) -> str:
+        """The global through which the function reaches a constant."""
         # Each distinct global costs a guard, and the engine makes a new object for every mention of a device.
         key = value if isinstance(value, torch.device) else id(value)
-        label = getattr(value, "__name__", "")
         name = f"{label if label.isidentifier() else 'constant'}_{len(self._globals)}"
         return self._globals.setdefault(key, (name, value))[0]
 
