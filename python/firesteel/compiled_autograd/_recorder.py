@@ -72,6 +72,8 @@ class Recorder:
         return self._add(self._node, len(outputs), formula, gradients, *args)
 
     def validate_outputs(self, _: str, gradients: list[Tensor | None], args: Sequence[object], outputs: Any) -> Any:
+        if all(gradient is None for gradient in gradients):
+            return gradients
         checked = self.apply_functional("validate_outputs", gradients, args, outputs)
         return [None if gradient is None else new for gradient, new in zip(gradients, checked)]
 

@@ -222,7 +222,9 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         self.is_spoilt = true;
         let is_inert = match &call.result {
             Pattern::Same(_) => !name.ends_with('_') || name.ends_with("__"),
-            Pattern::Items(items) if items.iter().all(|item| matches!(item, Pattern::Same(_))) => !items.is_empty(),
+            Pattern::Items(items) if items.iter().all(|it| matches!(it, Pattern::Same(_) | Pattern::Constant(_))) => {
+                true
+            }
             _ => is_backward || QUERIES.contains(&&*name),
         };
         if self.tracer.borrow().calls == calls && !is_inert {

@@ -146,6 +146,7 @@ impl Plan {
         witness: &mut Witness<'_, '_, 'py>,
         may_fix_floats: bool,
     ) -> Result<Variant, Stop> {
+        let _scope = self.script.trace.id.enter();
         let (start, mut limit) = (witness.start, self.sites.len());
         let _pause = CollectorPause::new(py);
         let lowered = compile::catching_panics(|| {

@@ -84,6 +84,7 @@ impl Training {
         if found.is_some() || count >= PROGRAM_LIMIT {
             return found;
         }
+        let _scope = self.script.trace.id.enter();
         let is_defined = |tangent: usize| defined.contains(&tangent);
         let Backward { mut graph, sources, gradients } = self.split.backward(&part.gradient_positions(), &is_defined);
         graph.shapes.set_hints(symbols);
