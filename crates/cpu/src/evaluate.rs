@@ -63,7 +63,8 @@ macro_rules! specialize {
     ($value:ident in $kind:ident [$($case:ident)*] $body:block) => {
         match $value {
             $($kind::$case => {
-                let $value = $kind::$case;
+                #[allow(non_upper_case_globals)]
+                const $value: $kind = $kind::$case;
                 $body
             })*
             _ => $body,
@@ -173,12 +174,14 @@ impl Evaluator<'_> {
                     if wanted { unsafe { Element::read(pointer, dtype) } } else { Element(0) }
                 }));
             }
-            Expr::Unary(op, a) => specialize!(op in Unary [Neg Abs Sqrt] {
-                out.extend(self.value(a).iter().map(|a| a.unary(op, dtype)));
+            Expr::Unary(op, a) => specialize!(dtype in DType [F32] {
+                specialize!(op in Unary [Neg Abs Sqrt Exp] {
+                    out.extend(self.value(a).iter().map(|a| a.unary(op, dtype)));
+                })
             }),
             Expr::Binary(op, a, b) => {
                 let dtype = self.kernel.vars[a];
-                specialize!(dtype in DType [F32] {
+                specialize!(dtype in DType [F32 F64] {
                     specialize!(op in Binary [Add Sub Mul Div Max] {
                         zip(out, self.value(a), self.value(b), |a, b| a.binary(op, b, dtype));
                     })

@@ -19,14 +19,13 @@ mod x86;
 
 use std::sync::OnceLock;
 
-use firesteel_ir::kernel::{Kernel, Loop};
+use firesteel_ir::Fault;
+use firesteel_ir::kernel::Kernel;
 use firesteel_ir::machine::Threads;
-use firesteel_ir::{Fault, Size};
 use launch::Pipeline;
 use nest::Stages;
-use plan::{Plan, typical};
+use plan::splits;
 pub use target::Target;
-use walk::points;
 
 /// A compiled kernel.
 pub struct Code {
@@ -48,39 +47,10 @@ pub fn compile(kernel: &Kernel, hints: &[i64], target: Target) -> Result<Code, F
     }
     let whole = Stages::whole(kernel);
     let can_split = target != Target::Portable && walk::loops(&kernel.body).next().is_some();
-    let in_bands =
-        can_split.then(|| split_into_bands(kernel, &Plan::new(&whole.nests[0], hints, target), hints)).flatten();
+    let in_bands = can_split.then(|| splits::into_bands(&whole.nests[0], hints, target)).flatten();
     let for_threads = (can_split && in_bands.is_none())
         .then(|| Box::new(ForThreads { kernel: kernel.clone(), target, pipeline: OnceLock::new() }));
     Ok(Code { pipeline: Pipeline::new(in_bands.unwrap_or(whole), hints, target)?, for_threads })
-}
-
-/// A loop that runs down wide columns would take a few cache lines from each row, so it takes a band of rows at a time.
-fn split_into_bands(kernel: &Kernel, plan: &Plan, hints: &[i64]) -> Option<Stages> {
-    const BAND: i64 = 32;
-    const CACHED_ELEMENTS: i64 = 1 << 17;
-    let width = typical(&kernel.axes[plan.vector_axis(&kernel.grid)?], hints);
-    Stages::split(kernel, |inner: &Loop| {
-        let axis = *inner.axes.last()?;
-        let is_large = typical(&points(kernel, &inner.axes), hints).saturating_mul(width) > CACHED_ELEMENTS;
-        (width > 64 && is_large && typical(&kernel.axes[axis], hints) > 2 * BAND).then(|| (axis, BAND.into()))
-    })
-}
-
-fn split_for_threads(kernel: &Kernel, hints: &[i64]) -> Option<Stages> {
-    const PARTS: i64 = 64;
-    Stages::split(kernel, |inner: &Loop| {
-        let extent = |axis| typical(&kernel.axes[axis], hints);
-        let axis = inner
-            .axes
-            .iter()
-            .copied()
-            .reduce(|outer, next| if extent(outer) >= extent(next).min(PARTS) { outer } else { next })?;
-        // Parts of an axis that may be the vector axis hold whole steps.
-        let unit = if Some(&axis) == inner.axes.last() { 64 } else { 1 };
-        let length = (kernel.axes[axis].floor_div(&(PARTS * unit).into()) * unit).maximum(&Size::Const(unit));
-        (typical(&points(kernel, &inner.axes), hints) >= 512).then_some((axis, length))
-    })
 }
 
 impl Code {
@@ -91,7 +61,7 @@ impl Code {
     pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], threads: &dyn Threads) -> bool {
         let for_threads = self.for_threads.as_ref().filter(|_| self.pipeline.wastes_threads(symbols, threads));
         let pipeline = for_threads.and_then(|form| {
-            let compile = || Pipeline::new(split_for_threads(&form.kernel, symbols)?, symbols, form.target).ok();
+            let compile = || Pipeline::new(splits::for_threads(&form.kernel, symbols)?, symbols, form.target).ok();
             form.pipeline.get_or_init(compile).as_ref()
         });
         // SAFETY: the caller's promise.

@@ -42,8 +42,13 @@ def polynomials(erf_limit):
     )
     yield (
         "SIN",
-        "`sin(r) = r + r³ P(r²)` for `|r| <= π / 2`, with a margin",
-        (of_square(lambda r: (mp.sin(r) - r) / r**3), of_square(lambda r: r**3 / mp.sin(r)), 0, 1.58**2),
+        "`sin(r) = r + r³ P(r²)` for `|r| <= π / 4`, with a margin",
+        (of_square(lambda r: (mp.sin(r) - r) / r**3), of_square(lambda r: r**3 / mp.sin(r)), 0, 0.8**2),
+    )
+    yield (
+        "COS",
+        "`cos(r) = 1 + r² P(r²)` for the same `r`",
+        (of_square(lambda r: (mp.cos(r) - 1) / r**2), of_square(lambda r: r**2 / mp.cos(r)), 0, 0.8**2),
     )
     yield (
         "ERF",
@@ -57,6 +62,7 @@ def single(value):
 
 
 print("//! Written by `fit.py`. Coefficients start from the constant term, for `f32` and then for `f64`.")
+print("#![allow(clippy::approx_constant)]")
 for (name, meaning, narrow), (_, _, wide) in zip(polynomials(4), polynomials(6), strict=True):
-    narrow, wide = [single(c) for c in fit(*narrow, 2.0**-24 * 0.7)], fit(*wide, 2.0**-53 * 0.7)
+    narrow, wide = [single(c) for c in fit(*narrow, 2.0**-25)], fit(*wide, 2.0**-54)
     print(f"\n/// {meaning}.\npub const {name}: [&[f64]; 2] = [&{narrow}, &{wide}];")

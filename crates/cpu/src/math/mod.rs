@@ -2,9 +2,9 @@
 
 mod coefficients;
 
-use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LN_2, LOG2_E, PI};
 
-use coefficients::{ERF, EXP, LOG, SIN};
+use coefficients::{COS, ERF, EXP, LOG, SIN};
 
 use crate::vector::{Op, Rounding, Value};
 
@@ -82,40 +82,41 @@ fn reduce_by_ln2(x: Value, offset: f64) -> [Value; 3] {
     [ln2(x).into_iter().fold(x, |r, part| n.mul_add(-part, r)), n, shifted]
 }
 
-fn exp_of_small(r: Value) -> Value {
-    polynomial(r, EXP).mul_add(r, 1.0).mul_add(r, 1.0)
-}
-
 fn expm1_of_small(r: Value) -> Value {
     polynomial(r, EXP).mul_add(r * r, r)
 }
 
-pub fn exp(x: Value) -> Value {
-    // Well beyond the range, so that results go straight to zero and do not pass through slow subnormals.
-    let limit = pick(x, [150.0, 1000.0]);
-    let [r, n, _] = reduce_by_ln2(clamp(x, -limit, limit), 0.0);
+/// `x * 2^n`, for a whole `n` of up to twice the range of exponents.
+fn scale<'b>(x: Value<'b>, n: Value<'b>) -> Value<'b> {
     if x.builder.target.has_scale() {
-        return exp_of_small(r).binary(Op::Scale, n);
+        return x.binary(Op::Scale, n);
     }
-    // `2^n` may be out of range, so it is applied in two halves.
     let bias = rounder(x) + exponent_bias(x);
     let half = n.mul_add(0.5, bias);
-    exp_of_small(r) * power_of_two(half) * power_of_two(n - half + 2.0 * bias)
+    x * power_of_two(half) * power_of_two(n - half + 2.0 * bias)
+}
+
+/// Well beyond the range of `exp`, so that results go straight to zero and do not pass through slow subnormals.
+const EXP_LIMIT: [f64; 2] = [150.0, 1000.0];
+
+pub fn exp(x: Value) -> Value {
+    let [r, n, _] = reduce_by_ln2(clamp(x, -pick(x, EXP_LIMIT), pick(x, EXP_LIMIT)), 0.0);
+    scale(polynomial(r, EXP).mul_add(r, 1.0).mul_add(r, 1.0), n)
 }
 
 pub fn expm1(x: Value) -> Value {
     // Half of the result is computed, because `2^n` overflows just before the result does.
     let [r, _, shifted] = reduce_by_ln2(clamp(x, -40.0, pick(x, [89.0, 710.0])), exponent_bias(x) - 1.0);
-    let scale = power_of_two(shifted);
-    let half = expm1_of_small(r).mul_add(scale, scale - 0.5);
+    let power = power_of_two(shifted);
+    let half = expm1_of_small(r).mul_add(power, power - 0.5);
     x.abs().lt(1e-20).select(x, half + half)
 }
 
 /// For `x` well within the range of `exp`.
 fn expm1_of_moderate(x: Value) -> Value {
     let [r, _, shifted] = reduce_by_ln2(x, exponent_bias(x));
-    let scale = power_of_two(shifted);
-    expm1_of_small(r).mul_add(scale, scale - 1.0)
+    let power = power_of_two(shifted);
+    expm1_of_small(r).mul_add(power, power - 1.0)
 }
 
 pub fn tanh(x: Value) -> Value {
@@ -161,8 +162,8 @@ pub fn log1p(x: Value) -> Value {
     sum.eq(1.0).select(x, log_plus(sum, Some((x - (sum - 1.0)) / sum)))
 }
 
-/// `sin(x + quarter_turns * π/2)`, for `x >= 0` and 0 or 1 quarter turns, while `x` is not huge.
-fn sine(x: Value, quarter_turns: u8) -> Value {
+/// `sin(x + quarter_turns * π/2)`, for an `x` that is neither negative nor huge.
+fn sine(x: Value, quarter_turns: i64) -> Value {
     let pi = pick(
         x,
         [
@@ -170,14 +171,13 @@ fn sine(x: Value, quarter_turns: u8) -> Value {
             [PI, 1.224_646_799_147_353_2e-16, -2.994_769_809_718_339_7e-33],
         ],
     );
-    let shifted =
-        if quarter_turns == 0 { x.mul_add(FRAC_1_PI, rounder(x)) } else { x.mul_add(FRAC_1_PI, 0.5) + rounder(x) };
-    let whole = shifted - rounder(x);
-    let half_turns = if quarter_turns == 0 { whole } else { whole - 0.5 };
-    let r = pi.into_iter().fold(x, |r, part| half_turns.mul_add(-part, r));
-    let square = r * r;
-    let odd_sign = shifted.bits() << (8 * x.lane.bytes() as i64 - 1);
-    (polynomial(square, SIN) * square).mul_add(r, r) ^ odd_sign.reinterpret(x.lane)
+    let shifted = x.mul_add(FRAC_2_PI, rounder(x));
+    let r = pi.into_iter().fold(x, |r, part| (shifted - rounder(x)).mul_add(-part / 2.0, r));
+    let (square, quadrant) = (r * r, shifted.bits() + quarter_turns);
+    let (sine, cosine) =
+        ((polynomial(square, SIN) * square).mul_add(r, r), polynomial(square, COS).mul_add(square, 1.0));
+    let sign = (quadrant << (8 * x.lane.bytes() as i64 - 2)).reinterpret(x.lane).sign();
+    (quadrant & 1).eq(0).select(sine, cosine) ^ sign
 }
 
 /// Where three floats no longer hold enough of π.
@@ -223,9 +223,16 @@ fn power_of_magnitude<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
     let [whole, whole_low] = product(n, x.with(LN_2));
     let [logarithm, low] = ordered_sum(whole, fraction);
     let low = low + fraction_low + s_low.mul_add(2.0, tail_low) + n.mul_add(ln2(x)[1], whole_low);
+    let [logarithm, low] = ordered_sum(logarithm, low);
     let [exponent, exponent_low] = product(log_or_special(x, logarithm), y);
-    let rough = exp(exponent);
-    (rough.gt(0.0) & rough.is_finite()).select(rough.mul_add(y.mul_add(low, exponent_low), rough), rough)
+    // Only the last addition rounds by much, so a power that is a float, such as `10^3`, comes out exactly.
+    let limit = pick(x, EXP_LIMIT);
+    let exponent_low = exponent.abs().lt(limit).select(y.mul_add(low, exponent_low), 0.0);
+    let exponent = clamp(exponent, -limit, limit);
+    let [_, n, _] = reduce_by_ln2(exponent, 0.0);
+    let [r_high, r_low] = [n.mul_add(-ln2(x)[0], exponent), n.mul_add(-ln2(x)[1], exponent_low)];
+    let ([head, head_low], r) = (ordered_sum(x.with(1.0), r_high), r_high + r_low);
+    scale(head + polynomial(r, EXP).mul_add(r * r, head_low + r_low), n)
 }
 
 pub fn pow<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {

@@ -84,6 +84,9 @@ impl Builder {
             return reg;
         }
         let reg = state.define(instruction.clone(), depth);
+        if instruction.op == Op::FromHalf {
+            state.known.insert(Instruction::new(Op::ToHalf, Lane::F32, &[reg]), instruction.args[0]);
+        }
         state.known.insert(instruction, reg);
         reg
     }

@@ -115,6 +115,35 @@ fn math_functions_are_within_four_ulp() {
     check("fmod", |a, b| Expr::Binary(Binary::Rem, a, b), 0.0);
 }
 
+#[test]
+fn results_that_programs_count_on_are_exact() {
+    for (dtype, target) in targets().flat_map(|target| [(F32, target), (F64, target)]) {
+        let limit = if dtype == F32 { 1u64 << 24 } else { 1 << 53 };
+        let powers = (2..3000u64)
+            .flat_map(|base| (0..=limit.ilog(base)).map(move |exponent| [base, exponent.into(), base.pow(exponent)]));
+        let mut powers: Vec<_> = powers.map(|numbers| numbers.map(|number| number as f64)).collect();
+        powers.extend((-126..128).map(|exponent| [2.0, exponent.into(), 2f64.powi(exponent)]));
+        powers.extend(
+            (1..3000).map(|root| [root * root, 0, root].map(f64::from)).map(|[square, _, root]| [square, 0.5, root]),
+        );
+        let pairs: Vec<_> = powers.iter().map(|&[base, exponent, _]| [base, exponent]).collect();
+        for (found, power) in apply(|a, b| Expr::Binary(Binary::Pow, a, b), &pairs, dtype, target).iter().zip(&powers) {
+            assert_eq!(*found, power[2], "{power:?} in {dtype} on {target:?}");
+        }
+
+        let arguments: Vec<_> =
+            (0..20_000).map(|step| [f64::from(step) * std::f64::consts::FRAC_PI_8 / 100.0; 2]).collect();
+        for (op, at_zero) in [(Unary::Sin, 0.0), (Unary::Cos, 1.0), (Unary::Tanh, 0.0), (Unary::Erf, 0.0)] {
+            let found = apply(|a, _| Expr::Unary(op, a), &arguments, dtype, target);
+            assert_eq!(
+                (found[0], found.iter().fold(0.0, |most, value| value.abs().max(most))),
+                (at_zero, 1.0),
+                "{op:?}"
+            );
+        }
+    }
+}
+
 /// Folds each row, or each column, of a matrix of `f32` with symbolic sizes. Gives two results for each.
 fn fold(
     fold: impl Fn(Var, [Var; 2]) -> Fold,
