@@ -16,6 +16,9 @@ pub enum Instruction {
     /// Exchanges the top with the value at this depth.
     Swap(u32),
     LoadLocal(u32),
+    /// Pushes a local, or the prelude's `NULL` if it is unbound, and unbinds it.
+    TakeLocal(u32),
+    /// Storing `NULL` unbinds the local.
     StoreLocal(u32),
     DeleteLocal(u32),
     /// Wraps a local in a new cell.
@@ -140,7 +143,8 @@ impl Code {
             }
             pending.extend(self.instructions[at].handler.map(|handler| handler.target as usize));
             match self.instructions[at].instruction {
-                LoadLocal(i) | DeleteLocal(i) | MakeCell(i) | LoadCell(i) | StoreCell(i) | DeleteCell(i)
+                LoadLocal(i) | TakeLocal(i) | DeleteLocal(i) | MakeCell(i) | LoadCell(i) | StoreCell(i)
+                | DeleteCell(i)
                     if i as usize == local =>
                 {
                     return true;

@@ -217,16 +217,9 @@ impl Function {
         roots: &[Option<Obj<'py>>],
         frames: &[Live<'py>],
     ) -> PyResult<bool> {
-        if !decode::is_supported(py) {
+        if let Some(complaint) = decode::unsupported(py) {
             static WARNED: AtomicBool = AtomicBool::new(false);
-            let version = py.version_info();
-            let text = || {
-                format!(
-                    "Firesteel cannot read Python {}.{}'s bytecode, so it runs eagerly",
-                    version.major, version.minor
-                )
-            };
-            message::warn_once(py, &WARNED, text);
+            message::warn_once(py, &WARNED, || complaint);
             return Ok(false);
         }
         let entries = site.entries();

@@ -226,9 +226,14 @@ impl<'py> Machine<'py> {
                 let value = local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
                 frame.stack.push(value);
             }
+            TakeLocal(index) => {
+                let value = local(frame, index as usize, recorder);
+                frame.store(index as usize, None);
+                frame.stack.push(value.unwrap_or_else(|| prelude::known(py).null.bind(py).clone()));
+            }
             StoreLocal(index) => {
-                let value = pop(frame);
-                frame.store(index as usize, Some(value));
+                let value = Some(pop(frame)).filter(|value| !value.is(&prelude::known(py).null));
+                frame.store(index as usize, value);
             }
             DeleteLocal(index) => {
                 local(frame, index as usize, recorder).ok_or_else(|| unbound(py, frame, index))?;
@@ -340,15 +345,15 @@ impl<'py> Machine<'py> {
                 self.frames.pop();
                 return Ok(Next::Leave(result));
             }
+            MakeGenerator | Yield { .. } if recorder.is_some() && frame.inherited.is_some() => {
+                return Err(Halt::sequel("a generator that an earlier graph break interrupted yields"));
+            }
             MakeGenerator => {
                 let generator = Bound::new(py, Generator::default())?;
                 generator.get().suspend(self.frames.pop().expect("it was on top"));
                 return Ok(Next::Leave(Ok(generator.into_any())));
             }
             Yield { .. } => {
-                if recorder.is_some() && frame.inherited.is_some() {
-                    return Err(Halt::sequel("a generator that an earlier graph break interrupted yields"));
-                }
                 let value = pop(frame);
                 let generator = frame.hidden(Hidden::Generator).expect("only a generator yields").clone();
                 let generator = generator.cast_into::<Generator>().map_err(PyErr::from)?;

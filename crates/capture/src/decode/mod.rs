@@ -1,6 +1,7 @@
-//! Decodes CPython's bytecode. What all versions share is here, and each version's opcodes are in a file of their own.
+//! Decodes CPython's bytecode, of any supported version, into the interpreter's instructions.
 
-mod v311;
+mod bytecode;
+mod opcodes;
 
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -8,26 +9,29 @@ use pyo3::exceptions::PyNotImplementedError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyBytes;
 use rustc_hash::FxHashMap;
 
+use self::bytecode::Opcode;
 use crate::code::Instruction::{self, *};
-use crate::code::{Code, Handler, Located, Parameters};
+use crate::code::{Code, Located, Parameters};
 use crate::object::{Obj, chars, dict_item, id, items, none, text};
 use crate::prelude;
 
-/// Appends the instructions for one opcode.
-type Decoder = for<'py> fn(&mut Builder<'py>, &Opcode) -> PyResult<()>;
+/// The minor versions of Python 3 whose bytecode is known.
+const VERSIONS: std::ops::RangeInclusive<u8> = 11..=15;
 
-fn decoder(py: Python<'_>) -> Option<Decoder> {
-    match (py.version_info().major, py.version_info().minor) {
-        (3, 11) => Some(v311::decode),
-        _ => None,
-    }
+fn version(py: Python<'_>) -> u8 {
+    static VERSION: PyOnceLock<u8> = PyOnceLock::new();
+    let read = || py.import("sys")?.getattr("version_info")?.get_item(1)?.extract();
+    *VERSION.get_or_init(py, || read().unwrap_or(0))
 }
 
-pub fn is_supported(py: Python<'_>) -> bool {
-    decoder(py).is_some()
+/// Says so if this version of Python is unknown, in which case nothing may be decoded.
+pub fn unsupported(py: Python<'_>) -> Option<String> {
+    let (version, first, last) = (version(py), VERSIONS.start(), VERSIONS.end());
+    (!VERSIONS.contains(&version)).then(|| {
+        format!("Firesteel reads the bytecode of Python 3.{first} to 3.{last}, so on 3.{version} all calls run eagerly")
+    })
 }
 
 static DECODED: LazyLock<Mutex<FxHashMap<usize, Arc<Code>>>> = LazyLock::new(Mutex::default);
@@ -91,7 +95,8 @@ fn translate<'py>(object: &Obj<'py>, globals: &Obj<'py>) -> PyResult<Code> {
         instructions: Vec::new(),
         constants: items(&object.getattr("co_consts")?).to_vec(),
         names: items(&object.getattr("co_names")?).to_vec(),
-        keywords: None,
+        version: version(py),
+        deferred: None,
         unresolved: Vec::new(),
     };
     let refusal = match flags & ASYNCHRONOUS {
@@ -119,53 +124,6 @@ fn translate<'py>(object: &Obj<'py>, globals: &Obj<'py>) -> PyResult<Code> {
     })
 }
 
-/// One of CPython's instructions. Offsets count units of two bytes.
-struct Opcode {
-    name: &'static str,
-    argument: u32,
-    /// Where it begins, with any `EXTENDED_ARG`.
-    offset: u32,
-    /// Where the next begins, after any caches.
-    next: u32,
-    /// The name and argument of the next.
-    following: (&'static str, u32),
-}
-
-fn opcodes(py: Python<'_>, bytes: &[u8]) -> PyResult<Vec<Opcode>> {
-    static NAMES: PyOnceLock<Vec<String>> = PyOnceLock::new();
-    let names = NAMES.get_or_try_init(py, || py.import("opcode")?.getattr("opname")?.extract())?;
-    let mut all: Vec<Opcode> = Vec::new();
-    let (mut argument, mut offset) = (0u32, 0);
-    for (next, unit) in (1..).zip(bytes.chunks_exact(2)) {
-        argument = argument << 8 | u32::from(unit[1]);
-        match (names[usize::from(unit[0])].as_str(), all.last_mut()) {
-            ("EXTENDED_ARG", _) => continue,
-            ("CACHE", Some(last)) => last.next = next,
-            (name, last) => {
-                if let Some(last) = last {
-                    last.following = (name, argument);
-                }
-                all.push(Opcode { name, argument, offset, next, following: ("", 0) });
-            }
-        }
-        (argument, offset) = (0, next);
-    }
-    Ok(all)
-}
-
-/// The ranges of offsets that have a handler, whose target is an offset too.
-fn exception_table(bytes: &[u8]) -> Vec<(std::ops::Range<u32>, Handler)> {
-    let (mut numbers, mut number) = (Vec::new(), 0);
-    for byte in bytes {
-        number = number << 6 | u32::from(byte & 63);
-        if byte & 64 == 0 {
-            numbers.push(std::mem::take(&mut number));
-        }
-    }
-    let entry = |n: &[u32]| (n[0]..n[0] + n[1], Handler { target: n[2], depth: n[3] >> 1, offset: n[3] & 1 != 0 });
-    numbers.chunks_exact(4).map(entry).collect()
-}
-
 fn refuse<T>(reason: String) -> PyResult<T> {
     Err(PyNotImplementedError::new_err(reason))
 }
@@ -176,32 +134,23 @@ struct Builder<'py> {
     /// Begins as `co_consts`.
     constants: Vec<Obj<'py>>,
     names: Vec<Obj<'py>>,
-    /// The constant that holds the keywords of the next call.
-    keywords: Option<u32>,
+    /// The minor version of Python.
+    version: u8,
+    /// An argument that an opcode has left for a later one: the keywords of a call, or the parts of a function.
+    deferred: Option<u32>,
     /// The jumps whose targets are still offsets in the bytecode.
     unresolved: Vec<usize>,
 }
 
 impl<'py> Builder<'py> {
     fn fill(&mut self, object: &Obj<'py>) -> PyResult<()> {
-        let Some(decoder) = decoder(self.py) else { return refuse("this version of Python is unknown".into()) };
-        let (bytecode, table) = (object.getattr("co_code")?, object.getattr("co_exceptiontable")?);
-        let bytecode = bytecode.cast::<PyBytes>()?.as_bytes();
-        let handlers = exception_table(table.cast::<PyBytes>()?.as_bytes());
-        let mut lines = vec![object.getattr("co_firstlineno")?.extract()?; bytecode.len() / 2];
-        for range in object.call_method0("co_lines")?.try_iter()? {
-            if let (start, end, Some(line)) = range?.extract::<(usize, usize, Option<u32>)>()? {
-                lines[start / 2..end / 2].fill(line);
-            }
-        }
-        let mut places = vec![0; lines.len() + 1];
-        for opcode in opcodes(self.py, bytecode)? {
+        let mut places = Vec::new();
+        for opcode in bytecode::read(object)? {
             let first = self.instructions.len();
-            places[opcode.offset as usize..].fill(first as u32);
-            decoder(self, &opcode)?;
-            let handler = handlers.iter().find(|(range, _)| range.contains(&opcode.offset)).map(|entry| entry.1);
+            places.resize(opcode.next as usize, first as u32);
+            opcodes::decode(self, &opcode)?;
             for located in &mut self.instructions[first..] {
-                (located.line, located.handler) = (lines[opcode.offset as usize], handler);
+                (located.line, located.handler) = (opcode.line, opcode.handler);
             }
         }
         for &at in &self.unresolved {
@@ -247,6 +196,16 @@ impl<'py> Builder<'py> {
         self.emit(&[Constant(constant)]);
     }
 
+    fn pop(&mut self, count: u32) {
+        (0..count).for_each(|_| self.emit(&[Pop]));
+    }
+
+    fn push_null_if(&mut self, condition: bool) {
+        if condition {
+            self.push_known("NULL");
+        }
+    }
+
     fn push_name(&mut self, index: u32) {
         self.push(self.names[index as usize].clone());
     }
@@ -267,29 +226,33 @@ impl<'py> Builder<'py> {
         self.emit(&[Pop]);
     }
 
+    /// Makes a bool of the top, unless this version has an opcode for that.
+    fn implicit_truth(&mut self) {
+        if self.version < 13 {
+            self.apply("operator.truth", 1);
+        }
+    }
+
     fn branch(&mut self, when: bool, offset: u32) {
-        self.apply("operator.truth", 1);
+        self.implicit_truth();
         self.jump(JumpIf(when, offset));
     }
 
-    /// Pops a value, and jumps if it is, or is not, `constant`.
-    fn branch_on_identity(&mut self, constant: Obj<'py>, is: bool, offset: u32) {
-        let constant = self.constant(constant);
+    /// Pops a value, and jumps if it is, or is not, `None`.
+    fn branch_on_none(&mut self, is: bool, offset: u32) {
+        let constant = self.constant(none(self.py));
         self.emit(&[JumpIfIs { constant, is: !is, target: self.ahead(3) }, Pop]);
         self.jump(Jump(offset));
-        self.emit(&[Pop]);
+        self.pop(1);
     }
 
-    fn branch_on_none(&mut self, is: bool, offset: u32) {
-        self.branch_on_identity(none(self.py), is, offset);
-    }
-
-    /// Pushes the next item of the iterator on top, or pops the iterator and jumps.
-    fn advance(&mut self, offset: u32) {
+    /// Pushes the next item of the iterator at `depth`. At its end, pushes a marker, pops `dropped` values and jumps.
+    fn advance(&mut self, depth: u32, dropped: u32, offset: u32) {
         let done = self.constant(prelude::get(self.py, "DONE"));
-        self.emit(&[Copy(1), Constant(done)]);
+        self.emit(&[Copy(depth), Constant(done)]);
         self.apply("next", 2);
-        self.emit(&[JumpIfIs { constant: done, is: false, target: self.ahead(4) }, Pop, Pop]);
+        self.emit(&[JumpIfIs { constant: done, is: false, target: self.ahead(dropped + 2) }]);
+        self.pop(dropped);
         self.jump(Jump(offset));
     }
 
@@ -326,13 +289,14 @@ impl<'py> Builder<'py> {
         }
     }
 
-    fn load_attribute(&mut self, index: u32) -> PyResult<()> {
+    fn load_attribute(&mut self, index: u32, to_call: bool) -> PyResult<()> {
         let name = &self.names[index as usize];
         if matches!(chars(name), "_getframe" | "currentframe") {
             return refuse_inspection(name);
         }
         self.push_name(index);
         self.apply("getattr", 2);
+        self.push_null_if(to_call);
         Ok(())
     }
 
@@ -347,8 +311,8 @@ impl<'py> Builder<'py> {
         }
     }
 
-    fn comparison(&mut self, number: u32) {
-        self.apply(&format!("operator.{}", ["lt", "le", "eq", "ne", "gt", "ge"][number as usize]), 2);
+    fn convert(&mut self, conversion: u32) {
+        self.apply(["str", "repr", "ascii"][conversion as usize - 1], 1);
     }
 }
 

@@ -68,6 +68,18 @@ def build_string(*parts):
     return "".join(parts)
 
 
+def build_interpolation(value, expression, spec, conversion):
+    from string.templatelib import Interpolation
+
+    return Interpolation(value, expression, (None, "s", "r", "a")[conversion], spec)
+
+
+def build_template(strings, interpolations):
+    from string.templatelib import Template
+
+    return Template(*[part for pair in zip(strings, interpolations) for part in pair], strings[-1])
+
+
 def update_display(target, mapping):
     if type(mapping) is not dict and not hasattr(mapping, "keys"):
         raise TypeError(f"'{type(mapping).__name__}' object is not a mapping")
@@ -121,6 +133,8 @@ def make_function(*parts):
     """Takes the optional parts that the flags name, then the code, the globals and the flags."""
     *parts, code, scope, flags = parts
     function = types.FunctionType(code, scope, None, None, parts.pop() if flags & 8 else None)
+    if flags & 16:
+        function.__annotate__ = parts.pop()
     if flags & 4:
         function.__annotations__ = build_dict(*parts.pop())
     if flags & 2:
@@ -203,11 +217,55 @@ def catches(classes, exception):
     return found
 
 
+def split_group(exception, classes):
+    """What an `except*` clause matches and what it leaves, either of which may be None."""
+    is_whole = catches(classes, exception)
+    if any(issubclass(cls, BaseExceptionGroup) for cls in (classes if isinstance(classes, tuple) else (classes,))):
+        raise TypeError("catching ExceptionGroups with except* is not allowed. Use except instead.")
+    if not isinstance(exception, BaseExceptionGroup):
+        if not is_whole or exception is None:
+            return None, exception
+        return BaseExceptionGroup("", (exception,)).with_traceback(exception.__traceback__), None
+    return (exception, None) if is_whole else tuple(exception.split(classes)[:2])
+
+
+def leaves(exception):
+    if not isinstance(exception, BaseExceptionGroup):
+        return [id(exception)]
+    return [leaf for part in exception.exceptions for leaf in leaves(part)]
+
+
+def merge_groups(original, outcomes):
+    """What comes out of `except*` clauses: all that they raised, beside all of the original that is still under way."""
+    outcomes = [outcome for outcome in outcomes if outcome is not None]
+    if not outcomes or not isinstance(original, BaseExceptionGroup):
+        return outcomes[0] if outcomes else None
+    raised, kept = [], []
+    for outcome in outcomes:
+        marks = "__traceback__", "__cause__", "__context__"
+        if all(getattr(outcome, mark) is getattr(original, mark) for mark in marks):
+            kept += leaves(outcome)
+        else:
+            raised.append(outcome)
+    if kept:
+        raised.append(BaseExceptionGroup.subgroup(original, lambda leaf: id(leaf) in kept))
+    return raised[0] if len(raised) == 1 else BaseExceptionGroup("", raised)
+
+
+def context_method(manager, name):
+    if (method := special(manager, name)) is MISSING:
+        # One of the two methods is missing, so this only has CPython word the error.
+        refuse_context(manager)
+    return method
+
+
+def refuse_context(manager):
+    with manager:
+        pass
+
+
 def enter_context(manager):
-    enter, leave = special(manager, "__enter__"), special(manager, "__exit__")
-    if enter is MISSING or leave is MISSING:
-        detail = "" if enter is MISSING else " (missed __exit__ method)"
-        raise TypeError(f"'{type(manager).__name__}' object does not support the context manager protocol{detail}")
+    enter, leave = context_method(manager, "__enter__"), context_method(manager, "__exit__")
     return enter(), leave
 
 

@@ -60,7 +60,7 @@ const SPECIAL: [(&str, &str); 14] = [
 const GROUPS: [(Builtin, &str); 6] = [
     (
         Builtin::Shallow,
-        "callable slice make_function catches types.MethodType types.CellType match_sequence match_mapping",
+        "callable slice make_function refuse_context catches types.MethodType types.CellType match_sequence match_mapping",
     ),
     (Builtin::Holder, "super property staticmethod classmethod types.MappingProxyType functools.partial weakref.ref"),
     (Builtin::Pure, "chr ord hex oct bin ascii sys.intern index_choices math.fsum math.dist"),

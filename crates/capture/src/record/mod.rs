@@ -310,7 +310,10 @@ impl<'py> Recorder<'py> {
         let (turns, last) = self.loops.entry(head(frames)).or_insert((0, length));
         *turns += 1;
         let (turns, steps) = (*turns, length - std::mem::replace(last, length));
-        let iterator = top.stack.last().filter(|_| top.code.instructions[top.pc].instruction == Instruction::Copy(1));
+        let iterator = match top.code.instructions[top.pc].instruction {
+            Instruction::Copy(depth) => top.stack.iter().nth_back(depth as usize - 1),
+            _ => None,
+        };
         if iterator.is_some_and(|iterator| self.is_outside(iterator)) {
             return false;
         }

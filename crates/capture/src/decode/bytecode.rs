@@ -1,0 +1,97 @@
+//! Reads the opcodes of a code object, each with its line and its handler. Offsets count units of two bytes.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyBytes;
+
+use crate::code::Handler;
+use crate::object::Obj;
+
+pub(super) struct Opcode {
+    pub name: &'static str,
+    /// Zero if it takes none.
+    pub argument: u32,
+    /// Where it begins, with any `EXTENDED_ARG`.
+    pub offset: u32,
+    /// Where the next begins, after any caches.
+    pub next: u32,
+    /// The name and argument of the next.
+    pub following: (&'static str, u32),
+    pub line: u32,
+    /// Its target is an offset.
+    pub handler: Option<Handler>,
+}
+
+impl Opcode {
+    /// Whether it begins one of the handlers that CPython adds to generators, to deal with a `StopIteration` or with
+    /// what is thrown into a `yield from`. The interpreter does their work itself.
+    pub fn is_generator_handler(&self) -> bool {
+        const STOP_ITERATION_ERROR: u32 = 3;
+        matches!((self.name, self.argument), ("CLEANUP_THROW", _) | ("CALL_INTRINSIC_1", STOP_ITERATION_ERROR))
+    }
+}
+
+pub(super) fn read(code: &Obj<'_>) -> PyResult<Vec<Opcode>> {
+    let (bytecode, table) = (code.getattr("co_code")?, code.getattr("co_exceptiontable")?);
+    let mut opcodes =
+        split(code.py(), bytecode.cast::<PyBytes>()?.as_bytes(), code.getattr("co_firstlineno")?.extract()?)?;
+    let position = |opcodes: &[Opcode], offset: u32| opcodes.partition_point(|opcode| opcode.offset < offset);
+    for range in code.call_method0("co_lines")?.try_iter()? {
+        if let (start, end, Some(line)) = range?.extract::<(u32, u32, Option<u32>)>()? {
+            let covered = position(&opcodes, start / 2)..position(&opcodes, end / 2);
+            opcodes[covered].iter_mut().for_each(|opcode| opcode.line = line);
+        }
+    }
+    // A generator's own handlers come after all that they cover, so going backwards finds theirs settled.
+    for entry in numbers(table.cast::<PyBytes>()?.as_bytes()).chunks_exact(4).rev() {
+        let handler = match &opcodes[position(&opcodes, entry[2])] {
+            target if target.is_generator_handler() => target.handler,
+            _ => Some(Handler { target: entry[2], depth: entry[3] >> 1, offset: entry[3] & 1 != 0 }),
+        };
+        let covered = position(&opcodes, entry[0])..position(&opcodes, entry[0] + entry[1]);
+        opcodes[covered].iter_mut().for_each(|opcode| opcode.handler = handler);
+    }
+    Ok(opcodes)
+}
+
+fn split(py: Python<'_>, bytes: &[u8], line: u32) -> PyResult<Vec<Opcode>> {
+    /// For each opcode, its name and whether it takes an argument.
+    static KINDS: PyOnceLock<Vec<(String, bool)>> = PyOnceLock::new();
+    let kinds = KINDS.get_or_try_init(py, || {
+        let module = py.import("opcode")?;
+        let names: Vec<String> = module.getattr("opname")?.extract()?;
+        let listed: Option<Vec<usize>> = module.getattr_opt("hasarg")?.map(|list| list.extract()).transpose()?;
+        let takes_argument = |number| listed.as_ref().is_none_or(|listed| listed.contains(&number));
+        PyResult::Ok(names.into_iter().enumerate().map(|(number, name)| (name, takes_argument(number))).collect())
+    })?;
+    let mut all: Vec<Opcode> = Vec::new();
+    let (mut argument, mut offset) = (0u32, 0);
+    for (next, unit) in (1..).zip(bytes.chunks_exact(2)) {
+        let (name, takes_argument) = &kinds[usize::from(unit[0])];
+        argument = if *takes_argument { argument << 8 | u32::from(unit[1]) } else { 0 };
+        match (name.as_str(), all.last_mut()) {
+            ("EXTENDED_ARG", _) => continue,
+            ("CACHE", Some(last)) => last.next = next,
+            (name, last) => {
+                if let Some(last) = last {
+                    last.following = (name, argument);
+                }
+                all.push(Opcode { name, argument, offset, next, following: ("", 0), line, handler: None });
+            }
+        }
+        (argument, offset) = (0, next);
+    }
+    Ok(all)
+}
+
+/// Each entry of a table of handlers is four numbers: a start, a length, a target, and a depth with a flag.
+fn numbers(table: &[u8]) -> Vec<u32> {
+    let (mut numbers, mut number) = (Vec::new(), 0);
+    for byte in table {
+        number = number << 6 | u32::from(byte & 63);
+        if byte & 64 == 0 {
+            numbers.push(std::mem::take(&mut number));
+        }
+    }
+    numbers
+}
