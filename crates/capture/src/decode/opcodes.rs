@@ -45,8 +45,8 @@ pub(super) fn decode(out: &mut Builder<'_>, opcode: &Opcode) -> PyResult<()> {
         "STORE_DEREF" => out.emit(&[StoreCell(argument)]),
         "DELETE_DEREF" => out.emit(&[DeleteCell(argument)]),
         "LOAD_GLOBAL" => {
-            out.load_global(argument >> 1, opcode)?;
             out.push_null_if(argument & 1 != 0);
+            out.load_global(argument >> 1, opcode)?;
         }
         "STORE_GLOBAL" => {
             out.emit(&[Globals, Swap(2)]);
