@@ -9,7 +9,12 @@ DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_
 STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
 ALLOWED_IN_GRAPH = {}
 sequence_number = torch._C._autograd._get_sequence_nr
-run_engine = torch.autograd.Variable._execution_engine.run_backward
+ENGINE = torch.autograd.Variable._execution_engine.run_backward
+
+
+def run_engine(*args):
+    """The recorder makes a step of this, as a call of the engine."""
+    return ENGINE(*args)
 
 
 def leave_autocast():
@@ -50,7 +55,7 @@ def native_roles():
     }
     for role, paths in named.items():
         roles |= {operator.attrgetter(path)(native): role for path in paths.split()}
-    roles |= {enter_checkpoint: "enter checkpoint", leave_checkpoint: "leave checkpoint", run_engine: "operator"}
+    roles |= {enter_checkpoint: "enter checkpoint", leave_checkpoint: "leave checkpoint", run_engine: "engine"}
     return roles | NATIVE_STAND_INS
 
 

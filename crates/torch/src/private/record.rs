@@ -35,6 +35,7 @@ pub enum Role {
     /// Wraps a function for the sake of another compiler.
     Wrapper,
     Backward,
+    Engine,
     Checkpoint,
     EnterCheckpoint,
     LeaveCheckpoint,
@@ -63,6 +64,7 @@ impl Role {
             "disabled" => Role::Disabled,
             "wrapper" => Role::Wrapper,
             "backward" => Role::Backward,
+            "engine" => Role::Engine,
             "checkpoint" => Role::Checkpoint,
             "enter checkpoint" => Role::EnterCheckpoint,
             "leave checkpoint" => Role::LeaveCheckpoint,

@@ -166,6 +166,7 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         Role::Backward => return autograd::backward(recorder, arguments).map(Some),
         Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
         Role::Refused => return Err(recorder.residual(callee)),
+        Role::Engine => tensor::emit(recorder, &prelude::get(py, "ENGINE"), "run_backward", arguments)?,
         Role::Ambient => arguments.pass_to(callee)?,
         Role::State | Role::GradMode | Role::Setting | Role::Holder if !is_plain(recorder, role, arguments)? => {
             return Err(recorder.residual(callee));
