@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import math
 import random
+import re
 import string
 import sys
 import warnings
@@ -29,6 +30,9 @@ torch.cat([{x}, {y}], {d}); torch.cat([{x}, {x} * 2, {x}], {d}); torch.stack([{x
 F.pad({x}, ({i}, {n}), value=1); F.pad({x}, ({n}, 0, 1, {i})); F.pad({x}, (1, {n}), mode="reflect")
 {x}.index_select({d}, torch.arange({n} + 2) * 3 % {x}.shape[{d}]); {x}[torch.arange({i}, 2)]; {x}.amax({d}, {k})
 {x}.amin(({d}, {e})); torch.zeros_like({x}); {x}.new_full(({n}, {x}.shape[{d}]), {i}); {x} * {c}; {x} + {c}
+graph_break() or {x}; graph_break() or {x}[...]; {x}.detach(); {x}.unbind({d})[{i}]; {x}.split({n}, {d})[0]
+{x}.view(-1); {x}.narrow({d}, {n} - 1, 1); {x}.unflatten({d}, ({n}, -1)); torch.diag_embed({x}[..., :3], {i})
+{x}.contiguous(memory_format=torch.channels_last); torch.cat([{x}[..., {n}:], -{x}[..., :{n}]], -1); {x}[..., {i}]
 """
 EXACT = """
 {x} + {y}; {x} - {y}; {x} * {y}; {c} - {x}; torch.add({x}, {y}, alpha={i}); {x} ** 2; {x}.clamp({i}, 3)
@@ -41,25 +45,32 @@ torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} < {y}; {x} == {y}; {x} >= 
 {x}.gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
 {x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x})
 F.max_pool2d({x}, {n}, 2, {n} // 2); F.max_pool1d({x}, 2, 1, return_indices=True)[{k}]; {x} - {x}.amax({d}, True)
-F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]
+F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]; {x} * {x}.sum({d}, True); {x}.prod({d}) == 0
+F.linear({x}, {y}.flatten(0, -2), {y}.flatten(0, -2)[:, 0]); F.embedding(({y} > 0).long(), {x}.flatten(0, -2))
+F.conv2d({x}, {x}[:, :, :{n}, :{n}], None, {k} + 1, {n} // 2); {x}.mT @ {x} + {c}; {x}.addcmul({y}, {z}, value={i})
+{x} * {y}.flatten()[0].item(); {x} + ({y} > 0).sum().item(); {x} if ({y} > 0).any() else -{x}; {x}.lerp({y}, 0.25)
 """
 ROUNDED = """
 {x} / {n}; {x} / ({y}.abs() + 1); {x}.sigmoid(); {x}.tanh(); {x}.clamp(-9, 9).exp(); {x}.abs().sqrt(); {x}.sin()
 {x}.log1p(); {x}.mean({d}, {k}); {x}.var({d}); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
 {x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:])
-F.avg_pool2d({x}, {n}, 1, {n} // 2)
+F.avg_pool2d({x}, {n}, 1, {n} // 2); F.batch_norm({x}, None, None, training=True, eps=0.1); F.dropout({x}, 0.5)
+F.scaled_dot_product_attention({x}, {x}.flip(-2), {x}, is_causal={k}); F.group_norm({x}, {n}, eps=0.1)
+F.cross_entropy({x}, ({x}[:, 0] > 0).long()); F.mse_loss({x}, {y}.expand_as({x})); {x} + torch.rand({x}.shape)
+F.interpolate({x}, ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
 """
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.fill_({n}); {x}.neg_()
 {x}.clamp_(min={i}); {x}.masked_fill_({y} > 0, {n}); {x}[{i}].mul_(2); {x}[..., {i}:].add_(1); {x}.mT[{i}].copy_({y})
 {x}.__setitem__({x} > 0, {n}) or {x}; {x}.index_put_((torch.tensor([0, {i}, 0]),), {x}[0] * 1, True)
+{x}.relu_(); {x}[..., ::2].copy_({x}[..., ::2].flip(-1)); {x}.detach().add_(1); {x}[:{n}].sub_({x}[-{n}:] * 2)
 {x}.diagonal().zero_(); torch.mul({y}, 2, out={x}) if {x}.shape == {y}.shape else {x}
 """
 DTYPES = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16, torch.bool]
 DTYPES += [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
-SIZES = [0, 1, 1, *[2, 3, 4, 5] * 4, 7, 8, 9, 16, 17, 33, 70]
+SIZES = [0, 1, 1, *[2, 3, 4, 5] * 4, 7, 8, 9, 16, 17, 33, 70, 131, 1031]
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0]
-MOST_ELEMENTS = 50_000
+MOST_ELEMENTS = 200_000
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
@@ -107,7 +118,7 @@ class Program:
 
 
 def scope():
-    return {"torch": torch, "F": torch.nn.functional}
+    return {"torch": torch, "F": torch.nn.functional, "graph_break": firesteel.graph_break}
 
 
 def memory(x):
@@ -141,12 +152,12 @@ def generate(seed):
         expression, name = template.format(**fields, k=rng.random() < 0.5), f"v{len(values)}"
         try:
             result = eval(expression, scope(), values)
-        except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        except (AssertionError, RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             continue
         if result.numel() > MOST_ELEMENTS and family is not WRITES:
             continue
         # Half types round sums too, in an order that is not fixed.
-        if family is ROUNDED or is_rounded or result.dtype in TOLERANCE and "sum" in expression:
+        if family is ROUNDED or is_rounded or result.dtype in TOLERANCE and re.search("sum|@|F\\.|lerp", expression):
             rounded.add(memory(result))
         values[name] = result
         program.lines.append(f"{name} = {expression}")
@@ -158,6 +169,7 @@ def generate(seed):
 
 def observe(function, arguments):
     """All that a caller can see of one call: tensors, and facts that must be equal."""
+    torch.manual_seed(0)
     try:
         results = function(*arguments)
         roots, leaves = ([x for x in tensors if x.requires_grad] for tensors in (results, arguments))

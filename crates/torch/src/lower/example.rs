@@ -1,4 +1,4 @@
-//! Learns the results of an operator that has no shape rule, by running it once on tensors of zeros.
+//! Learns the results of an operator that has no shape rule, by running it on tensors of zeros, or else of ones.
 
 use firesteel_ir::{Arg, Size, TensorMeta};
 use pyo3::IntoPyObjectExt;
@@ -15,13 +15,21 @@ pub fn learn(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyRes
     let generator = private::default_generator(py)?;
     let state = schema.is_random.then(|| generator.call_method0("get_state")).transpose()?;
     let mut examples = Vec::new();
-    let mut example = |arg: &Arg<TensorMeta>| {
-        let Arg::Tensor(meta) = arg else { return 0.5.into_bound_py_any(py) };
-        let tensor = tensors::zeros(py, meta, &[])?;
-        examples.push(tensor.clone());
-        Ok(tensor)
+    let mut run = |fill: i64| {
+        examples.clear();
+        let mut example = |arg: &Arg<TensorMeta>| {
+            let Arg::Tensor(meta) = arg else { return 0.5.into_bound_py_any(py) };
+            let tensor = tensors::zeros(py, meta, &[])?;
+            if fill != 0 {
+                tensor.call_method1("fill_", (fill,))?;
+            }
+            examples.push(tensor.clone());
+            Ok(tensor)
+        };
+        shim::below_autograd(|| schema.call(py, args, &[], &mut example))
     };
-    let result = shim::below_autograd(|| schema.call(py, args, &[], &mut example));
+    // Some operators refuse zeros, as for pivots that count from one.
+    let result = run(0).or_else(|_| run(1));
     if let Some(state) = state {
         generator.call_method1("set_state", (state,))?;
     }
