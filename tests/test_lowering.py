@@ -61,6 +61,10 @@ def swaps(x, y):
     return x, held
 
 
+def only_copies(x, y):
+    return x.copy_(y)
+
+
 def aliases(x, y):
     total = x + y
     return total, total.detach(), x.detach(), total.unbind(1)[2], *y.chunk(2, 1), x.contiguous()
@@ -105,7 +109,7 @@ def sizes(x, y):
 
 
 PROGRAMS = [writes_through_views, swaps, aliases, copy_and_source, out_arguments, constants]
-PROGRAMS += [vector_product, draws, foreach, sizes]
+PROGRAMS += [only_copies, vector_product, draws, foreach, sizes]
 
 
 @pytest.mark.parametrize("fn", PROGRAMS)

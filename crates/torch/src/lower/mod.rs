@@ -18,7 +18,7 @@ mod symbolic;
 mod tensors;
 mod training;
 mod witness;
-mod wrapper;
+pub(crate) mod wrapper;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -148,7 +148,7 @@ impl Plan {
     ) -> Result<Variant, Stop> {
         let _scope = self.script.trace.id.enter();
         let (start, mut limit) = (witness.start, self.sites.len());
-        let _pause = CollectorPause::new(py);
+        let _guards = (CollectorPause::new(py), self.script.trace.id.enter());
         let lowered = compile::catching_panics(|| {
             loop {
                 let mut lowering = Lowering::new(py, self, witness, may_fix_floats)?;

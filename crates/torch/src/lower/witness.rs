@@ -10,9 +10,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 use rustc_hash::FxHashMap;
 
-use super::refuse;
 use super::tensors::Object;
-use super::wrapper::Nested;
+use super::wrapper::{self, Nested};
 use crate::private::shim;
 use crate::replay::Replay;
 
@@ -90,10 +89,8 @@ impl<'r, 'a, 'py> Witness<'r, 'a, 'py> {
         if matches!(observed, Observed::Tensor(TensorFacts { requires_grad: true, .. })) && !is_leaf(object) {
             self.derived.insert(slot);
         }
-        let inner =
-            &mut |inner: &Object<'_>| shim::facts(inner).filter(|it| it.dtype.is_some()).ok_or_else(|| refuse(""));
         if matches!(observed, Observed::Tensor(TensorFacts { dtype: None, .. }))
-            && let Ok(nested) = Nested::of(object, inner)
+            && let Some(nested) = wrapper::facts(object)
         {
             self.wrappers.insert(slot, nested);
             self.is_running = true;

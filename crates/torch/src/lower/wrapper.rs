@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use firesteel_capture::trace::TensorFacts;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyString, PyTuple};
@@ -9,6 +10,7 @@ use pyo3::types::{PyDict, PyInt, PyString, PyTuple};
 use super::refuse;
 use super::tensors::{Object, borrow};
 use crate::private::lower as private;
+use crate::private::shim::{self, TensorRef};
 
 /// A tensor, with a `T` standing for each plain tensor in it.
 #[derive(Clone)]
@@ -31,6 +33,20 @@ pub type Path = Vec<Arc<Py<PyString>>>;
 
 pub fn is_wrapper(object: &Object<'_>) -> bool {
     object.get_type().hasattr(intern!(object.py(), "__tensor_flatten__")).unwrap_or(false)
+}
+
+/// The layouts inside a wrapper, if it can be traced through.
+pub fn facts(tensor: &Object<'_>) -> Option<Nested<TensorFacts>> {
+    Nested::of(tensor, &mut |inner| inner_facts(inner).ok_or_else(|| refuse("an inner tensor is not plain"))).ok()
+}
+
+pub fn inner_facts(tensor: &Object<'_>) -> Option<TensorFacts> {
+    shim::facts(tensor).filter(|facts| facts.dtype.is_some()).map(|facts| TensorFacts { offset: 0, ..facts })
+}
+
+/// Whether calls on it can be recorded: it is plain, or wraps plain tensors.
+pub fn is_traceable(tensor: &Object<'_>) -> bool {
+    TensorRef::plain(tensor).is_some() || is_wrapper(tensor) && facts(tensor).is_some()
 }
 
 impl Form {

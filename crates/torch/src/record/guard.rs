@@ -3,10 +3,12 @@
 use std::fmt;
 
 use firesteel_capture::object::{self, Obj, items};
+use firesteel_capture::trace::TensorFacts;
 use firesteel_capture::{TensorGuard, prelude};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::lower::wrapper::{self, Nested};
 use crate::private::shim::TensorRef;
 
 pub struct Metadata {
@@ -17,6 +19,8 @@ pub struct Metadata {
     varying: u64,
     /// Sizes and strides, for a plain tensor.
     layout: Option<[SmallVec<[i64; 4]>; 2]>,
+    /// The insides of a subclass that is traced through.
+    wrapper: Option<Nested<TensorFacts>>,
 }
 
 /// The sizes of parameters are left free only when all that has varied must be.
@@ -51,6 +55,7 @@ impl Metadata {
             requires_grad: tensor.is_some_and(TensorRef::requires_grad),
             varying,
             layout: plain.map(|tensor| [tensor.sizes().into(), tensor.strides().into()]),
+            wrapper: plain.is_none().then(|| wrapper::facts(object)).flatten(),
         }
     }
 
@@ -71,6 +76,10 @@ impl TensorGuard for Metadata {
         let Some(tensor) = TensorRef::of(object).filter(|tensor| tensor.dispatch_keys() == self.keys) else {
             return false;
         };
+        if let Some(nested) = &self.wrapper {
+            return (tensor.scalar_type(), tensor.requires_grad()) == (self.scalar_type, self.requires_grad)
+                && nested.fits(object, &mut |facts, inner| wrapper::inner_facts(inner).as_ref() == Some(facts));
+        }
         let Some([sizes, strides]) = &self.layout else { return true };
         tensor.scalar_type() == self.scalar_type
             && tensor.requires_grad() == self.requires_grad
@@ -92,6 +101,7 @@ impl TensorGuard for Metadata {
                     format!("strides were {strides:?}, are {new_strides:?}")
                 }
             }
+            _ if self.wrapper.is_some() => "the sizes, context or inner tensors of this subclass differ".into(),
             _ => "its device or layout differs, or whether it was made in inference mode".into(),
         }
     }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::conduct::{self, Name, is_among};
+use crate::lower::wrapper::is_traceable;
 use crate::private::shim::TensorRef;
 
 /// What guards fix of every tensor, as methods and as attributes.
@@ -239,7 +240,7 @@ pub fn get<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>, descriptor: &Ob
     let (py, name) = (recorder.py, name_of(descriptor));
     let real = || object::bind(descriptor, Some(tensor), tensor.get_type().cast::<PyType>()?);
     let method = |name: &str| prelude::get(py, &format!("TENSOR_BASE.{name}"));
-    let is_plain = TensorRef::plain(tensor).is_some();
+    let is_plain = is_traceable(tensor);
     match chars(&name) {
         "shape" => layout(recorder, &method("size"), "size", &Arguments::of(&[tensor])),
         name if is_among(name, FIXED_ATTRIBUTES) => recorder.tensor(tensor).and_then(|_| Ok(real()?)),
@@ -263,7 +264,7 @@ pub fn set<'py>(
 ) -> Outcome<'py, ()> {
     let (py, name) = (recorder.py, name_of(descriptor));
     match chars(&name) {
-        "grad" if TensorRef::plain(tensor).is_some() => Ok(recorder.write_through(tensor, descriptor, Some(value))?),
+        "grad" if is_traceable(tensor) => Ok(recorder.write_through(tensor, descriptor, Some(value))?),
         "requires_grad" => emit(
             recorder,
             &prelude::get(py, "TENSOR_BASE.requires_grad_"),
