@@ -119,7 +119,7 @@ impl<'a> Choice<'a> {
             Op::Call(_) | Op::Cat(_) | Op::Scatter(..) | Op::Overlay(_) => true,
             _ if self.carried.contains(value) => true,
             Op::Reduce(..) => self.elements(node.operands()[0]) > REDUCTION_RATIO * self.elements(value),
-            _ => node.origin.checkpoint != 0,
+            _ => node.origin.checkpoint != 0 && !node.args.is_empty(),
         };
         match price_per_operation {
             _ if !is_costly => 0,

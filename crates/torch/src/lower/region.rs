@@ -93,7 +93,8 @@ impl Region {
             }
         };
         lowering.check_conditions(graph.shapes.conditions());
-        let has_work = !graph.writes.is_empty() || graph.nodes.values().any(|it| !matches!(it.op, Op::Input | Op::View));
+        let has_work =
+            !graph.writes.is_empty() || graph.nodes.values().any(|it| !matches!(it.op, Op::Input | Op::View));
         let program = has_work.then(|| options.build(py, &graph)).transpose()?;
         lowering.check_conditions(program.iter().flat_map(Compiled::conditions).cloned());
         Ok(Region {

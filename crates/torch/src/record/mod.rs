@@ -15,6 +15,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
+use crate::lower::wrapper::is_traceable;
 use crate::private::record::{Role, roles};
 use crate::private::shim::{self, TensorRef, ThreadState};
 
@@ -73,7 +74,7 @@ impl Library for Torch {
     }
 
     fn facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts> {
-        TensorRef::plain(tensor).and_then(|_| shim::facts(tensor))
+        shim::facts(tensor).filter(|_| is_traceable(tensor))
     }
 
     fn varying_sizes(&self, tensor: &Obj<'_>, seen: u64, all: bool) -> u64 {
@@ -186,7 +187,7 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         },
         Role::Overrides => {
             arguments.values().for_each(|value| recorder.open(value));
-            let is_subclass = |value: &Obj<'py>| TensorRef::of(value).is_some() && TensorRef::plain(value).is_none();
+            let is_subclass = |value: &Obj<'py>| TensorRef::of(value).is_some() && !is_traceable(value);
             if arguments.pass_to(callee)?.is_truthy()?
                 || arguments.values().any(|value| is_subclass(value) || items(value).iter().any(is_subclass))
             {
