@@ -1,4 +1,6 @@
 //! Strided views of memory, whose bounds are checked when they are cut.
+//!
+//! Kernels call these methods in their loops, so all are inlined whichever way the crate is linked.
 
 use std::array;
 use std::marker::PhantomData;
@@ -26,31 +28,38 @@ pub type ViewMut<'a, const N: usize, T = f32> = Strided<'a, N, Write, T>;
 impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
     /// # Safety
     /// Every element allows `Access` for `'a`, and no other code writes it meanwhile.
+    #[inline]
     pub unsafe fn from_raw(first: *mut T, sizes: [usize; N], strides: [usize; N]) -> Self {
         Strided { first, sizes, strides, access: PhantomData }
     }
 
+    #[inline]
     pub fn first(&self) -> *mut T {
         self.first
     }
 
+    #[inline]
     pub fn sizes(&self) -> [usize; N] {
         self.sizes
     }
 
+    #[inline]
     pub fn strides(&self) -> [usize; N] {
         self.strides
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.sizes.contains(&0)
     }
 
     /// Whether neighbours along `dim` are neighbours in memory.
+    #[inline]
     pub fn runs_along(&self, dim: usize) -> bool {
         self.strides[dim] == 1 || self.sizes[dim] <= 1
     }
 
+    #[inline]
     pub fn narrow(mut self, dim: usize, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.sizes[dim]);
         self.first = self.first.wrapping_add(range.start * self.strides[dim]);
@@ -59,6 +68,7 @@ impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
     }
 
     /// Fixes the leading dimensions.
+    #[inline]
     pub fn at<const K: usize, const M: usize>(self, index: [usize; K]) -> Strided<'a, M, Access, T> {
         const { assert!(K + M == N) };
         let first = (0..K).fold(self, |view, dim| view.narrow(dim, index[dim]..index[dim] + 1)).first;
@@ -66,12 +76,14 @@ impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
         Strided { first, sizes, strides, access: PhantomData }
     }
 
+    #[inline]
     pub fn permute(self, order: [usize; N]) -> Self {
         assert!((0..N).all(|dim| order.contains(&dim)));
         Strided { sizes: order.map(|dim| self.sizes[dim]), strides: order.map(|dim| self.strides[dim]), ..self }
     }
 
     /// The matrix whose rows count the dimensions before `split` and whose columns count the rest, if strides allow.
+    #[inline]
     pub fn flatten(self, split: usize) -> Option<Strided<'a, 2, Access, T>> {
         let merge = |dims: Range<usize>| {
             if self.is_empty() {
@@ -89,6 +101,7 @@ impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
 
 impl<'a, Access: Copy, T: Copy> Strided<'a, 2, Access, T> {
     /// Undoes `flatten(3)`.
+    #[inline]
     pub fn unflatten(self, sizes: [usize; 4]) -> Strided<'a, 4, Access, T> {
         assert!(self.sizes == [sizes[0] * sizes[1] * sizes[2], sizes[3]]);
         let [down, across] = self.strides;
@@ -96,15 +109,18 @@ impl<'a, Access: Copy, T: Copy> Strided<'a, 2, Access, T> {
         Strided { first: self.first, sizes, strides, access: PhantomData }
     }
 
+    #[inline]
     pub fn transposed(self) -> Self {
         Strided { sizes: [self.sizes[1], self.sizes[0]], strides: [self.strides[1], self.strides[0]], ..self }
     }
 
+    #[inline]
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         self.narrow(0, rows).narrow(1, cols)
     }
 
     /// The address of an element, which is valid if the element exists.
+    #[inline]
     pub fn address(&self, row: usize, col: usize) -> *mut T {
         self.first.wrapping_add(row * self.strides[0] + col * self.strides[1])
     }
@@ -112,6 +128,7 @@ impl<'a, Access: Copy, T: Copy> Strided<'a, 2, Access, T> {
 
 impl<const N: usize, T: Copy> View<'_, N, T> {
     /// Repeats dimensions of size 1.
+    #[inline]
     pub fn broadcast(mut self, sizes: [usize; N]) -> Self {
         for (dim, size) in sizes.into_iter().enumerate() {
             if self.sizes[dim] != size {
@@ -122,12 +139,14 @@ impl<const N: usize, T: Copy> View<'_, N, T> {
         self
     }
 
+    #[inline]
     pub fn filled(value: &'static T, sizes: [usize; N]) -> Self {
         Strided { first: std::ptr::from_ref(value).cast_mut(), sizes, strides: [0; N], access: PhantomData }
     }
 }
 
 impl<T: Copy> View<'_, 1, T> {
+    #[inline]
     pub fn get(&self, index: usize) -> T {
         // SAFETY: `at` checks that the element exists.
         unsafe { *self.at::<1, 0>([index]).first }
@@ -135,6 +154,7 @@ impl<T: Copy> View<'_, 1, T> {
 }
 
 impl<T: Copy> ViewMut<'_, 1, T> {
+    #[inline]
     pub fn set(&self, index: usize, value: T) {
         // SAFETY: `at` checks that the element exists.
         unsafe { *self.at::<1, 0>([index]).first = value }
@@ -143,12 +163,14 @@ impl<T: Copy> ViewMut<'_, 1, T> {
 
 impl<'a, const N: usize, T: Copy> ViewMut<'a, N, T> {
     /// A row-major view of the start of `memory`.
+    #[inline]
     pub fn dense(memory: &'a mut [T], sizes: [usize; N]) -> Self {
         assert!(sizes.iter().product::<usize>() <= memory.len());
         let strides = array::from_fn(|dim| sizes[dim + 1..].iter().product());
         Strided { first: memory.as_mut_ptr(), sizes, strides, access: PhantomData }
     }
 
+    #[inline]
     pub fn view(self) -> View<'a, N, T> {
         Strided { first: self.first, sizes: self.sizes, strides: self.strides, access: PhantomData }
     }
@@ -162,6 +184,7 @@ pub enum Offsets<'a> {
 }
 
 impl Offsets<'_> {
+    #[inline]
     pub fn count(&self) -> usize {
         match self {
             Offsets::Even { count, .. } => *count,
@@ -169,6 +192,7 @@ impl Offsets<'_> {
         }
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> usize {
         match self {
             Offsets::Even { step, .. } => index * step,
@@ -185,6 +209,7 @@ pub struct Gathered<'a, T = f32> {
 }
 
 impl<'a, T> From<View<'a, 2, T>> for Gathered<'a, T> {
+    #[inline]
     fn from(view: View<'a, 2, T>) -> Self {
         let first = Strided { first: view.first, sizes: [], strides: [], access: PhantomData };
         Gathered { first, sides: [0, 1].map(|dim| Offsets::Even { count: view.sizes[dim], step: view.strides[dim] }) }
@@ -193,6 +218,7 @@ impl<'a, T> From<View<'a, 2, T>> for Gathered<'a, T> {
 
 impl<'a, T: Copy> Gathered<'a, T> {
     /// Panics if an element would lie outside the memory that `source` spans.
+    #[inline]
     pub fn new<const N: usize>(source: View<'a, N, T>, rows: &'a [usize], cols: &'a [usize]) -> Self {
         if let (Some(row), Some(col)) = (rows.iter().max(), cols.iter().max()) {
             assert!(!source.is_empty());
@@ -202,18 +228,22 @@ impl<'a, T: Copy> Gathered<'a, T> {
         Gathered { first, sides: [Offsets::Listed(rows), Offsets::Listed(cols)] }
     }
 
+    #[inline]
     pub fn first(&self) -> *const T {
         self.first.first
     }
 
+    #[inline]
     pub fn side(&self, dim: usize) -> Offsets<'a> {
         self.sides[dim]
     }
 
+    #[inline]
     pub fn sizes(&self) -> [usize; 2] {
         self.sides.map(|side| side.count())
     }
 
+    #[inline]
     pub fn narrow(mut self, dim: usize, range: Range<usize>) -> Self {
         self.sides[dim] = match self.sides[dim] {
             Offsets::Listed(offsets) => Offsets::Listed(&offsets[range]),
@@ -226,6 +256,7 @@ impl<'a, T: Copy> Gathered<'a, T> {
         self
     }
 
+    #[inline]
     pub fn as_strided(&self) -> Option<View<'a, 2, T>> {
         let [Offsets::Even { step: down, .. }, Offsets::Even { step: across, .. }] = self.sides else { return None };
         Some(Strided { first: self.first.first, sizes: self.sizes(), strides: [down, across], access: PhantomData })

@@ -72,6 +72,7 @@ pub struct Kernels {
 impl std::ops::Deref for Kernels {
     type Target = Multiplier<f32>;
 
+    #[inline]
     fn deref(&self) -> &Multiplier<f32> {
         &self.single
     }

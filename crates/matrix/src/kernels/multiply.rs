@@ -200,17 +200,20 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots<V::Lane>) {
 impl<'a, T: Copy> Finish<'a, T> {
     pub const PLAIN: Self = Finish { alpha: 1.0, beta: 1.0, addend: None };
 
+    #[inline]
     pub fn map(self, cut: impl FnOnce(View<'a, 2, T>) -> View<'a, 2, T>) -> Self {
         Finish { addend: self.addend.map(cut), ..self }
     }
 
     /// Whether the kernels can apply it to `out`.
+    #[inline]
     fn fits(&self, out: ViewMut<2, T>) -> bool {
         out.runs_along(1) && self.addend.is_none_or(|addend| addend.sizes() == out.sizes() && addend.runs_along(1))
     }
 }
 
 impl<T: Real> Multiplier<T> {
+    #[inline]
     pub fn panel_width(&self) -> usize {
         self.lanes * self.tiles.len()
     }

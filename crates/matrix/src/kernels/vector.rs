@@ -9,12 +9,14 @@ pub trait Real: Copy + 'static {
 }
 
 impl Real for f32 {
+    #[inline]
     fn from_f64(value: f64) -> Self {
         value as f32
     }
 }
 
 impl Real for f64 {
+    #[inline]
     fn from_f64(value: f64) -> Self {
         value
     }

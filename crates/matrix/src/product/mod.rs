@@ -28,6 +28,7 @@ const PACKING_ROWS: usize = 16;
 const SMALL_OPERAND: usize = 32 << 10;
 
 /// The cost of a product in multiply-adds.
+#[inline]
 pub fn work([rows, depth, cols]: [usize; 3]) -> usize {
     (rows + PACKING_ROWS) * depth * cols
 }
@@ -42,16 +43,19 @@ pub struct Product<'a, T = f32> {
 }
 
 impl<'a, T: Copy> Product<'a, T> {
+    #[inline]
     pub fn new(left: impl Into<Gathered<'a, T>>, right: View<'a, 2, T>, out: ViewMut<'a, 2, T>) -> Self {
         Product { left: left.into(), right, finish: Finish::PLAIN, out }
     }
 
+    #[inline]
     pub fn times(mut self, alpha: f64) -> Self {
         self.finish.alpha = alpha;
         self
     }
 
     /// The addend is broadcast, and may be the result itself.
+    #[inline]
     pub fn plus(mut self, beta: f64, addend: Option<View<'a, 2, T>>) -> Self {
         self.finish.beta = beta;
         self.finish.addend = addend.map(|addend| addend.broadcast(self.out.sizes()));
