@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from firesteel import _logs
 from firesteel._controls import allow_in_graph
 from firesteel.compiled_autograd import _private, _steps
 from firesteel.compiled_autograd._tape import Expression, Tape
@@ -53,7 +54,7 @@ class Recorder:
             _private.pop_mode()
 
     def log_compile_reasons(self, reasons: list[str]) -> None:
-        pass
+        _logs.emit("compiled_autograd_verbose", "\n".join(reasons))
 
     def set_node_origin(self, name: str, index: int, context: object) -> None:
         self._node = index

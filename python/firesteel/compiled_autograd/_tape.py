@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from firesteel import _logs
+
 
 class Expression:
     """A piece of source that the engine carries about as if it were a symbolic number."""
@@ -122,6 +124,7 @@ class Tape:
                 lines.append(f"    del {', '.join(dead)}")
         lines.append(f"    return {self._return.call}")
 
+        _logs.emit("compiled_autograd", "\n".join(lines))
         file = f"<captured backward {hash(tuple(lines)) & 0xFFFFFF:06x}>"
         linecache.cache[file] = (0, None, [f"{line}\n" for line in lines], file)
         scope = dict(self._globals.values())

@@ -1,0 +1,127 @@
+"""Logs, `explain`, the trace folder and its report."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import firesteel
+import pytest
+import torch
+from firesteel import _logs, _report
+from support import aten_ops, run_script, warm
+
+PROGRAM = """
+import torch, firesteel
+
+@firesteel.compile
+def step(x, activation):
+    y = activation(x).softmax(-1)
+    if y.max() > 0:  # <script>alert(1)</script>
+        y = y * y
+    y.sum().backward()
+
+for activation in (torch.sin, torch.cos):
+    for _ in range(3):
+        step(torch.randn(4, 8, requires_grad=True), activation)
+"""
+SAMPLE_TRACE = Path(__file__).with_name("samples") / "trace-1"
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    """The log of a run with everything on, and its trace folder."""
+    folder = tmp_path_factory.mktemp("traced")
+    done = run_script(folder, PROGRAM, FIRESTEEL_LOGS=",".join(_logs.NAMES), FIRESTEEL_TRACE=str(folder / "trace"))
+    return done.stderr, folder / "trace"
+
+
+def test_silent_by_default(tmp_path):
+    done = run_script(tmp_path, PROGRAM)
+    assert done.stdout == done.stderr == ""
+
+
+def test_every_log_appears_under_its_name(traced):
+    only_for_calls_left_to_eager = {"dispatch", "not_implemented", "perf_hints"}
+    assert {name for name in _logs.NAMES if f"[{name}]" not in traced[0]} <= only_for_calls_left_to_eager
+    assert all(word in traced[0] for word in ("requires_grad", "LOAD_FAST", "softmax"))
+
+
+def test_torch_logs_name_things_as_the_user_wrote_them(tmp_path):
+    log = run_script(tmp_path, PROGRAM, TORCH_LOGS="recompiles,graph_breaks,+distributed").stderr
+    assert "activation was torch.sin, is torch.cos" in log
+    assert "if y.max() > 0:" in log and "script.py:7" in log and "[graph]" not in log
+
+
+def test_levels_of_a_stage():
+    def names(**levels):
+        handler, seen = logging.Handler(), set()
+        handler.emit = lambda record: seen.add(record.name.removeprefix("firesteel."))
+        logging.getLogger("firesteel").addHandler(handler)
+        firesteel.set_logs(**levels)
+        try:
+            warm(firesteel.compile(lambda x: x.sin()), torch.randn(3))
+        finally:
+            firesteel.set_logs()
+            logging.getLogger("firesteel").removeHandler(handler)
+        return seen
+
+    assert names() == set() and names(dynamo=logging.INFO) == {"dynamo"}
+    verbose = names(dynamo=logging.DEBUG, guards=logging.ERROR)
+    assert {"dynamo", "graph"} <= verbose and not verbose & {"guards", "schedule"}
+
+
+def test_misspelt_log_name_suggests_the_right_one():
+    with pytest.raises(ValueError, match="did you mean 'graph_breaks'"):
+        firesteel.set_logs(graph_brakes=True)
+
+
+def test_explain_gives_data_and_text():
+    def f(x):
+        y = x.exp().sum(-1)
+        return y[y > 1].cos() if y.sum() > 0 else y
+
+    explanation = firesteel.explain(f)(torch.randn(3, 5))
+    assert len(explanation.graphs) == 2 and len(explanation.graph_breaks) == len(explanation.opaque_calls) == 1
+    assert "exp" in explanation.kernels[0].name and explanation.kernels[0].file == __file__
+    assert "if y.sum() > 0" in str(explanation)
+
+
+def test_profiler_sees_kernels_by_name():
+    compiled, x = firesteel.compile(lambda x: x.exp().sum(-1)), torch.randn(3, 50)
+    warm(compiled, x)
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    assert "firesteel::fused_exp_sum" in {event.name for event in profile.events()}
+    assert "exp" not in aten_ops(compiled, x)
+
+
+def test_timeline_has_every_phase_under_a_compile_id(traced):
+    events = json.loads((traced[1] / "timeline.json").read_text())["traceEvents"]
+    assert {event["cat"] for event in events} == set(_logs.STAGES)
+    assert all(event["args"]["compile_id"] > 0 for event in events)
+
+
+def test_report_shows_source_as_text(traced, tmp_path):
+    subprocess.run([sys.executable, "-m", "firesteel", "report", traced[1], "-o", tmp_path / "page.html"], check=True)
+    page = (tmp_path / "page.html").read_text()
+    assert "y.max()" in page and "&lt;script&gt;" in page and "<script" not in page and "<svg" in page
+
+
+def test_trace_of_format_1_still_opens():
+    page = _report.render(SAMPLE_TRACE)
+    assert "activation was torch.sin" in page and "y = y * y" in page and "fused_" in page
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [(None, "holds no trace"), ("{", "damaged"), ('{"version": 1}', "damaged"), ('{"version": 99}', "format 99")],
+)
+def test_bad_trace_is_refused_with_its_cause(tmp_path, text, complaint):
+    if text:
+        shutil.copy(SAMPLE_TRACE / "timeline.json", tmp_path)
+        (tmp_path / "artifacts.json").write_text(text)
+    with pytest.raises(ValueError, match=complaint):
+        _report.render(tmp_path)
