@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard};
 
-use pyo3::exceptions::{PyGeneratorExit, PyStopIteration, PyTypeError};
+use pyo3::exceptions::{PyException, PyGeneratorExit, PyStopIteration, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::code::Instruction;
+use crate::code::{Code, Handler, Instruction, Located};
 use crate::frame::{Frame, Hidden};
 use crate::machine::Machine;
 use crate::object::{Obj, call, none, tuple};
@@ -142,13 +142,37 @@ impl Generator {
     }
 }
 
+/// Whether `GeneratorExit` meets nothing but `except` clauses for builtin errors on its way out.
+fn lets_exit_pass(py: Python<'_>, code: &Code, handler: Option<Handler>) -> bool {
+    use Instruction::*;
+    let constant = |index: u32| code.constants[index as usize].bind(py);
+    let is_error = |name| {
+        let class = prelude::get(py, "builtins.__dict__").get_item(constant(name)).ok();
+        class.and_then(|class| class.cast_into::<PyType>().ok()?.is_subclass_of::<PyException>().ok()) == Some(true)
+    };
+    let is_test = |callee| ["catches", "operator.truth"].iter().any(|test| constant(callee).is(prelude::get(py, test)));
+    let mut next = handler.map(|handler| handler.target);
+    while let Some(at) = next {
+        let Located { instruction, handler, .. } = code.instructions[at as usize];
+        next = match instruction {
+            Reraise => handler.map(|handler| handler.target),
+            JumpIf(false, target) if target > at => Some(target),
+            PushHandled | PopHandled | Copy(_) | Swap(_) | Tuple(_) | Pop => Some(at + 1),
+            LoadGlobal(name) if is_error(name) => Some(at + 1),
+            Apply { callee, .. } if is_test(callee) => Some(at + 1),
+            _ => return false,
+        };
+    }
+    true
+}
+
 impl Drop for Generator {
     /// Runs the `finally` and `with` blocks that it was suspended in.
     fn drop(&mut self) {
         let Some(frame) = self.frame().take().filter(|frame| frame.current().handler.is_some()) else { return };
-        CLEANUPS.set(CLEANUPS.get() + 1);
         Python::attach(|py| {
             let pending = PyErr::take(py);
+            CLEANUPS.set(CLEANUPS.get() + usize::from(!lets_exit_pass(py, &frame.code, frame.current().handler)));
             let closed = Bound::new(py, Generator { frame: Mutex::new(Some(frame)) }).and_then(|last| {
                 let result = Self::run(
                     &last,

@@ -11,10 +11,11 @@ use rustc_hash::FxHashMap;
 
 use crate::object::{Obj, dict_item, id, is_function, none, text};
 
-const SOURCES: [&CStr; 3] = [
+const SOURCES: [&CStr; 4] = [
     c_str!(include_str!("instructions.py")),
     c_str!(include_str!("protocols.py")),
     c_str!(include_str!("stand_ins.py")),
+    c_str!(include_str!("copying.py")),
 ];
 
 /// The objects that the interpreter compares with most often.

@@ -23,7 +23,7 @@ use crate::{decode, prelude};
 const NATIVE_PACKAGES: &str =
     "random numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
 const NATIVE_FUNCTIONS: [(&str, &str); 3] =
-    [("logging", "Logger._log"), ("copy", "deepcopy"), ("collections", "namedtuple")];
+    [("logging", "Logger._log"), ("firesteel.prelude", "natively"), ("collections", "namedtuple")];
 
 pub(super) fn is_method_descriptor(callee: &Obj<'_>) -> bool {
     items(prelude::known(callee.py()).method_descriptors.bind(callee.py()))
@@ -117,6 +117,9 @@ impl<'py> Recorder<'py> {
         let code = decode::decode(&self.field(function, intern!(self.py, "__code__"))?, function)?;
         if let Some(flow) = self.library.clone().call_function(self, function, &code, &arguments)? {
             return Ok(flow);
+        }
+        if let Some(stand_in) = prelude::stand_in(function) {
+            return self.call(&stand_in, arguments);
         }
         if code.module == "re" {
             return self.pure(function, &arguments);

@@ -95,10 +95,13 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         arguments: &[(Slot, Object<'py>)],
     ) -> PyResult<Option<Number>> {
         let ([Term::Slot(_)], [(_, fake)]) = (&call.args[..], arguments) else { return Ok(None) };
+        let is_tensor = |slot| matches!(self.trace.slots[slot], Observed::Tensor(_));
+        let gives_tensor = matches!(call.result, Pattern::Bind(slot) | Pattern::Same(slot) if is_tensor(slot));
         let mut tracer = self.tracer.borrow_mut();
         Ok(match name {
             "len" | "__len__" => tracer.place(fake)?.meta.sizes.first().cloned().map(Number::Int),
-            "item" | "float" | "__float__" => {
+            // `x.float()` has the name of `float(x)`.
+            "item" | "float" | "__float__" if !gives_tensor => {
                 let Place { storage, meta } = tracer.place(fake)?.clone();
                 if !self.symbols.lock().shapes.eq(&meta.numel(), &Size::ONE) {
                     return Err(refuse("it reads one of several elements"));

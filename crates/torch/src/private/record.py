@@ -73,7 +73,23 @@ def group_by_device_and_dtype(lists, with_indices=False):
     return groups
 
 
+def resampler(name):
+    """PyTorch works out the sizes of an interpolation in C++ that cannot take varying ones."""
+
+    def resample(input, sizes, *rest):
+        overloads = getattr(torch.ops.aten, name)
+        if not rest or not isinstance(factors := rest[-1], (list, tuple) if sizes is None else type(None)):
+            return overloads(input, sizes, *rest)
+        if sizes is None:
+            pairs = zip(input.shape[2:], factors, strict=True)
+            sizes = [size * int(factor) if factor == int(factor) else int(size * factor) for size, factor in pairs]
+        return overloads.default(input, sizes, *rest[:-1], *(factors or ()))
+
+    return resample
+
+
 NATIVE_STAND_INS = {
+    **{member: resampler(name) for name, member in vars(torch._C._nn).items() if "upsample_" in name},
     torch.Size.numel: lambda size: math.prod(size),
     torch._C._group_tensors_by_device_and_dtype: group_by_device_and_dtype,
     torch._C._is_fake_tensor: lambda tensor: False,

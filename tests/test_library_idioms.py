@@ -1,0 +1,92 @@
+"""What model libraries do in a forward pass, each cut down to a few lines. All must be one graph."""
+
+import collections.abc
+import copy
+
+import firesteel
+import pytest
+import torch
+import torch.nn.functional as F
+from support import count, same_as_eager
+
+
+def at_sizes(fn, make, sizes=(4, 4, 6, 6, 9, 12)):
+    """Checks that one graph serves the last sizes, with no call left to eager."""
+    compiled, work = firesteel.compile(fn, fullgraph=True), []
+    for size in sizes:
+        args = make(size)
+        torch.testing.assert_close(compiled(*args), fn(*args), rtol=1e-4, atol=1e-5)
+        work.append((count("captures"), count("ir_nodes")))
+    assert work[-1] == work[-3]
+    assert count("compiled_runs") > 0
+    assert count("opaque_calls") == 0
+
+
+def test_the_float_method_gives_a_tensor():
+    at_sizes(lambda x: x.float().float() + x[:1].float(), lambda size: (torch.arange(size),))
+
+
+class Layers(collections.abc.Sequence):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return [1, 2, 3][index]
+
+
+def test_a_generator_is_dropped_under_a_handler_of_errors():
+    same_as_eager(lambda x: x * next(iter(Layers())), torch.randn(3), fullgraph=True)
+
+
+def test_a_generator_is_dropped_under_a_handler_that_runs():
+    closed = []
+
+    def numbers():
+        try:
+            yield 2
+        except (ValueError, GeneratorExit):
+            closed.append(True)
+
+    compiled = firesteel.compile(lambda x: x * next(numbers()))
+    for _ in range(4):
+        compiled(torch.ones(2))
+    assert len(closed) == 4
+
+
+class Settings:
+    def __init__(self):
+        self.shared = [1.5, {"depth": 2}]
+        self.again, self.itself = (self.shared, "name"), self
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_copies_of_settings(duplicate):
+    def fn(x, settings):
+        own = duplicate(settings)
+        own.extra = own.shared[0]
+        return x * own.extra, own
+
+    compiled, settings = firesteel.compile(fn, fullgraph=True), Settings()
+    for scale in 1.5, 1.5, 1.5, 2.5:
+        settings.shared[0] = scale
+        y, own = compiled(torch.ones(2), settings)
+        assert y.tolist() == [scale] * 2
+        assert own.again[0] is own.shared and not hasattr(settings, "extra")
+        assert (own.itself is own, own.shared is not settings.shared) == (duplicate is copy.deepcopy,) * 2
+
+
+def test_a_deep_copy_keeps_sharing_across_tensors():
+    compiled, x = firesteel.compile(lambda parts: copy.deepcopy(parts)), torch.ones(2)
+    for _ in range(3):
+        first, second = compiled([x, [x]])
+        assert first is second[0] and first is not x and first.equal(x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("how", [lambda x: {"scale_factor": 2}, lambda x: {"size": (x.shape[2] + 3, 5)}])
+def test_interpolation_at_any_size(mode, how):
+    at_sizes(lambda x: F.interpolate(x, mode=mode, **how(x)), lambda size: (torch.randn(2, 3, size, size + 1),))
+
+
+def test_interpolation_by_a_fraction():
+    at_sizes(lambda x: F.interpolate(x, scale_factor=1.3, mode="linear"), lambda size: (torch.randn(2, 3, size),))
