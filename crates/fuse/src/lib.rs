@@ -3,16 +3,19 @@
 //! | module | its step |
 //! |---|---|
 //! | `plan`, `demand` | choose the values that are stored, by the cost of computing them again |
-//! | `task`, `inline` | give each stored value loop nests, with all else inlined through views and pieces |
+//! | `expand`, `inline` | give each stored value loop nests, with all else inlined through views and pieces |
 //! | `in_place` | lets updates and writes to inputs share memory with what they replace |
 //! | `order` | finds the dependencies, and an order that keeps few buffers alive |
 //! | `group` | merges nests that walk a buffer alike |
 //! | `columns` | lets sums down columns join a kernel over rows |
 //! | `emit` | writes each group as a kernel |
+//!
+//! They work on a list of `task`s, each a foreign call or some `nest`s, whose addresses are linear (`index`).
 
 mod columns;
 mod demand;
 mod emit;
+mod expand;
 mod group;
 mod in_place;
 mod index;
@@ -40,7 +43,7 @@ pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
         return Err(Fault(format!("output {output} is a view")));
     }
 
-    let mut tasks = task::tasks(graph, plan::plan(graph));
+    let mut tasks = expand::tasks(graph, plan::plan(graph));
     in_place::reuse_dead_buffers(&mut tasks, &inputs, &mut outputs);
     let mut before = in_place::write_inputs_directly(&mut tasks);
     let mut order = order::order(shapes, &tasks, &before);

@@ -141,12 +141,21 @@ impl Planner<'_> {
         } else if evaluations <= ABOUT_ONCE.max(demand.accepted) {
             return None;
         }
-        let (mut cost, mut read, mut seen) = (0, 0, vec![value]);
-        let mut next = 0;
-        while let Some(&part) = seen.get(next) {
+        let Some(read) = self.bytes_to_recompute(value, demand) else {
+            return Some("it is costly and has several users");
+        };
+        // Once it is stored, one user shares its pass. Broadcast operands should not tip the balance.
+        let if_stored = read as f64 + (evaluations + 1.0) * self.bytes(value) as f64;
+        (evaluations * read as f64 > 1.125 * if_stored).then_some("its users would read more without it")
+    }
+
+    /// The bytes that are read to compute `value` from what is stored, if the work of that is little.
+    fn bytes_to_recompute(&self, value: Value, demand: &Demand) -> Option<i64> {
+        // Each part is paired with the view that led to it, since each view evaluates it at other coordinates.
+        let (mut cost, mut read, mut parts, mut next) = (0, 0, vec![(value, 0)], 0);
+        while let Some(&(part, route)) = parts.get(next) {
             next += 1;
-            let node = self.graph.producer(part);
-            let base = self.graph.base(part);
+            let (node, base) = (self.graph.producer(part), self.graph.base(part));
             if let Some(formula) = self.formulas[part] {
                 cost += formula.min(2);
             } else if self.plan.stored[base] || (base != part && self.repeats(part, base)) {
@@ -154,18 +163,17 @@ impl Planner<'_> {
             } else {
                 cost += if demand.nests.len() <= 2 && self.is_large_padding(node) { 1 } else { self.cost(node) };
                 for operand in node.operands() {
-                    if !seen.contains(&operand) {
-                        seen.push(operand);
+                    let operand = (operand, if node.op == Op::View { next } else { route });
+                    if !parts.contains(&operand) {
+                        parts.push(operand);
                     }
                 }
             }
-            if cost > MAX_RECOMPUTED_COST || seen.len() > MAX_DEPTH as usize {
-                return Some("it is costly and has several users");
+            if cost > MAX_RECOMPUTED_COST || parts.len() > MAX_DEPTH as usize {
+                return None;
             }
         }
-        // Once it is stored, one user shares its pass. Broadcast operands should not tip the balance.
-        let if_stored = read as f64 + (evaluations + 1.0) * self.bytes(value) as f64;
-        (evaluations * read as f64 > 1.125 * if_stored).then_some("its users would read more without it")
+        Some(read)
     }
 
     /// The `max` in `sum == Σ exp(x - max)`, if that is the maximum of `x` over the same long rows.

@@ -88,6 +88,22 @@ snapshots! {
         v4: f32[1, 1024] = reduce<sum, 0>(v0)
         return v3, v4"
 
+    slices_that_do_not_overlap_inline_costly_math: "
+        v0: f32[10, 64] = input()
+        v1: f32[10, 64] = tanh(v0)
+        v2: f32[10, 32]{64, 1} = view(v1)
+        v3: f32[10, 32]{64, 1}@32 = view(v1)
+        v4: f32[10, 32] = mul(v2, v3)
+        return v4"
+
+    a_result_replaces_a_dead_operand_unless_a_user_has_seen_it: "
+        v0: f32[100] = input()
+        v1: f32[100] = user::kept(v0)
+        v2: f32[100] = exp(v1)
+        v3: f32[100] = aten::cumsum(v2, 0, none)
+        v4: f32[100] = exp(v3)
+        return v4"
+
     a_rotation_is_one_pass_without_masks: "
         symbols s0=9
         v0: f32[s0, 64] = input()
