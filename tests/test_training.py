@@ -286,3 +286,27 @@ def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed
     finally:
         torch.distributed.destroy_process_group()
     assert 3 <= nodes_behind(compiled(*leaves((2, 16), *[(16, 16)] * 8))) <= 5
+
+
+def test_a_recording_call_can_keep_no_activations():
+    def experiment(compile):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(8, 8))
+        storages = []
+
+        def fn(x):
+            hidden = net(x).tanh()
+            storages.append(weakref.ref(hidden.untyped_storage()))
+            changed = hidden * 2
+            firesteel.disable(lambda: changed[0].zero_())()
+            return (changed.sin() * x[:, :1].add_(1)).sum()
+
+        loss = compile(fn)(torch.randn(6, 4))
+        is_freed = storages[0]() is None
+        loss.backward(retain_graph=True), loss.backward()
+        return is_freed, ([p.grad for p in net.parameters()], net.state_dict(), torch.rand(1))
+
+    with firesteel.set_stance("aot_eager_then_compile"):
+        is_freed, got = experiment(firesteel.compile)
+    torch.testing.assert_close(got, experiment(lambda fn: fn)[1])
+    assert is_freed and count("kernels") == 0

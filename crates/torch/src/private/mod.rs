@@ -4,3 +4,4 @@ pub mod lower;
 pub mod operators;
 pub mod record;
 pub mod shim;
+pub mod tape;

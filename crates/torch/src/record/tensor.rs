@@ -1,5 +1,6 @@
 //! Torch calls, and reads of a tensor's metadata.
 
+use firesteel_capture::controls::{self, Stance};
 use firesteel_capture::object::{self, Arguments, Obj, chars, int};
 use firesteel_capture::trace::Conduct;
 use firesteel_capture::{Claim, Flow, Halt, Kind, Outcome, Pending, Recorder, Variation, prelude};
@@ -10,6 +11,7 @@ use pyo3::types::PyType;
 use super::conduct::{self, Name, is_among};
 use crate::lower::wrapper::is_traceable;
 use crate::private::shim::TensorRef;
+use crate::private::tape;
 
 /// What guards fix of every tensor, as methods and as attributes.
 const FIXED_METHODS: &str = "dim ndimension element_size is_floating_point is_complex is_signed get_device is_conj is_neg \
@@ -106,8 +108,9 @@ fn perform<'py>(
 ) -> Outcome<'py, (Obj<'py>, Conduct)> {
     let versions = || pending.tensors.iter().map(|(tensor, _)| TensorRef::of(tensor).and_then(TensorRef::version));
     let before: Vec<_> = versions().collect();
-    let result =
-        arguments.pass_to(callee).map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
+    let is_frugal = matches!(controls::stance(), Stance::AotEagerThenCompile);
+    let result = if is_frugal { tape::call(callee, arguments) } else { arguments.pass_to(callee) };
+    let result = result.map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
     if conduct.writes.is_empty() {
         let changed = versions().zip(before).zip(&pending.tensors).filter(|((now, before), _)| now != before);
         conduct.writes.extend(changed.map(|(_, (_, slot))| *slot));
