@@ -295,7 +295,7 @@ def test_a_recording_call_can_keep_no_activations():
         storages = []
 
         def fn(x):
-            hidden = net(x).tanh()
+            hidden = net(x + 1).tanh()
             storages.append(weakref.ref(hidden.untyped_storage()))
             changed = hidden * 2
             firesteel.disable(lambda: changed[0].zero_())()
