@@ -15,7 +15,7 @@ class Compiled:
         backend: Backend,
         fullgraph: bool,
         dynamic: bool | None,
-        compiled_autograd: bool = True,
+        backward: str | None = None,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 

@@ -38,5 +38,7 @@ class Settings:
     def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         backend = _core.Backend(BACKENDS[self.backend], **self.options)
         dynamic = None if self.dynamic is None else bool(self.dynamic)
-        compiled = _core.Compiled(fn, backend, self.fullgraph, dynamic, self.compiled_autograd)
+        compiled = _core.Compiled(
+            fn, backend, self.fullgraph, dynamic, self.backend if self.compiled_autograd else None
+        )
         return functools.update_wrapper(compiled, fn, updated=())

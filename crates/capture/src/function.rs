@@ -36,8 +36,8 @@ pub struct Options {
     pub fullgraph: bool,
     /// Whether sizes and numbers are left free at once, never, or (`None`) once they have varied.
     pub dynamic: Option<bool>,
-    /// Whether backward passes are captured.
-    pub backward: bool,
+    /// If backward passes are captured, the name of the backend for those that cannot join a Trace.
+    pub backward: Option<Arc<str>>,
 }
 
 /// For each frame: its code, its next instruction, and how it ends if it is a generator's.

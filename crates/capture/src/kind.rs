@@ -47,9 +47,11 @@ impl Kind {
         let extends = |base: &Bound<'_, PyAny>| ancestors.iter().any(|ancestor| ancestor.is(base));
         let listed = |name| items(&prelude::get(py, name)).iter().any(|listed| listed.is(class));
         let is_numpy = |name: &str| {
-            ancestors
-                .iter()
-                .any(|base| base.repr().is_ok_and(|text| text == format!("<class 'numpy.{name}'>").as_str()))
+            let is_named =
+                |base: &Bound<'_, PyAny>| base.cast().is_ok_and(|base| crate::object::class_name(base) == name);
+            ancestors.iter().any(|base| {
+                is_named(&base) && base.getattr("__module__").is_ok_and(|module| module.eq("numpy").unwrap_or(false))
+            })
         };
         let builtins = [
             (py.get_type::<PyTuple>(), Kind::Tuple),

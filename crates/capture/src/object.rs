@@ -200,6 +200,31 @@ pub fn has_own(object: &Obj<'_>, name: &Obj<'_>) -> bool {
     dict.is_some_and(|dict| dict_item(&dict, name).is_some())
 }
 
+/// The address of the word in an object that points to its dictionary, once it has one.
+pub fn dict_place(object: &Obj<'_>) -> Option<usize> {
+    // SAFETY: the object is live, and the function gives null or a place in it.
+    let place = unsafe { _PyObject_GetDictPtr(object.as_ptr()) };
+    (!place.is_null()).then_some(place as usize)
+}
+
+/// The address of the word in an object that points to its class.
+pub fn type_place(object: &Obj<'_>) -> usize {
+    id(object) + std::mem::offset_of!(ffi::PyObject, ob_type)
+}
+
+/// The address of the version of the dictionary at `address`. It follows the header and the length.
+pub fn version_place(address: usize) -> usize {
+    address + size_of::<ffi::PyObject>() + size_of::<isize>()
+}
+
+/// A number that no other dictionary has, nor this one after a change. CPython keeps none since 3.14.
+pub fn dict_version(object: &Obj<'_>) -> Option<usize> {
+    static IS_KEPT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    let is_kept = *IS_KEPT.get_or_init(|| object.py().version_info() < (3, 14));
+    // SAFETY: in those versions, every dictionary has the word.
+    (is_kept && object.is_instance_of::<PyDict>()).then(|| unsafe { *(version_place(id(object)) as *const usize) })
+}
+
 pub fn set_instance_dict(object: &Obj<'_>, dict: &Obj<'_>) -> PyResult<()> {
     // SAFETY: both objects are live, and the function checks their types.
     match unsafe { ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), null_mut()) } {

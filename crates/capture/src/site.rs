@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::counters;
-use crate::guard::{Guards, Values};
+use crate::guard::{Guards, Shortcut, Values};
 use crate::library::{Ambient, Library};
 use crate::message;
 use crate::object::Obj;
@@ -22,6 +22,9 @@ pub struct Entry {
     pub ambient: Ambient,
     pub roots: usize,
     pub guards: Guards,
+    pub shortcut: Shortcut,
+    /// The reads that the Trace and the plan use.
+    pub needed: Vec<u32>,
     /// The reads that give the Trace's inputs.
     pub inputs: Vec<u32>,
     /// Missing where the Trace has no steps.
@@ -113,7 +116,10 @@ impl Site {
 impl Entry {
     fn run<'py>(&self, py: Python<'py>, ambient: Ambient, roots: &[Option<Obj<'py>>]) -> Lookup<'py> {
         let mut reads = Values::new();
-        if self.ambient != ambient || self.roots != roots.len() || self.guards.check(py, roots, &mut reads).is_err() {
+        if self.ambient != ambient
+            || self.roots != roots.len()
+            || !self.shortcut.check(py, &self.guards, &self.needed, roots, &mut reads)
+        {
             return Lookup::Miss;
         }
         let mut outputs = Objects::new();

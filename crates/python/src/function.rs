@@ -22,20 +22,20 @@ pub struct Compiled {
 #[pymethods]
 impl Compiled {
     #[new]
-    #[pyo3(signature = (callee, backend, fullgraph, dynamic, compiled_autograd = true))]
+    #[pyo3(signature = (callee, backend, fullgraph, dynamic, backward = None))]
     fn new(
         callee: Py<PyAny>,
         backend: &crate::backend::Backend,
         fullgraph: bool,
         dynamic: Option<bool>,
-        compiled_autograd: bool,
+        backward: Option<&str>,
     ) -> Self {
         let options = Options {
             backend: backend.0.clone(),
             library: Arc::new(Torch),
             fullgraph,
             dynamic,
-            backward: compiled_autograd,
+            backward: backward.map(Arc::from),
         };
         Compiled { callee: Mutex::new(Some(callee)), function: Function::new(options) }
     }

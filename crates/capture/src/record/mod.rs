@@ -343,8 +343,9 @@ impl<'py> Recorder<'py> {
         if self.library.ambient(self.py) == Some(ambient) {
             self.effects.retain(|effect| !effect.ambient);
         }
-        let plan = self.plan(exit, frames).map_err(|error| error.value(self.py).to_string())?;
+        let (plan, mut needed) = self.plan(exit, frames).map_err(|error| error.value(self.py).to_string())?;
         let inputs = self.prune();
+        needed.extend(&inputs);
         for known in self.known.values() {
             match known.read {
                 Some(read) if known.distinct || known.slot.is_some() && known.opened => self.guards.distinct.push(read),
@@ -360,6 +361,15 @@ impl<'py> Recorder<'py> {
         log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
         let executable =
             (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
-        Ok(Entry { ambient, roots: self.roots.len(), guards: self.guards, inputs, executable, plan })
+        Ok(Entry {
+            ambient,
+            roots: self.roots.len(),
+            guards: self.guards,
+            shortcut: Default::default(),
+            needed,
+            inputs,
+            executable,
+            plan,
+        })
     }
 }

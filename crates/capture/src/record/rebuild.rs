@@ -23,16 +23,24 @@ struct Planner<'a, 'py> {
     py: Python<'py>,
     recorder: &'a mut Recorder<'py>,
     actions: Vec<Action>,
+    reads: Vec<u32>,
     /// The action that makes each object, which is held so that its identity stays in use.
     built: FxHashMap<usize, (u32, Obj<'py>)>,
     depth: usize,
 }
 
 impl<'py> Recorder<'py> {
-    pub(super) fn plan(&mut self, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> PyResult<Plan> {
+    /// Gives the reads that the plan uses too.
+    pub(super) fn plan(&mut self, exit: Exit<Obj<'py>>, frames: &[Live<'py>]) -> PyResult<(Plan, Vec<u32>)> {
         let effects = std::mem::take(&mut self.effects);
-        let mut planner =
-            Planner { py: self.py, recorder: self, actions: Vec::new(), built: FxHashMap::default(), depth: 0 };
+        let mut planner = Planner {
+            py: self.py,
+            recorder: self,
+            actions: Vec::new(),
+            reads: Vec::new(),
+            built: FxHashMap::default(),
+            depth: 0,
+        };
         for effect in &effects {
             let action = planner.repeat(&effect.recipe)?;
             // Of all that a write can give, only a context variable's token is new.
@@ -47,7 +55,7 @@ impl<'py> Recorder<'py> {
                 stuck,
             },
         };
-        Ok(Plan { actions: planner.actions, exit })
+        Ok((Plan { actions: planner.actions, exit }, planner.reads))
     }
 }
 
@@ -116,7 +124,10 @@ impl<'py> Planner<'_, 'py> {
         }
         let known = self.recorder.known.get(&id(value)).map(|known| (known.read, known.slot, known.recipe.clone()));
         let recipe = match known.unwrap_or_default() {
-            (Some(read), ..) => return Ok(Operand::Read(read)),
+            (Some(read), ..) => {
+                self.reads.push(read);
+                return Ok(Operand::Read(read));
+            }
             (_, Some(slot), _) => {
                 let outputs = &mut self.recorder.trace.outputs;
                 let position = outputs.iter().position(|output| *output == slot).unwrap_or(outputs.len());

@@ -56,7 +56,11 @@ def native_roles():
     for role, paths in named.items():
         roles |= {operator.attrgetter(path)(native): role for path in paths.split()}
     roles |= {enter_checkpoint: "enter checkpoint", leave_checkpoint: "leave checkpoint", run_engine: "engine"}
-    return roles | NATIVE_STAND_INS
+    return (
+        roles
+        | {capture_backward: "backward apart", attach_backward: "foreign", apply_natively: "refused"}
+        | NATIVE_STAND_INS
+    )
 
 
 COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
@@ -120,12 +124,27 @@ def accumulate_gradients(outputs, gradients, keep_graph, leaves):
                 leaf.grad.add_(gradient)
 
 
+def backward_apart(backend, run, /, *args, **kwargs):
+    return capture_backward(backend, run, args, kwargs)
+
+
+def capture_backward(backend, run, args, kwargs):
+    """Compiles, through the engine's hook, a backward pass that cannot join the Trace. It is a graph break."""
+    if is_distributed():
+        return run(*args, **kwargs)
+    with sys.modules["firesteel"].compiled_autograd.enable(backend=backend):
+        return run(*args, **kwargs)
+
+
+def is_distributed():
+    """Gradients are then reduced by hooks on the leaves' nodes, which cannot be seen."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def leaves_since(mark, outputs):
     """The leaves of the outputs' autograd graph, or None if a node of it is older than this sequence number."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return None  # Gradients are reduced by hooks on the leaves' nodes, which cannot be seen.
     pending, seen, leaves = [output.grad_fn for output in outputs], set(), []
-    if None in pending:
+    if None in pending or is_distributed():
         return None
     while pending:
         if (node := pending.pop()) is None or node in seen:
@@ -140,6 +159,80 @@ def leaves_since(mark, outputs):
 
 
 LEAF_FIELDS = (TENSOR_BASE.grad_fn, TENSOR_BASE._backward_hooks, TENSOR_BASE._post_accumulate_grad_hooks)
+
+
+class Context:
+    """What the forward pass of a custom `Function` is given while it is inlined. It notes what it is told."""
+
+    def __init__(self, needs_input_grad):
+        self.needs_input_grad, self._told = needs_input_grad, []
+
+    def save_for_backward(self, *tensors):
+        self._told.append(("save_for_backward", tensors))
+
+    def mark_dirty(self, *tensors):
+        self._told.append(("mark_dirty", tensors))
+
+    def mark_non_differentiable(self, *tensors):
+        self._told.append(("mark_non_differentiable", tensors))
+
+    def set_materialize_grads(self, value):
+        self._told.append(("set_materialize_grads", (value,)))
+
+    def save_for_forward(self, *tensors):
+        pass
+
+
+def apply_function(cls, *args, **kwargs):
+    """Inlines the forward pass, and leaves only the making of the autograd node to a step of its own."""
+    has_setup = cls.setup_context is not torch.autograd.Function.setup_context
+    if kwargs or has_setup and len(args) != cls.forward.__code__.co_argcount:
+        return apply_natively(cls, args, kwargs)
+    inputs = [argument if isinstance(argument, torch.Tensor) else None for argument in args]
+    context = Context(tuple([tensor is not None and tensor.requires_grad for tensor in inputs]))
+    with torch.no_grad():
+        result = cls.forward(*args) if has_setup else cls.forward(context, *args)
+        if has_setup:
+            cls.setup_context(context, args, result)
+    attributes = vars(context).copy()
+    if not any(attributes.pop("needs_input_grad")) or not torch.is_grad_enabled():
+        return result
+    return attach_backward(cls, inputs, result, attributes.pop("_told"), list(attributes.items()))
+
+
+def apply_natively(cls, args, kwargs):
+    return torch.autograd.Function.apply.__func__(cls, *args, **kwargs)
+
+
+HANDED_OVER = contextvars.ContextVar("forward pass")
+
+
+def hand_over(context, *inputs):
+    result, told, attributes = HANDED_OVER.get()
+    # Autograd takes the outputs for its own, so it gets new tensors on the same memory.
+    outputs = result if type(result) is tuple else (result,)
+    fresh = {id(output): output.detach() for output in outputs if isinstance(output, torch.Tensor)}
+    fresh |= {id(tensor): tensor for tensor in inputs}
+    for method, values in told:
+        getattr(context, method)(*(fresh.get(id(value), value) for value in values))
+    for name, value in attributes:
+        setattr(context, name, value)
+    outputs = tuple(fresh.get(id(output), output) for output in outputs)
+    return outputs if type(result) is tuple else outputs[0]
+
+
+@functools.lru_cache(maxsize=256)
+def with_forward_done(cls):
+    setup = vars(torch.autograd.function._SingleLevelFunction)["setup_context"]
+    return type(cls)(cls.__name__, (cls,), {"forward": staticmethod(hand_over), "setup_context": setup})
+
+
+def attach_backward(cls, inputs, *done):
+    token = HANDED_OVER.set(done)
+    try:
+        return apply_natively(with_forward_done(cls), inputs, {})
+    finally:
+        HANDED_OVER.reset(token)
 
 
 def operator_facts(callee):
@@ -181,7 +274,7 @@ PYTHON_ROLES = {
     "torch.accelerator is_available": "constant",
     "torch.autograd.graph _engine_run_backward": "backward",
     "torch.utils.checkpoint checkpoint": "checkpoint",
-    "torch.autograd.function Function.apply": "refused",
+    "torch.autograd.function Function.apply": apply_function,
     "torch._tensor Tensor.register_hook": "refused",
     "torch._tensor Tensor.register_post_accumulate_grad_hook": "refused",
     "torch._tensor Tensor.__repr__": "refused",

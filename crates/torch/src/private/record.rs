@@ -35,7 +35,10 @@ pub enum Role {
     /// Wraps a function for the sake of another compiler.
     Wrapper,
     Backward,
+    BackwardApart,
     Engine,
+    /// A step whose conduct is unknown.
+    Foreign,
     Checkpoint,
     EnterCheckpoint,
     LeaveCheckpoint,
@@ -65,6 +68,8 @@ impl Role {
             "wrapper" => Role::Wrapper,
             "backward" => Role::Backward,
             "engine" => Role::Engine,
+            "backward apart" => Role::BackwardApart,
+            "foreign" => Role::Foreign,
             "checkpoint" => Role::Checkpoint,
             "enter checkpoint" => Role::EnterCheckpoint,
             "leave checkpoint" => Role::LeaveCheckpoint,

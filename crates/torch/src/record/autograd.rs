@@ -6,44 +6,44 @@ use pyo3::prelude::*;
 
 use crate::private::shim::TensorRef;
 
-/// Records a run of the autograd engine, if the whole graph that it walks has been made in this segment.
-pub fn backward<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+pub fn apart<'py>() -> Halt<'py> {
+    let reason = "a backward pass meets hooks, or work from outside the graph, and is compiled on its own";
+    Halt::because(reason, "To keep one graph, run the forward pass in the same graph, and set no hooks on its tensors.")
+}
+
+fn is_on(value: Option<&Obj<'_>>) -> bool {
+    value.is_some_and(|value| value.is_truthy().unwrap_or(true))
+}
+
+/// Records a run of the autograd engine, which joins the Trace if the whole graph that it walks is the segment's own.
+pub fn backward<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Flow<'py>> {
     let py = recorder.py;
-    let refusal = |reason| {
-        Halt::because(reason, "To keep one graph, run the forward pass in the same graph, and set no hooks on it.")
+    let (Some(backend), [outputs, gradients, keep_graph, create_graph, inputs, ..]) =
+        (recorder.options.backward.clone(), &arguments.positional[..])
+    else {
+        return Err(Halt::because(
+            "a backward pass is left to eager autograd",
+            "To keep one graph, turn `config.compiled_autograd` on.",
+        ));
     };
-    let [outputs, gradients, keep_graph, create_graph, inputs, ..] = &arguments.positional[..] else {
-        return Err(refusal("the autograd engine is called in an unknown way"));
-    };
-    let is_on = |value: Option<&Obj<'py>>| value.is_some_and(|value| value.is_truthy().unwrap_or(true));
     let accumulates = is_on(arguments.get(6, "accumulate_grad"));
-    let has_options = arguments.keywords.iter().any(|(name, value)| {
-        !matches!(object::chars(name), "allow_unreachable" | "accumulate_grad") && is_on(Some(value))
-    });
-    if !recorder.options.backward || has_options || accumulates && is_on(Some(create_graph)) {
-        return Err(Halt::because("this backward pass is left to eager autograd", ""));
-    }
-    let tensors = recorder.prepare(&Arguments::of(&[outputs, inputs]))?.tensors;
-    let leaves = prelude::get(py, "leaves_since").call1((recorder.mark, outputs))?;
-    if leaves.is_none() || !items(&leaves).iter().all(|leaf| recorder.is_tracked(leaf)) {
-        return Err(refusal("a backward pass goes through work from outside the graph"));
-    }
-    for leaf in items(&leaves) {
-        for field in items(&prelude::get(py, "LEAF_FIELDS")) {
-            let found = recorder.read_field(leaf, field)?;
-            if !found.is_none() && (recorder.kind(&found) != Kind::Dict || recorder.has_items(&found)) {
-                return Err(refusal("a backward pass reaches a tensor with hooks"));
-            }
-        }
-    }
-    let wanted = if items(inputs).is_empty() { &leaves } else { inputs };
-    if accumulates && !items(wanted).iter().all(|tensor| items(&leaves).iter().any(|leaf| leaf.is(tensor)))
-        || tensors.is_empty()
-    {
-        return Err(refusal("a backward pass keeps the gradient of a tensor that is no leaf of its graph"));
-    }
+    let is_usual = |name| matches!(object::chars(name), "allow_unreachable" | "accumulate_grad");
+    let has_options = arguments.keywords.iter().any(|(name, value)| !is_usual(name) && is_on(Some(value)));
+    let leaves = own_leaves(recorder, outputs)?.filter(|_| !(has_options || accumulates && is_on(Some(create_graph))));
+    // Any other tensor among the inputs would be made to retain its gradient.
+    let covers_inputs =
+        |leaves: &Obj<'py>| items(inputs).iter().all(|input| items(leaves).iter().any(|leaf| leaf.is(input)));
+    let Some(leaves) = leaves.filter(|leaves| !accumulates || covers_inputs(leaves)) else {
+        return recorder
+            .delegate("backward_apart", arguments.clone().after(callee.clone()).after(object::text(py, &backend)));
+    };
     counters::BACKWARD_CAPTURES.add(1);
     if accumulates {
+        let wanted = if items(inputs).is_empty() { &leaves } else { inputs };
         return recorder.delegate("accumulate_gradients", Arguments::of(&[outputs, gradients, keep_graph, wanted]));
     }
     let allow_unused = boolean(py, is_on(arguments.get(5, "allow_unreachable")));
@@ -51,6 +51,27 @@ pub fn backward<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -
         "run_engine",
         Arguments::of(&[outputs, gradients, keep_graph, create_graph, inputs, &allow_unused, &boolean(py, false)]),
     )
+}
+
+/// The leaves of the outputs' autograd graph, if the segment has made all of it and guards show that they have no hooks.
+fn own_leaves<'py>(recorder: &mut Recorder<'py>, outputs: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
+    let py = recorder.py;
+    if !items(outputs).iter().all(|output| TensorRef::plain(output).is_some() && !recorder.is_outside(output)) {
+        return Ok(None);
+    }
+    let leaves = prelude::get(py, "leaves_since").call1((recorder.mark, outputs))?;
+    if leaves.is_none() || !items(&leaves).iter().all(|leaf| recorder.is_tracked(leaf)) {
+        return Ok(None);
+    }
+    for leaf in items(&leaves) {
+        for field in items(&prelude::get(py, "LEAF_FIELDS")) {
+            let found = recorder.read_field(leaf, field)?;
+            if !found.is_none() && (recorder.kind(&found) != Kind::Dict || recorder.has_items(&found)) {
+                return Ok(None);
+            }
+        }
+    }
+    Ok(Some(leaves))
 }
 
 /// Inlines the checkpointed function, whose steps then bear a mark.

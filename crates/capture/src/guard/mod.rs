@@ -1,9 +1,13 @@
 //! Guards: the reads that a segment made of the world outside it, and what each must give.
 
+mod shortcut;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyComplex, PyDict, PyFloat, PyList, PyTuple, PyType};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
+
+pub use shortcut::Shortcut;
 
 use crate::kind::Kind;
 use crate::library::TensorGuard;
@@ -189,17 +193,20 @@ impl Guards {
         let name = |source: &Source| match source {
             Source::Constant(index) => {
                 let key = self.constants[*index as usize].bind(py);
-                chars(&key.getattr("__name__").unwrap_or_else(|_| key.clone())).to_owned()
+                let is_name = key.is_instance_of::<pyo3::types::PyString>();
+                chars(&if is_name { key.clone() } else { key.getattr("__name__").unwrap_or_else(|_| key.clone()) })
+                    .to_owned()
             }
             _ => path(source),
         };
         match (&read.label, &read.access) {
             (Some(label), _) => chars(label.bind(py)).to_owned(),
             (_, Access::Root(_)) => "a value at a graph break".into(),
-            (_, Access::Item(dict, key)) => match path(dict).strip_suffix(".__dict__") {
-                Some(owner) => format!("{owner}.{}", name(key)),
-                None => format!("{}[{}]", path(dict), path(key)),
-            },
+            (_, Access::Item(dict, key)) => {
+                let dict = path(dict);
+                dict.strip_suffix(".__dict__")
+                    .map_or_else(|| format!("{dict}[{}]", path(key)), |owner| format!("{owner}.{}", name(key)))
+            }
             (_, Access::Index(sequence, index)) => format!("{}[{index}]", path(sequence)),
             (_, Access::Dict(owner)) => format!("{}.__dict__", path(owner)),
             (_, Access::TypeItem(owner, key) | Access::Field(owner, key)) => format!("{}.{}", path(owner), name(key)),
