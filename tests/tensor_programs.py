@@ -47,7 +47,8 @@ torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} < {y}; {x} == {y}; {x} >= 
 F.max_pool2d({x}, {n}, 2, {n} // 2); F.max_pool1d({x}, 2, 1, return_indices=True)[{k}]; {x} - {x}.amax({d}, True)
 F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]; {x} * {x}.sum({d}, True); {x}.prod({d}) == 0
 F.linear({x}, {y}.flatten(0, -2), {y}.flatten(0, -2)[:, 0]); F.embedding(({y} > 0).long(), {x}.flatten(0, -2))
-F.conv2d({x}, {x}[:, :, :{n}, :{n}], None, {k} + 1, {n} // 2); {x}.mT @ {x} + {c}; {x}.addcmul({y}, {z}, value={i})
+F.conv2d({x}, {x}[:, :, :{n}, :{n}].nan_to_num(0, 1, 1), None, {k} + 1, {n} // 2); {x}.mT @ {x} + {c}
+{x}.addcmul({y}, {z}, value={i})
 {x} * {y}.flatten()[0].item(); {x} + ({y} > 0).sum().item(); {x} if ({y} > 0).any() else -{x}; {x}.lerp({y}, 0.25)
 """
 ROUNDED = """
@@ -55,7 +56,8 @@ ROUNDED = """
 {x}.log1p(); {x}.mean({d}, {k}); {x}.var({d}); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
 {x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:])
 F.avg_pool2d({x}, {n}, 1, {n} // 2); F.batch_norm({x}, None, None, training=True, eps=0.1); F.dropout({x}, 0.5)
-F.scaled_dot_product_attention({x}, {x}.flip(-2), {x}, is_causal={k}); F.group_norm({x}, {n}, eps=0.1)
+F.scaled_dot_product_attention(*[{x}.nan_to_num(0, 1, 1)] * 2, {x}.nan_to_num(0, 1, 1).flip(-2), is_causal={k})
+F.group_norm({x}, {n}, eps=0.1)
 F.cross_entropy({x}, ({x}[:, 0] > 0).long()); F.mse_loss({x}, {y}.expand_as({x})); {x} + torch.rand({x}.shape)
 F.interpolate({x}, ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
 """
@@ -98,7 +100,7 @@ class Program:
             order = rng.sample(range(len(dims)), len(dims)) if rng.random() < 0.3 else list(range(len(dims)))
             x = torch.empty_permuted(shape, order, dtype=dtype)
             if dims and rng.random() < 0.15:
-                x = torch.empty([*shape[:-1], 2 * shape[-1] + 1], dtype=dtype)[..., 1::2]
+                x = torch.empty([*shape[:-1], 2 * shape[-1] + 1], dtype=dtype)[..., 1::2].detach()
             data = torch.randint(-12, 13, shape, generator=generator)
             if dtype.is_floating_point:
                 data = data / 4
@@ -109,7 +111,7 @@ class Program:
         return made
 
     def source(self):
-        head = f"def program({', '.join(f'v{index}' for index in range(len(self.inputs)))}):"
+        head = f"def program({', '.join(f'v{index}' for index in range(len(self.inputs)))}, whole, real):"
         return "\n    ".join([head, *self.lines, f"return [{', '.join(self.results)}]"])
 
     def __str__(self):
@@ -121,6 +123,11 @@ def scope():
     return {"torch": torch, "F": torch.nn.functional, "graph_break": firesteel.graph_break}
 
 
+def numbers(sizes):
+    """The Python numbers that a program takes, which change along with its sizes."""
+    return {"whole": sizes[0] % 5 - 2, "real": sizes[1] % 9 / 4 - 0.75}
+
+
 def memory(x):
     return x.untyped_storage()._cdata
 
@@ -129,7 +136,7 @@ def generate(seed):
     rng = random.Random(seed)
     dims = rng.choices(range(3), k=4)
     shapes = [[dim if rng.random() < 0.9 else None for dim in dims[rng.choice([0, 1, 1, 2, 2, 3, 4]) :]] for _ in "xyz"]
-    bindings = [rng.choices(SIZES, k=3) for _ in range(rng.choice([1, 1, 4]))]
+    bindings = [rng.choices(SIZES, k=3) for _ in range(rng.choice([1, 4]))]
     bindings = [sizes if math.prod(sizes[dim] for dim in dims) < MOST_ELEMENTS else [2, 3, 5] for sizes in bindings]
     grad = rng.random() < 0.25
     dtypes = [torch.float32 if grad else rng.choice(DTYPES) for _ in shapes]
@@ -147,11 +154,15 @@ def generate(seed):
         if family is WRITES and memory(values[fields["y"]]) == memory(x):
             fields["y"] += ".clone()"  # Eager leaves a write that overlaps its source undefined.
         rank = max(x.dim(), 1)
-        fields |= {"d": rng.randrange(-rank, rank), "e": rng.randrange(rank), "i": rng.randint(-2, 2)}
-        fields |= {"n": rng.randint(1, 3), "c": rng.choice([0, 1, 2, -1, 0.5, -1.5]), "t": rng.choice(DTYPES)}
+        fields |= {"d": rng.randrange(-rank, rank), "e": rng.randrange(rank), "i": rng.choice([*range(-2, 3), "whole"])}
+        fields |= {
+            "n": rng.randint(1, 3),
+            "c": rng.choice([0, 1, 2, -1, 0.5, -1.5, "whole", "real"]),
+            "t": rng.choice(DTYPES),
+        }
         expression, name = template.format(**fields, k=rng.random() < 0.5), f"v{len(values)}"
         try:
-            result = eval(expression, scope(), values)
+            result = eval(expression, scope() | numbers(bindings[0]), values)
         except (AssertionError, RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             continue
         if result.numel() > MOST_ELEMENTS and family is not WRITES:
@@ -167,11 +178,12 @@ def generate(seed):
     return program
 
 
-def observe(function, arguments):
+def observe(function, program, sizes):
     """All that a caller can see of one call: tensors, and facts that must be equal."""
+    arguments = program.arguments(sizes)
     torch.manual_seed(0)
     try:
-        results = function(*arguments)
+        results = function(*arguments, **numbers(sizes))
         roots, leaves = ([x for x in tensors if x.requires_grad] for tensors in (results, arguments))
         seeds = [(torch.arange(x.numel()) % 3).view(x.shape).to(x.dtype) for x in roots]
         grads = torch.autograd.grad(roots, leaves, seeds, materialize_grads=True) if roots else ()
@@ -191,8 +203,8 @@ def difference(program, backend):
     function = namespace["program"]
     compiled = firesteel.compile(function, backend=backend)
     for sizes in program.bindings:
-        expected, facts = observe(function, program.arguments(sizes))
-        actual, actual_facts = [observe(compiled, program.arguments(sizes)) for _ in range(3)][-1]
+        expected, facts = observe(function, program, sizes)
+        actual, actual_facts = [observe(compiled, program, sizes) for _ in range(3)][-1]
         if firesteel.counters()["fallbacks"]:
             return f"a fallback at sizes {sizes}"
         if actual_facts != facts:
