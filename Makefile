@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+PACKAGES ?= -r requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: build demo test lint bench zoo
+.PHONY: build demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -c constraints.txt
+	$(BIN)/python -m pip install --quiet $(PACKAGES) -c constraints.txt
 	touch $@
 
 build: $(VENV)/installed
@@ -26,6 +27,20 @@ lint: $(VENV)/installed
 test: lint build
 	cargo test --workspace --locked --quiet
 	$(BIN)/python -m pytest -q
+
+test-capture: build
+	$(BIN)/python -m pytest -q $(patsubst %,tests/test_%.py,language cpython capture_features cases)
+
+# The tests of capture on each supported Python that is on the path, or on those in a list such as
+# PYTHONS="python3.12 /opt/python3.14/bin/python". Each gets an environment and a build of its own.
+PYTHONS ?= $(foreach minor,11 12 13 14 15,$(shell python3.$(minor) -c 'import sys; print(sys.executable)' 2>/dev/null))
+test-pythons:
+	@test -n "$(strip $(PYTHONS))" || { echo "No supported Python was found. Name some in PYTHONS."; exit 1; }
+	set -e; for python in $(PYTHONS); do \
+	    version=$$($$python -c 'import sys; print(*sys.version_info[:2], sep=".")'); \
+	    CARGO_TARGET_DIR=target/python$$version $(MAKE) test-capture PYTHON=$$python VENV=.venv-$$version \
+	        PACKAGES="maturin numpy pytest torch"; \
+	done
 
 # ARGS narrows a run, as in: make bench ARGS="-k kernel_ --engines firesteel"
 bench: build

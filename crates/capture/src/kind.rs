@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PySlice, PyString, PyTuple, PyType};
 
 use crate::library::Library;
-use crate::object::{is_native, items};
+use crate::object::{is_native, items, type_item};
 use crate::prelude;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,8 @@ impl Kind {
 
     pub fn of(class: &Bound<'_, PyType>, library: &dyn Library) -> Kind {
         let py = class.py();
+        // A few of CPython's own classes have no order of resolution until something is looked up in them.
+        type_item(class, pyo3::intern!(py, "__new__"));
         let ancestors = class.mro();
         let extends = |base: &Bound<'_, PyAny>| ancestors.iter().any(|ancestor| ancestor.is(base));
         let listed = |name| items(&prelude::get(py, name)).iter().any(|listed| listed.is(class));

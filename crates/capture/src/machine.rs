@@ -1,6 +1,6 @@
 //! The interpreter. With a [`Recorder`] it inlines calls and reports all that it reads; without one it calls natively.
 
-use pyo3::exceptions::{PyNameError, PyRuntimeError, PyStopIteration, PyUnboundLocalError};
+use pyo3::exceptions::{PyNameError, PyRecursionError, PyRuntimeError, PyStopIteration, PyUnboundLocalError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -83,8 +83,12 @@ impl<'py> Machine<'py> {
 
     pub fn run(&mut self, mut recorder: Watcher<'_, 'py>, mut until: Until) -> Pause<'py> {
         let depth = self.frames.len();
+        let mut narrator = recorder.as_ref().and_then(|_| message::Narrator::if_wanted());
         self.activate(&mut recorder);
         loop {
+            if let Some(narrator) = &mut narrator {
+                narrator.tell(self.py, &self.frames);
+            }
             let frame = self.top();
             let instruction = frame.code.instructions[frame.pc].instruction;
             frame.pc += 1;
@@ -102,6 +106,9 @@ impl<'py> Machine<'py> {
                     }
                 }
                 Ok(Next::Enter(Flow::Value(value))) => self.top().stack.push(value),
+                Ok(Next::Enter(Flow::Enter(_))) if self.is_too_deep() => {
+                    raised = Some((PyRecursionError::new_err("maximum recursion depth exceeded"), true));
+                }
                 Ok(Next::Enter(Flow::Enter(frame))) => self.frames.push(*frame),
                 Ok(Next::Enter(Flow::Throw(frame, error))) => {
                     self.frames.push(*frame);
@@ -162,6 +169,15 @@ impl<'py> Machine<'py> {
         self.frames.last_mut().expect("a running machine has a frame")
     }
 
+    fn is_too_deep(&self) -> bool {
+        /// The prelude's frames count for less, since they stand for native code.
+        const PRELUDE_SHARE: usize = 8;
+        // SAFETY: the thread is attached.
+        let limit = unsafe { pyo3::ffi::Py_GetRecursionLimit() } as usize;
+        let weight = |frame: &Live<'_>| if frame.code.in_prelude { 1 } else { PRELUDE_SHARE };
+        self.frames.len() > limit && self.frames.iter().map(weight).sum::<usize>() > limit * PRELUDE_SHARE
+    }
+
     /// Lets signals and other threads in, as CPython does in loops.
     fn attend(&mut self) -> PyResult<()> {
         self.turns = self.turns.wrapping_add(1);
@@ -181,7 +197,7 @@ impl<'py> Machine<'py> {
     pub fn unwind(&mut self, mut error: PyErr, mut fresh: bool, recorder: &mut Watcher<'_, 'py>) -> PyResult<()> {
         let py = self.py;
         if fresh && let Some(handled) = self.handled(recorder) {
-            message::chain(&error, &handled);
+            message::chain(&error, &handled, false);
         }
         while let Some(frame) = self.frames.last_mut() {
             if fresh && !frame.code.in_prelude {
@@ -198,12 +214,22 @@ impl<'py> Machine<'py> {
                 frame.pc = handler.target as usize;
                 return Ok(());
             }
-            if frame.hidden(Hidden::Generator).is_some() && error.is_instance_of::<PyStopIteration>(py) {
+            let stops = frame.hidden(Hidden::Generator).is_some() && error.is_instance_of::<PyStopIteration>(py);
+            if stops && !frame.code.in_prelude {
                 let cause = std::mem::replace(&mut error, PyRuntimeError::new_err("generator raised StopIteration"));
-                message::chain(&error, cause.value(py));
+                message::chain(&error, cause.value(py), true);
                 error.set_cause(py, Some(cause));
+            } else if stops && let Some(exhausted) = hidden(frame, Hidden::Exhausted, recorder) {
+                // The prelude's generators stand for native iterators, which a `StopIteration` simply ends.
+                self.frames.pop();
+                self.activate(recorder);
+                self.top().stack.push(exhausted);
+                return Ok(());
             }
             self.frames.pop();
+        }
+        if let Some(outer) = object::handled_exception(py) {
+            message::chain(&error, &outer, false);
         }
         Err(error)
     }
@@ -360,7 +386,13 @@ impl<'py> Machine<'py> {
                 generator.get().suspend(self.frames.pop().expect("it was on top"));
                 return Ok(Next::Leave(Ok(value)));
             }
-            Raise => return Err(PyErr::from_value(pop(frame)).into()),
+            Raise => {
+                let error = PyErr::from_value(pop(frame));
+                if let Some(handled) = self.handled(recorder) {
+                    message::chain(&error, &handled, true);
+                }
+                return Err(error.into());
+            }
             Reraise => return Ok(Next::Reraise(PyErr::from_value(pop(frame)))),
             LoadHandled => {
                 let handled = self.current_exception(recorder)?;
@@ -513,6 +545,7 @@ fn globals<'py>(py: Python<'py>, frame: &mut Live<'py>, recorder: &mut Watcher<'
 fn load_global<'py>(frame: &mut Live<'py>, name: &Obj<'py>, recorder: &mut Watcher<'_, 'py>) -> PyResult<Obj<'py>> {
     let py = name.py();
     let globals = globals(py, frame, recorder)?;
+    resolve_import(&globals, name)?;
     let function = frame.hidden(Hidden::Function).expect("a frame has its function");
     let builtins = || function.getattr(intern!(py, "__builtins__")).ok();
     let found = match recorder {
@@ -521,7 +554,18 @@ fn load_global<'py>(frame: &mut Live<'py>, name: &Obj<'py>, recorder: &mut Watch
         }
         _ => dict_item(&globals, name).or_else(|| dict_item(&builtins()?, name)),
     };
-    found.ok_or_else(|| PyNameError::new_err(format!("name '{}' is not defined", chars(name))))
+    found.ok_or_else(|| {
+        let error = PyNameError::new_err(format!("name '{}' is not defined", chars(name)));
+        error.value(py).setattr("name", name).err().unwrap_or(error)
+    })
+}
+
+/// Since Python 3.15, a module's global may be a lazy import, which its first use replaces by the real thing.
+pub fn resolve_import<'py>(globals: &Obj<'py>, name: &Obj<'py>) -> PyResult<()> {
+    match dict_item(globals, name).filter(|found| object::class_name(&found.get_type()) == "lazy_import") {
+        Some(lazy) if object::is_native(&lazy.get_type()) => globals.set_item(name, lazy.call_method0("resolve")?),
+        _ => Ok(()),
+    }
 }
 
 fn unbound(py: Python<'_>, frame: &Live<'_>, index: u32) -> PyErr {

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyModule, PyString, PyTuple};
 use pyo3::{create_exception, ffi, intern};
 
+use crate::code::Instruction::{Apply, Constant, LoadCell, LoadGlobal, LoadLocal, StoreCell, StoreLocal};
 use crate::frame::Hidden;
 use crate::machine::Live;
 use crate::object::{self, Arguments, Obj, chars, items};
@@ -66,13 +67,19 @@ pub fn place(frames: &[Live<'_>]) -> String {
     innermost.map_or("the start".into(), |(frame, line)| format!("{}:{line}", frame.code.file))
 }
 
+/// Empty if the file is missing.
+fn source(py: Python<'_>, file: &str, line: u32) -> String {
+    let text = py.import("linecache").and_then(|cache| cache.call_method1("getline", (file, line)));
+    text.map(|text| chars(&text).trim().to_owned()).unwrap_or_default()
+}
+
 pub fn graph_break(py: Python<'_>, frames: &[Live<'_>], cause: &Break<'_>) -> String {
     let mut message = format!("Graph break: {}.\n", cause.reason);
     for (frame, line) in lines(frames) {
         message += &format!("  {}:{line} in {}\n", frame.code.file, frame.code.qualified_name);
-        let source = py.import("linecache").and_then(|cache| cache.call_method1("getline", (&*frame.code.file, line)));
-        if let Some(source) = source.ok().filter(|source| !chars(source).trim().is_empty()) {
-            message += &format!("    {}\n", chars(&source).trim());
+        let source = source(py, &frame.code.file, line);
+        if !source.is_empty() {
+            message += &format!("    {source}\n");
         }
     }
     message + cause.advice
@@ -103,26 +110,27 @@ pub fn panic_text(panic: &(dyn Any + Send)) -> String {
     text.unwrap_or("a panic").into()
 }
 
-/// Notes that `error` arose while `handled` was being handled, unless it has a context or that would make a cycle.
-pub fn chain(error: &PyErr, handled: &Obj<'_>) {
-    let context = |exception: &Obj<'_>| {
-        let field = prelude::get(exception.py(), "BaseException.__context__");
-        object::bind(&field, Some(exception), &exception.get_type())
-            .ok()
-            .filter(|found| !found.is_none())
-            .map(Bound::unbind)
-    };
+/// Notes that `error` arose while `handled` was being handled. Unless it has `just_raised`, a context that it has been
+/// given nearer to where it arose stays.
+pub fn chain(error: &PyErr, handled: &Obj<'_>, just_raised: bool) {
+    fn context<'py>(exception: &Obj<'py>) -> Option<Obj<'py>> {
+        // SAFETY: it is a live exception, and the function gives a new reference or null.
+        unsafe { Bound::from_owned_ptr_or_opt(exception.py(), ffi::PyException_GetContext(exception.as_ptr())) }
+    }
+    fn set_context(exception: &Obj<'_>, context: Option<&Obj<'_>>) {
+        // SAFETY: both are live exceptions, and the function takes over the new reference.
+        unsafe { ffi::PyException_SetContext(exception.as_ptr(), context.cloned().map_or(null_mut(), Bound::into_ptr)) }
+    }
     let (py, exception) = (handled.py(), error.value(handled.py()).as_any());
-    let ancestors =
-        |first: &Obj<'_>| std::iter::successors(Some(first.clone().unbind()), |at| context(at.bind(py))).take(64);
-    if ancestors(handled).any(|ancestor| ancestor.is(exception)) {
+    let is_nearer = |found: Obj<'_>| object::handled_exception(py).is_none_or(|outer| !found.is(outer));
+    if handled.is(exception) || !just_raised && context(exception).is_some_and(is_nearer) {
         return;
     }
-    let outer = object::handled_exception(py);
-    if context(exception).is_none_or(|found| outer.is_some_and(|outer| found.is(outer))) {
-        // SAFETY: both are live exceptions, and the function takes over the new reference.
-        unsafe { ffi::PyException_SetContext(exception.as_ptr(), handled.clone().into_ptr()) };
+    let mut ancestors = std::iter::successors(Some(handled.clone()), context).take(64);
+    if let Some(link) = ancestors.find(|ancestor| context(ancestor).is_some_and(|next| next.is(exception))) {
+        set_context(&link, None);
     }
+    set_context(exception, Some(handled));
 }
 
 fn globals_of<'py>(frame: &Live<'py>) -> Option<Obj<'py>> {
@@ -193,6 +201,39 @@ pub fn call_from_user_lines<'py>(
             .try_fold(error.traceback(py).map(Bound::into_any), |at, _| at.map(|at| at.getattr("tb_next").ok()));
         error.set_traceback(py, inner.flatten().and_then(|traceback| traceback.cast_into().ok()));
     })
+}
+
+/// The logs that follow the interpreter through a recording.
+#[derive(Default)]
+pub struct Narrator {
+    /// The depth and line of the last instruction.
+    last: (usize, u32),
+}
+
+impl Narrator {
+    pub fn if_wanted() -> Option<Self> {
+        let is_on = |target| log::log_enabled!(target: target, log::Level::Debug);
+        ["trace_call", "trace_source", "trace_bytecode"].into_iter().any(is_on).then(Self::default)
+    }
+
+    /// Tells of the next instruction.
+    pub fn tell(&mut self, py: Python<'_>, frames: &[Live<'_>]) {
+        let Some(frame) = frames.last().filter(|frame| !frame.code.in_prelude) else { return };
+        let (code, next, depth) = (&frame.code, frame.code.instructions[frame.pc], user_frames(frames).count());
+        if frame.pc == 0 {
+            let indent = "  ".repeat(depth - 1);
+            log::debug!(target: "trace_call", "{indent}{} at {}:{}", code.qualified_name, code.file, next.line);
+        }
+        if std::mem::replace(&mut self.last, (depth, next.line)) != self.last {
+            log::debug!(target: "trace_source", "{}:{}  {}", code.file, next.line, source(py, &code.file, next.line));
+        }
+        let operand = match next.instruction {
+            Constant(at) | LoadGlobal(at) | Apply { callee: at, .. } => describe(code.constants[at as usize].bind(py)),
+            LoadLocal(at) | StoreLocal(at) | LoadCell(at) | StoreCell(at) => code.locals[at as usize].to_string(),
+            _ => String::new(),
+        };
+        log::debug!(target: "trace_bytecode", "{}+{}  {:?}  {operand}", code.qualified_name, frame.pc, next.instruction);
+    }
 }
 
 /// A Trace as a Python program.

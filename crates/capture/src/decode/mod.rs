@@ -51,6 +51,10 @@ pub fn decode<'py>(object: &Obj<'py>, function: &Obj<'py>) -> PyResult<Arc<Code>
         return Ok(code.clone());
     }
     let code = Arc::new(translate(object, &function.getattr(intern!(object.py(), "__globals__"))?)?);
+    if !code.in_prelude && log::log_enabled!(target: "bytecode", log::Level::Debug) {
+        let listing = object.py().import("dis")?.call_method1("Bytecode", (object,))?.call_method0("dis")?;
+        log::debug!(target: "bytecode", "{} in {}\n{listing}", code.qualified_name, code.file);
+    }
     Ok(decoded().entry(id(object)).or_insert(code).clone())
 }
 

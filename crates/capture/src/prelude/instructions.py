@@ -56,6 +56,11 @@ def special(instance, name):
     return found if found is MISSING else bind(found, instance, type(instance))
 
 
+def fail_natively(callee, /, *args):
+    """Makes a call that is sure to raise, so that this version of CPython words the error. It is no graph break."""
+    callee(*args)
+
+
 def build_dict(*parts):
     return dict(zip(parts[::2], parts[1::2]))
 
@@ -108,7 +113,9 @@ def unpack(sequence, count):
     found = []
     for item in iterate_to_unpack(sequence):
         if len(found) == count:
-            raise ValueError(f"too many values to unpack (expected {count})")
+            is_counted = sys.version_info >= (3, 14) and type(sequence) in (list, tuple, dict)
+            detail = f", got {len(sequence)}" if is_counted else ""
+            raise ValueError(f"too many values to unpack (expected {count}{detail})")
         found.append(item)
     if len(found) < count:
         raise ValueError(f"not enough values to unpack (expected {count}, got {len(found)})")
@@ -187,13 +194,14 @@ def exception_to_reraise(handled):
 
 def exception_to_throw(kind, value=None, traceback=None):
     if is_exception_class(kind):
-        return value if isinstance(value, kind) else kind() if value is None else kind(value)
+        args = () if value is None else value if isinstance(value, tuple) else (value,)
+        kind, value = value if isinstance(value, kind) else kind(*args), None
     if not isinstance(kind, BaseException):
         name = type(kind).__name__
         raise TypeError(f"exceptions must be classes or instances deriving from BaseException, not {name}")
     if value is not None:
         raise TypeError("instance exception may not have a separate value")
-    return kind
+    return kind if traceback is None else kind.with_traceback(traceback)
 
 
 def exception_info(handled):
@@ -203,8 +211,10 @@ def exception_info(handled):
 def close_generator(generator):
     try:
         generator.throw(GeneratorExit())
-    except (GeneratorExit, StopIteration):
-        return
+    except GeneratorExit:
+        return None
+    except StopIteration as stop:
+        return stop.value if sys.version_info >= (3, 13) else None
     raise RuntimeError("generator ignored GeneratorExit")
 
 
@@ -254,12 +264,11 @@ def merge_groups(original, outcomes):
 
 def context_method(manager, name):
     if (method := special(manager, name)) is MISSING:
-        # One of the two methods is missing, so this only has CPython word the error.
-        refuse_context(manager)
+        fail_natively(enter_and_leave, manager)
     return method
 
 
-def refuse_context(manager):
+def enter_and_leave(manager):
     with manager:
         pass
 
@@ -308,7 +317,7 @@ def match_keys(subject, keys):
 
 def match_class(subject, cls, names, count):
     if not isinstance(cls, type):
-        raise TypeError("called match pattern must be a type")
+        raise TypeError(f"called match pattern must be a {'class' if sys.version_info >= (3, 12) else 'type'}")
     if not isinstance(subject, cls):
         return None
     found = []
@@ -364,25 +373,41 @@ def bind_native(descriptor, owner):
     return descriptor.__get__(owner, type(owner))
 
 
-def restore_exception(exception, args, cause, context, suppress):
-    native = next(base for base in type(exception).__mro__ if base.__module__ == "builtins")
-    native.__init__(exception, *args)
-    for name, value in ("__cause__", cause), ("__context__", context), ("__suppress_context__", suppress):
-        getattr(BaseException, name).__set__(exception, value)
+def filled_fields(instance):
+    """The native descriptors of the fields that a blank copy of this object has yet to be given."""
+    cls = type(instance)
+    if cls is types.FunctionType:
+        blank = cls(instance.__code__, instance.__globals__, closure=instance.__closure__)
+        names = [name for name in FUNCTION_FIELDS if getattr(instance, name, None) is not getattr(blank, name, None)]
+        if getattr(instance, "__annotate__", None) is None and instance.__annotations__:
+            names.append("__annotations__")
+        return tuple(vars(cls)[name] for name in names)
+    fields = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in members_of(base)]
+    if issubclass(cls, BaseException):
+        native = [base for base in cls.__mro__ if base.__module__ == "builtins" and base is not BaseExceptionGroup]
+        # Setting a cause also suppresses the context, so the members come last.
+        details = [vars(BaseException)[name] for name in ("args", "__traceback__", "__context__", "__cause__")]
+        details += [item for base in native for item in members_of(base)]
+        fields += [field for field in details if field.__get__(instance) is not None]
+    return tuple(fields)
 
 
-def restore_function(function, *values):
-    for name, value in zip(FUNCTION_FIELDS, values):
-        setattr(function, name, value)
+FUNCTION_FIELDS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__ __annotate__".split()
 
 
-FUNCTION_FIELDS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__ __annotations__".split()
+def members_of(cls):
+    return [item for item in vars(cls).values() if type(item) is types.MemberDescriptorType]
 
 
-def slot_descriptors(cls):
-    """Those of the classes that Python code has defined."""
-    defined = (base for base in cls.__mro__ if "__slots__" in vars(base))
-    return tuple(item for base in defined for item in vars(base).values() if type(item) is types.MemberDescriptorType)
+def copy_traceback(traceback):
+    """Keeps the entries that the interpreter has made, whose frames hold no values."""
+    entries, copy = [], None
+    while traceback is not None:
+        entries += [traceback] * (traceback.tb_lasti == -1)
+        traceback = traceback.tb_next
+    for entry in reversed(entries):
+        copy = types.TracebackType(copy, entry.tb_frame, -1, entry.tb_lineno)
+    return copy
 
 
 def sample_types(*samples):

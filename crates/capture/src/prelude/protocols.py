@@ -33,10 +33,6 @@ def has_attribute(instance, name):
     return getattr(instance, name, MISSING) is not MISSING
 
 
-def discard_result(callee, /, *args):
-    callee(*args)
-
-
 def attempt(instance, name, other):
     method = lookup(type(instance), name)
     if type(method) is types.WrapperDescriptorType or type(method) is types.FunctionType:
@@ -98,6 +94,16 @@ def checked_iterator(instance):
     if lookup(type(iterator), "__next__") is MISSING:
         raise TypeError(f"iter() returned non-iterator of type '{type(iterator).__name__}'")
     return iterator
+
+
+def converted(builtin, name, instance, /, *args):
+    result = special(instance, name)(*args)
+    if name == "__hash__" and type(result) is int:
+        return result if result != -1 and abs(result) <= sys.maxsize else hash(result)
+    if type(result) is (str if builtin in (str, repr, format) else float if builtin is float else int):
+        return result
+    # CPython converts or refuses a result of any other type, and does the same for a double that gives it.
+    return natively(builtin, type(type(instance).__name__, (), {name: lambda *_: result})(), *args)
 
 
 def is_nonempty(instance):
@@ -171,7 +177,8 @@ def with_listed(position, callee, /, *args, **kwargs):
 
 
 def forward_to_mapping(name, proxy, /, *args):
-    return getattr(proxied(proxy), name)(*args)
+    result = getattr(proxied(proxy), name)(*args)
+    return f"mappingproxy({result})" if name == "__repr__" else result
 
 
 def is_transparent(iterable):

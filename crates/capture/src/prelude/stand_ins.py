@@ -31,9 +31,16 @@ def any_(items, /):
 
 @stands_in_for(sum)
 def sum_(items, /, start=0):
+    if isinstance(start, str | bytes):
+        fail_natively(sum, (), start)
+    # CPython makes up for the rounding of floats, so numbers are given back to it as a list, in case they are fixed.
+    numbers = [] if type(items) is not list and type(start) in (int, float) else None
     for item in items:
-        start = start + item
-    return start
+        if numbers is not None and type(item) in (int, float, bool):
+            numbers.append(item)
+        else:
+            start, numbers = (sum(numbers, start) if numbers else start) + item, None
+    return sum(numbers, start) if numbers else start
 
 
 @stands_in_for(math.prod)
@@ -43,7 +50,11 @@ def prod(items, /, *, start=1):
     return start
 
 
-def extreme(native, beats, candidates, key=None, default=MISSING):
+def extreme(native, beats, candidates, key, default):
+    if len(candidates) != 1 and default is not MISSING:
+        fail_natively(functools.partial(native, default=None), *candidates)
+    if not candidates:
+        fail_natively(native)
     best = best_rank = MISSING
     for item in candidates[0] if len(candidates) == 1 else candidates:
         rank = item if key is None else key(item)
@@ -56,8 +67,8 @@ def extreme(native, beats, candidates, key=None, default=MISSING):
     return best
 
 
-STAND_INS[max] = lambda *candidates, **options: extreme(max, operator.gt, candidates, **options)
-STAND_INS[min] = lambda *candidates, **options: extreme(min, operator.lt, candidates, **options)
+STAND_INS[max] = lambda *candidates, key=None, default=MISSING: extreme(max, operator.gt, candidates, key, default)
+STAND_INS[min] = lambda *candidates, key=None, default=MISSING: extreme(min, operator.lt, candidates, key, default)
 
 
 def order_of(ranks, reverse):
@@ -85,8 +96,17 @@ def sorted_(items, /, *, key=None, reverse=False):
 
 
 @stands_in_for(list.sort)
-def sort(items, /, **options):
-    list.__setitem__(items, slice(None), sorted_(list.copy(items), **options))
+def sort(items, /, *, key=None, reverse=False):
+    list.__setitem__(items, slice(None), sorted_(list.copy(items), key=key, reverse=reverse))
+
+
+def check_even(iterators, ended):
+    """Has a strict `zip` complain, unless it is the first iterator that has ended and the others end too."""
+    if ended:
+        fail_natively(tuple, zip(*[[0]] * ended, [], strict=True))
+    for position in range(1, len(iterators)):
+        if next(iterators[position], DONE) is not DONE:
+            fail_natively(tuple, zip(*[[]] * position, [0], strict=True))
 
 
 def lockstep(iterators, strict):
@@ -94,8 +114,8 @@ def lockstep(iterators, strict):
         row = []
         for iterator in iterators:
             if (item := next(iterator, DONE)) is DONE:
-                if strict and (row or any_(next(other, DONE) is not DONE for other in iterators[1:])):
-                    raise ValueError(f"zip() argument {len(row) + 1 if row else 2} has another length than the first")
+                if strict:
+                    check_even(iterators, len(row))
                 return
             row.append(item)
         yield tuple(row)
@@ -154,9 +174,21 @@ STAND_INS[operator.itemgetter] = lambda *keys: pick(operator.getitem, keys)
 STAND_INS[operator.attrgetter] = lambda *paths: pick(lambda owner, path: reduce(getattr, path.split("."), owner), paths)
 STAND_INS[operator.methodcaller] = lambda name, /, *a, **k: lambda owner: getattr(owner, name)(*a, **k)
 STAND_INS[operator.call] = lambda callee, /, *args, **kwargs: callee(*args, **kwargs)
-STAND_INS[vars] = lambda owner: owner.__dict__
 STAND_INS[pow] = lambda base, exp: base**exp
-STAND_INS[divmod] = lambda left, right: (left // right, left % right)
+
+
+@stands_in_for(vars)
+def vars_(owner, /):
+    if (attributes := getattr(owner, "__dict__", MISSING)) is MISSING:
+        fail_natively(vars, None)
+    return attributes
+
+
+@stands_in_for(divmod)
+def divmod_(left, right, /):
+    if type(left) in (int, float) and type(right) in (int, float) and right:
+        return left // right, left % right
+    return binary(left, right, "__divmod__", "__rdivmod__", None, "divmod()")
 
 
 @stands_in_for(itertools.count)
@@ -240,12 +272,43 @@ def pairwise(items, /):
 
 @stands_in_for(itertools.zip_longest)
 def zip_longest(*iterables, fillvalue=None):
-    iterators = [iter(iterable) for iterable in iterables]
-    while True:
-        row = [next(iterator, DONE) for iterator in iterators]
-        if all_([item is DONE for item in row]):
-            return
-        yield tuple([fillvalue if item is DONE else item for item in row])
+    def rows(iterators):
+        while True:
+            row = [next(iterator, MISSING) for iterator in iterators]
+            if all_([item is MISSING for item in row]):
+                return
+            yield tuple([fillvalue if item is MISSING else item for item in row])
+
+    return rows([iter(iterable) for iterable in iterables])
+
+
+@stands_in_for(itertools.groupby)
+def groupby(iterable, key=None):
+    source, item, rank, current = iter(iterable), MISSING, MISSING, None
+
+    def fetch():
+        nonlocal item, rank
+        if (item := next(source, MISSING)) is not MISSING:
+            rank = item if key is None else key(item)
+        return item is not MISSING
+
+    def members(turn, wanted):
+        nonlocal item
+        while current is turn and (item is not MISSING or fetch()) and same(wanted, rank):
+            member, item = item, MISSING
+            yield member
+
+    def groups(wanted):
+        nonlocal current
+        while True:
+            current = None
+            while item is MISSING or wanted is not MISSING and same(wanted, rank):
+                if not fetch():
+                    return
+            current, wanted = [], rank
+            yield wanted, members(current, wanted)
+
+    return groups(MISSING)
 
 
 def index_choices(choose, *args):
@@ -305,30 +368,49 @@ def sequence_comparison(base, name):
 for base in list, tuple:
     for name in "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__":
         STAND_INS[getattr(base, name)] = sequence_comparison(base, name)
-    STAND_INS[base.__contains__] = search
-    STAND_INS[base.count] = lambda items, wanted: sum_([1 for item in items if same(item, wanted)])
+    STAND_INS[base.__contains__] = lambda items, wanted, /: search(stored(items), wanted)
+    STAND_INS[base.count] = lambda items, wanted, /: len([item for item in stored(items) if same(item, wanted)])
+
+
+def stored(items):
+    """The items of a list or tuple, whatever its class overrides."""
+    return items if type(items) in (list, tuple) else [*(list if isinstance(items, list) else tuple).__iter__(items)]
 
 
 @stands_in_for(list.index, tuple.index)
 def index(items, wanted, start=0, stop=sys.maxsize, /):
-    for position in range(len(items))[start:stop]:
-        if same(items[position], wanted):
+    if (position := find(stored(items), wanted, slice(start, stop))) is None:
+        if isinstance(items, list) and sys.version_info < (3, 14):
+            raise ValueError(f"{wanted!r} is not in list")
+        fail_natively([].index if isinstance(items, list) else ().index, None)
+    return position
+
+
+def find(items, wanted, bounds):
+    for position in range(len(items))[bounds]:
+        if position < len(items) and same(items[position], wanted):
             return position
-    raise ValueError(f"{wanted!r} is not in {type(items).__name__}")
+    return None
 
 
-STAND_INS[list.remove] = lambda items, wanted: list.__delitem__(items, index(items, wanted))
+@stands_in_for(list.remove)
+def remove(items, wanted, /):
+    if (position := find(stored(items), wanted, slice(None))) is None:
+        fail_natively([].remove, None)
+    list.__delitem__(items, slice(position, position + 1))
 
 
-def pairs_of(source):
+def pairs_of(source, store):
     if type(source) in (dict, OrderedDict):
         return source.items()
+    if store is dict.__setitem__ and lookup(type(source), "__iter__") is dict.__iter__:
+        return dict.items(source)
     return [(key, source[key]) for key in source.keys()] if hasattr(source, "keys") else source
 
 
 def updater(store):
     def update(target, source=(), /, **named):
-        for pair in pairs_of(source):
+        for pair in pairs_of(source, store):
             if len(pair := tuple(pair)) != 2:
                 raise ValueError(f"dictionary update sequence element has length {len(pair)}; 2 is required")
             store(target, *pair)
@@ -355,7 +437,9 @@ def item_or_missing(mapping, key):
 def equal_dicts(left, right):
     if not isinstance(right, dict):
         return NotImplemented
-    return len(left) == len(right) and all_(k in right and same(v, right[k]) for k, v in dict.items(left))
+    if dict.__len__(left) != dict.__len__(right):
+        return False
+    return all_(dict.__contains__(right, key) and same(value, dict.get(right, key)) for key, value in dict.items(left))
 
 
 @stands_in_for(vars(dict)["fromkeys"], vars(OrderedDict)["fromkeys"])
@@ -388,7 +472,15 @@ def count_elements(mapping, items):
         mapping[item] = mapping.get(item, 0) + 1
 
 
+def property_writer(native, field):
+    def write(self, /, *args):
+        function = field.__get__(self)
+        fail_natively(native, self, *args) if function is None else function(*args)
+
+    return write
+
+
+STAND_INS[property.__set__] = property_writer(property.__set__, property.fset)
+STAND_INS[property.__delete__] = property_writer(property.__delete__, property.fdel)
 STAND_INS[types.SimpleNamespace.__init__] = lambda namespace, /, **named: namespace.__dict__.update(named)
-STAND_INS[property.__set__] = lambda self, instance, value: discard_result(self.fset, instance, value)
-STAND_INS[property.__delete__] = lambda self, instance: discard_result(self.fdel, instance)
 STAND_INS[BaseException.__str__] = lambda error: str(error.args[0] if len(error.args) == 1 else error.args or "")

@@ -84,7 +84,8 @@ impl<'py> Recorder<'py> {
         if let Ok(class) = owner.cast::<PyType>() {
             return self.find_in_class(class, name);
         }
-        if owner.is_instance_of::<PyModule>() {
+        if let Ok(module) = owner.cast::<PyModule>() {
+            crate::machine::resolve_import(&module.dict(), name)?;
             let found = self.find_in_instance(owner, name)?;
             let is_missing = matches!(found, Attribute::Missing);
             let hook = is_missing
@@ -194,6 +195,10 @@ impl<'py> Recorder<'py> {
             (name @ ("classmethod" | "instancemethod"), _) => {
                 let function = self.field(&found, intern!(py, "__func__"))?;
                 let first = instance.filter(|_| name == "instancemethod").unwrap_or(class);
+                // Until Python 3.13, a class method can wrap another descriptor, such as a property.
+                if name == "classmethod" && py.version_info() < (3, 13) && object::has_getter(&function) {
+                    return self.through(function, Some(class), class);
+                }
                 Attribute::Value(prelude::known(py).method.bind(py).call1((function, first))?)
             }
             ("property" | "getset_descriptor" | "member_descriptor" | "_tuplegetter", None) | ("method", _) => {

@@ -60,7 +60,7 @@ const SPECIAL: [(&str, &str); 14] = [
 const GROUPS: [(Builtin, &str); 6] = [
     (
         Builtin::Shallow,
-        "callable slice make_function refuse_context catches types.MethodType types.CellType match_sequence match_mapping",
+        "callable slice make_function fail_natively catches types.MethodType types.CellType match_sequence match_mapping",
     ),
     (Builtin::Holder, "super property staticmethod classmethod types.MappingProxyType functools.partial weakref.ref"),
     (Builtin::Pure, "chr ord hex oct bin ascii sys.intern index_choices math.fsum math.dist"),
@@ -271,7 +271,7 @@ impl<'py> Recorder<'py> {
         let py = self.py;
         let hook_name =
             if name == "isinstance" { intern!(py, "__instancecheck__") } else { intern!(py, "__subclasscheck__") };
-        let is_union = object::class_name(&classes.get_type()) == "UnionType";
+        let is_union = classes.get_type().is(prelude::get(py, "types.UnionType"));
         let classes = if is_union { classes.getattr("__args__")? } else { classes.clone() };
         let is_tuple = classes.is_instance_of::<PyTuple>();
         for class in if is_tuple { items(&classes) } else { std::slice::from_ref(&classes) } {

@@ -133,8 +133,9 @@ impl<'py> Recorder<'py> {
         if let Some(refusal) = &code.refusal {
             return Err(Halt::unknown(format!("`{}` runs natively, because {refusal}", code.qualified_name)));
         }
-        match self.bind_arguments(function, code, &arguments)? {
+        match self.bind_arguments(function, code.clone(), &arguments)? {
             Some(frame) => Ok(Flow::Enter(Box::new(frame))),
+            None if code.in_prelude => Err(Halt::unknown("a builtin is given arguments that are rare, or wrong")),
             // The call raises before any of the function has run, and CPython words the error.
             None => Ok(Flow::Value(arguments.pass_to(function)?)),
         }

@@ -39,6 +39,9 @@ pub(super) const COMPARISONS: [(&str, &str, &str); 6] = [
     ("ge", "le", ">="),
 ];
 
+/// CPython checks what these special methods give.
+const CONVERSIONS: [&str; 7] = ["__str__", "__repr__", "__format__", "__int__", "__index__", "__float__", "__hash__"];
+
 /// Whether this special method may decline its operand with `NotImplemented`.
 pub(super) fn is_operator(name: &str) -> bool {
     let Some(name) = name.strip_prefix("__").and_then(|name| name.strip_suffix("__")) else { return false };
@@ -142,9 +145,16 @@ impl<'py> Recorder<'py> {
             return self.numeric(builtin, &operands, name == "__round__").map(Flow::Value);
         }
         let name_object = text(py, name);
-        if let Some(method) = self.type_item(&subject.get_type(), &name_object).filter(|method| !method.is_none()) {
-            let (callee, arguments) = self.special(method, &name_object, operands);
-            return self.call(&callee, arguments);
+        match self.type_item(&subject.get_type(), &name_object) {
+            Some(method) if method.is_none() => return Ok(Flow::Value(operands.pass_to(builtin)?)),
+            Some(method) if object::is_function(&method) && CONVERSIONS.contains(&name) => {
+                return self.delegate("converted", operands.after(name_object).after(builtin.clone()));
+            }
+            Some(method) => {
+                let (callee, arguments) = self.special(method, &name_object, operands);
+                return self.call(&callee, arguments);
+            }
+            None => {}
         }
         match name {
             "__getitem__" if subject.is_instance_of::<PyType>() && !subject.is(py.get_type::<PyType>()) => {

@@ -275,10 +275,16 @@ impl<'py> Recorder<'py> {
         object::dict_item(dict, key)
     }
 
-    /// Reads an item of an outside list that has been neither opened nor written.
+    /// Reads an item of an outside list that has not been opened, and so has at most been appended to.
     pub(super) fn index(&mut self, list: &Obj<'py>, index: isize) -> Option<Obj<'py>> {
-        let (read, _) = self.unopened(list).filter(|(_, original)| original.is(list))?;
-        guard::item_at(list, index).and_then(|_| self.read(Access::Index(Source::Read(read), index)))
+        let (read, original) = self.unopened(list)?;
+        let growth = guard::length(list)?.checked_sub(guard::length(&original)?)? as isize;
+        if (-growth..0).contains(&index) {
+            return guard::item_at(list, index);
+        }
+        let index = if index < 0 { index + growth } else { index };
+        let item = guard::item_at(&original, index)?;
+        self.read_as(Access::Index(Source::Read(read), index), Freedom::OnceVaried, |_, _| Some(item))
     }
 
     /// The length that an outside container had when the segment began.

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyBaseException, PyNotImplementedError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyTraceback, PyTuple, PyType};
+use pyo3::types::{PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::computed::slice_parts;
@@ -139,10 +139,6 @@ impl<'py> Planner<'_, 'py> {
         if self.recorder.is_constant(value) || prelude::defines(value) {
             return Ok(Operand::Constant(value.clone().unbind()));
         }
-        // A traceback holds frames, and would tell of the recording in every later call.
-        if value.is_instance_of::<PyTraceback>() {
-            return Ok(Operand::Constant(self.py.None()));
-        }
         self.depth += 1;
         if self.depth > DEPTH_LIMIT {
             return Err(PyNotImplementedError::new_err("it leaves objects that are nested too deeply"));
@@ -203,6 +199,14 @@ impl<'py> Planner<'_, 'py> {
                 ],
             ),
             _ if value.is_instance_of::<Generator>() => Ok(self.push(Action::NewGenerator)),
+            (_, "traceback") => {
+                let copy = prelude::get(py, "copy_traceback");
+                let arguments = vec![Operand::Constant(copy.call1((value,))?.unbind())];
+                Ok(self.push(Action::Call { callee: Operand::Constant(copy.unbind()), arguments, names: None }))
+            }
+            (_, "BaseExceptionGroup") => {
+                self.call(base.getattr("__new__")?, &[&class, &attribute("message")?, &attribute("exceptions")?])
+            }
             (_, "list" | "dict" | "cell") if base.is(&class) => self.call(class.into_any(), &[]),
             _ if kind != Kind::Tensor && self.recorder.can_allocate(&base) && is_allocated_by(&class, &base) => {
                 self.call(base.getattr("__new__")?, &[&class])
@@ -248,18 +252,6 @@ impl<'py> Planner<'_, 'py> {
                     self.helper("setattr", &[value, intern!(py, "cell_contents"), &contents])?;
                 }
             }
-            (_, "function") => {
-                let fields = prelude::get(py, "FUNCTION_FIELDS")
-                    .try_iter()?
-                    .map(|name| value.getattr(name?.str()?))
-                    .collect::<PyResult<Vec<_>>>()?;
-                self.helper("restore_function", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
-            }
-            _ if value.is_instance_of::<PyBaseException>() => {
-                let fields =
-                    [field("args")?, field("__cause__")?, field("__context__")?, field("__suppress_context__")?];
-                self.helper("restore_exception", &std::iter::once(value).chain(&fields).collect::<Vec<_>>())?;
-            }
             _ => {}
         }
         if let Some(frame) = value.cast::<Generator>().ok().and_then(|generator| generator.get().copy_frame(py)) {
@@ -276,10 +268,10 @@ impl<'py> Planner<'_, 'py> {
             let action = Action::SetDict { owner: self.operand(value)?, dict: self.operand(&dict)? };
             self.push(action);
         }
-        if !object::is_native(class) {
-            for descriptor in items(&prelude::get(self.py, "slot_descriptors").call1((class,))?) {
+        if !object::is_native(class) || object::is_function(value) || value.is_instance_of::<PyBaseException>() {
+            for descriptor in items(&prelude::get(self.py, "filled_fields").call1((value,))?) {
                 if let Ok(stored) = object::bind(descriptor, Some(value), class) {
-                    self.helper("types.MemberDescriptorType.__set__", &[descriptor, value, &stored])?;
+                    self.call(descriptor.get_type().getattr("__set__")?, &[descriptor, value, &stored])?;
                 }
             }
         }
