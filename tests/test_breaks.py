@@ -1,0 +1,244 @@
+"""Graph breaks, long loops, varying sizes and numbers, and the controls of capture."""
+
+import contextlib
+import math
+import threading
+import traceback
+import warnings
+
+import firesteel
+import numpy as np
+import pytest
+import torch
+from support import count, warm
+from torch import nn
+
+
+def check(f, inputs, **options):
+    compiled = firesteel.compile(f, **options)
+    for args in inputs:
+        torch.testing.assert_close(compiled(*args), f(*args), rtol=1e-4, atol=1e-5)
+    assert count("compiled_runs") > 0
+
+
+def draws(count=12):
+    return [(x,) for x in torch.randn(count, 4)]
+
+
+def flip(x):
+    return x.sin() if x.sum() > 0 else -x
+
+
+def test_break_inside_a_generator_and_a_comprehension():
+    def halves(x):
+        for k in range(3):
+            yield flip(x * k - 1)
+
+    check(lambda x: torch.stack([flip(y) for y in halves(x)]).sum(0) + sum(map(flip, [x, -x])), draws())
+
+
+def test_break_inside_handlers_and_context_managers():
+    trail = []
+
+    @contextlib.contextmanager
+    def scope():
+        trail.append("in")
+        try:
+            yield 2
+        finally:
+            trail.append("out")
+
+    def f(x):
+        with scope() as gain, torch.autocast("cpu"), torch.inference_mode():
+            try:
+                raise KeyError("lost")
+            except KeyError as error:
+                y = flip(x) * gain
+                trail.append(error.args[0])
+            return (y[None] @ y[:, None]).float(), torch.is_inference_mode_enabled()
+
+    check(f, draws())
+    assert trail == ["in", "lost", "out"] * 24
+    assert not torch.is_autocast_enabled("cpu") and not torch.is_inference_mode_enabled()
+
+
+def test_numpy_between_tensor_work():
+    check(lambda x: torch.from_numpy(np.tanh(x.exp().numpy())).cos() * np.sqrt(2.0), draws())
+
+
+def test_generator_that_escapes_goes_on_natively():
+    def f(x):
+        y = x + 1
+        return (y * k for k in range(3))
+
+    compiled = firesteel.compile(f, fullgraph=True)
+    for (x,) in draws(4):
+        torch.testing.assert_close(list(compiled(x)), list(f(x)))
+
+
+@pytest.mark.parametrize("loop", ["for", "while"])
+def test_long_loop_has_its_body_compiled(loop):
+    def with_for(x):
+        for step in range(20_000):
+            x = (x * 0.5 + step).cos()
+        return x
+
+    def with_while(x):
+        step = 0
+        while step < 20_000:
+            x = (x * 0.5 + step).cos()
+            step += 1
+        return x
+
+    f, x = with_for if loop == "for" else with_while, torch.randn(4, dtype=torch.float64)
+    torch.testing.assert_close(firesteel.compile(f, fullgraph=True)(x), f(x))
+    assert count("captures") <= 8 and count("compiled_runs") > 19_000
+
+
+def test_item_and_its_text_are_no_break(capsys):
+    def f(x):
+        peak = x.max().item()
+        print(f"peak {peak:.1f}", x.shape[0])
+        return x / math.sqrt(peak + 1), peak
+
+    compiled = firesteel.compile(f, fullgraph=True)
+    for n in range(2, 12):
+        y, peak = compiled(torch.arange(n).float())
+        assert peak == n - 1 and y[-1].item() == pytest.approx(peak / math.sqrt(n))
+    assert capsys.readouterr().out == "".join(f"peak {n - 1}.0 {n}\n" for n in range(2, 12))
+    assert count("captures") == 2
+
+
+def test_branches_on_a_varying_size_take_one_entry_each():
+    check(
+        lambda x: x.sin() if len(x) % 2 else x[: max(len(x) // 2, 3)].cos(), [(torch.randn(n),) for n in range(2, 30)]
+    )
+    assert count("captures") <= 3
+
+
+def test_rank_after_squeeze_follows_the_sizes():
+    check(lambda x: x.squeeze() * x.squeeze().dim(), [(torch.randn(n, 3),) for n in (4, 5, 1, 6, 1)], dynamic=True)
+
+
+def test_sizes_given_as_tensors_are_not_taken_for_constants():
+    def f(x, n):
+        return [x * y.shape[0] for y in (x[:n], torch.zeros(n), x.narrow(0, 0, n), torch.arange(n), x.topk(n)[0])]
+
+    check(f, [(torch.randn(6), torch.tensor(n)) for n in (2, 2, 2, 5, 1)], fullgraph=True)
+
+
+def test_marks_and_the_dynamic_argument():
+    def sized(n, mark):
+        x = torch.randn(n, 3)
+        mark(x, 0)
+        return (x,)
+
+    for mark, dynamic, captures in (firesteel.mark_dynamic, None, 1), (firesteel.mark_static, True, 4), (max, False, 4):
+        firesteel.reset()
+        inputs = [sized(n, mark if mark is not max else lambda *_: None) for n in (2, 3, 4, 5) * 2]
+        check(lambda x: x.sum(0) * len(x), inputs, dynamic=dynamic)
+        assert count("captures") == captures
+
+
+def test_graph_break_disable_and_constant_result():
+    calls = []
+
+    @firesteel.assume_constant_result
+    def gain():
+        calls.append("gain")
+        return 3
+
+    @firesteel.disable
+    def outside(x):
+        calls.append(torch.compiler.is_compiling())
+        return x.erf()
+
+    def f(x):
+        y = x.sin() * gain()
+        firesteel.graph_break()
+        return outside(y.cos()) + 1
+
+    x = torch.randn(3)
+    torch.testing.assert_close(warm(firesteel.compile(f), x), (x.sin() * 3).cos().erf() + 1)
+    assert calls == ["gain", False, False, False] and count("graph_breaks") == 2
+
+
+def test_allow_in_graph_hides_a_branch():
+    hidden = firesteel.allow_in_graph(lambda x: flip(x))
+    check(lambda x: hidden(x * 2) + 1, draws(), fullgraph=True)
+
+
+def test_fullgraph_error_unwinds_with_blocks_and_cannot_be_swallowed():
+    def f(x):
+        with torch.no_grad(), contextlib.suppress(Exception):
+            return flip(x)
+
+    with pytest.raises(firesteel.GraphBreakError, match="torch.where") as error:
+        firesteel.compile(f, fullgraph=True)(torch.randn(3))
+    assert str(error.value).count("return flip(x)") == 1 and torch.is_grad_enabled()
+
+
+def test_tracebacks_and_warnings_name_the_users_lines():
+    def inner(x):
+        warnings.warn("careful", stacklevel=2)
+        return x.view(7)
+
+    def outer(x):
+        return inner(x + 1)
+
+    compiled = firesteel.compile(outer)
+    for size in (7, 7, 7, 3):
+        with pytest.warns(UserWarning, match="careful") as caught, contextlib.suppress(RuntimeError):
+            compiled(torch.randn(size))
+        assert [(w.filename, w.lineno) for w in caught] == [(__file__, outer.__code__.co_firstlineno + 1)]
+    with pytest.raises(RuntimeError) as error, pytest.warns(UserWarning):
+        firesteel.compile(outer)(torch.randn(3))
+    lines = [frame.line for frame in traceback.extract_tb(error.value.__traceback__)]
+    assert lines[-2:] == ["return inner(x + 1)", "return x.view(7)"]
+
+
+def test_modes_subclasses_and_other_layouts_keep_eagers_answers():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(torch.cos if func is torch.sin else func, types, args, kwargs)
+
+    class Swap(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.tanh if func is torch.sin else func)(*args, **(kwargs or {}))
+
+    def f(x):
+        return torch.sin(x) * 2
+
+    compiled, x = firesteel.compile(f), torch.randn(3)
+    for given in (x, x.as_subclass(Loud), x.to_sparse(), x.to(torch.complex64), x.to("meta"), x):
+        torch.testing.assert_close(warm(compiled, given), f(given))
+    with Swap():
+        torch.testing.assert_close(warm(compiled, x), x.tanh() * 2)
+    torch.testing.assert_close(torch.vmap(compiled)(x), f(x))
+    torch.testing.assert_close(torch.func.grad(lambda x: compiled(x).sum())(x), x.cos() * 2)
+    with torch.autograd.forward_ad.dual_level():
+        dual = compiled(torch.autograd.forward_ad.make_dual(x, torch.ones(3)))
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, x.cos() * 2)
+
+
+def test_thread_local_settings_are_each_threads_own():
+    local, results = threading.local(), {}
+    compiled = firesteel.compile(lambda x: x * getattr(local, "gain", 0), fullgraph=True)
+
+    def work(gain):
+        local.gain = gain
+        results[gain] = warm(compiled, torch.ones(1)).item()
+
+    for thread in [threading.Thread(target=work, args=(gain,)) for gain in (1, 2, 3)]:
+        thread.start(), thread.join()
+    assert results == {1: 1, 2: 2, 3: 3} and warm(compiled, torch.ones(1)) == 0
+
+
+def test_break_in_every_block_is_compiled_once():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return flip(super().forward(x))
+
+    check(nn.Sequential(*[Block(4, 4) for _ in range(20)]).requires_grad_(False), draws(), backend="eager")
+    assert count("captures") <= 10 and count("graph_breaks") == 1

@@ -1,0 +1,107 @@
+"""Backward passes, optimizers and custom Functions join the graph."""
+
+import copy
+
+import firesteel
+import pytest
+import torch
+from support import count
+from torch import nn, optim
+
+OPTIMIZERS = {
+    "sgd": lambda p, **k: optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01, **k),
+    "adam": lambda p, **k: optim.Adam(p, lr=0.01, amsgrad=True, **k),
+    "adamw": lambda p, **k: optim.AdamW(p, lr=0.01, **k),
+    "rmsprop": lambda p, **k: optim.RMSprop(p, lr=0.01, momentum=0.5, centered=True, **k),
+}
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_whole_step_is_one_graph_under_a_schedule(name, foreach):
+    def train(net, compile):
+        optimizer = OPTIMIZERS[name](net.parameters(), foreach=foreach)
+        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+
+        @compile
+        def step(x):
+            net(x).square().mean().backward()
+            norm = nn.utils.clip_grad_norm_(net.parameters(), 0.1, foreach=foreach)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=not foreach)
+            return norm
+
+        return [(step(x), schedule.step())[0] for x in batches], list(net.parameters())
+
+    net, batches = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)), torch.randn(10, 5, 4)
+    want = train(copy.deepcopy(net), lambda f: f)
+    torch.testing.assert_close(train(net, firesteel.compile(fullgraph=True)), want, rtol=1e-3, atol=1e-5)
+    assert count("captures") <= 3 and count("compiled_runs") >= 7 and count("opaque_calls") == 0
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        y = (x * gain).exp()
+        ctx.gain = gain
+        ctx.save_for_backward(y)
+        order = y.argsort()
+        ctx.mark_non_differentiable(order)
+        return y, order
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return grad * ctx.saved_tensors[0] * ctx.gain * 10, None
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_custom_functions_are_no_break(inside):
+    def f(x, gain):
+        loss = Reversed.apply(Scaled.apply(x.sin(), gain)[0]).sum()
+        return torch.autograd.grad(loss, x)[0] if inside else loss
+
+    compiled = firesteel.compile(f, fullgraph=True)
+    for gain in (0.5, 0.5, 0.5, 0.7, 0.9):
+        x = torch.randn(5, requires_grad=True)
+        got, want = (out if inside else torch.autograd.grad(out, x)[0] for out in (compiled(x, gain), f(x, gain)))
+        torch.testing.assert_close(got, want)
+    assert count("captures") == 2
+
+
+def test_hook_added_to_a_leaf_later_is_run():
+    w = torch.randn(3, requires_grad=True)
+    compiled = firesteel.compile(lambda x: (w * x).sum().backward())
+    for gain in (1, 1, 1, 5, 5, 5):
+        if gain == 5 and not w._backward_hooks:
+            w.register_hook(lambda grad: grad * 5)
+        w.grad = None
+        compiled(torch.ones(3))
+        torch.testing.assert_close(w.grad, torch.full((3,), float(gain)))
+
+
+def test_backward_across_a_break_is_compiled_on_its_own():
+    def f(x):
+        y = x.sin()
+        firesteel.graph_break()
+        y.square().sum().backward()
+
+    compiled = firesteel.compile(f)
+    for _ in range(4):
+        x = torch.randn(5, requires_grad=True)
+        compiled(x)
+        torch.testing.assert_close(x.grad, (2 * x).sin().detach())
+    assert count("backward_captures") == 1
