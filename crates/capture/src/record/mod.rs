@@ -357,8 +357,12 @@ impl<'py> Recorder<'py> {
         }
         self.guards.distinct.sort_unstable();
         self.guards.apart.sort_unstable();
-        log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
-        log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
+        if log::log_enabled!(target: "guards", log::Level::Debug) {
+            log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
+        }
+        if log::log_enabled!(target: "graph", log::Level::Debug) {
+            log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
+        }
         let executable =
             (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
         Ok(Entry {

@@ -285,6 +285,7 @@ PYTHON_ROLES = {
     "torch.overrides handle_torch_function": "refused",
     "torch.random manual_seed": "refused",
     "torch._functorch.vmap vmap_impl": "refused",
+    "torch._higher_order_ops.associative_scan associative_scan": "refused",
     "torch._functorch.eager_transforms grad_and_value_impl": "refused",
     "torch _check_with": check_with,
     "torch.autograd.profiler record_function.__init__": do_nothing,
