@@ -136,8 +136,11 @@ def generate(seed):
     rng = random.Random(seed)
     dims = rng.choices(range(3), k=4)
     shapes = [[dim if rng.random() < 0.9 else None for dim in dims[rng.choice([0, 1, 1, 2, 2, 3, 4]) :]] for _ in "xyz"]
-    bindings = [rng.choices(SIZES, k=3) for _ in range(rng.choice([1, 4]))]
-    bindings = [sizes if math.prod(sizes[dim] for dim in dims) < MOST_ELEMENTS else [2, 3, 5] for sizes in bindings]
+    first = rng.choices(SIZES, k=3)
+    first = first if math.prod(max(first[dim], 1) for dim in dims) < MOST_ELEMENTS else [2, 3, 5]
+    # Later sizes are at most a little larger, since only the first are seen to give results of a sensible size.
+    later = [[rng.choice([size for size in SIZES if size <= old + 2]) for old in first] for _ in range(3)]
+    bindings = [first, *rng.choice([[], later])]
     grad = rng.random() < 0.25
     dtypes = [torch.float32 if grad else rng.choice(DTYPES) for _ in shapes]
     program = Program(seed, list(zip(dtypes, shapes, strict=True)), bindings, not grad and rng.random() < 0.3, grad)

@@ -79,7 +79,8 @@ fn resample_along<'b>(x: Tensor<'b>, dim: usize, size: &Size, factor: Factor, me
             pairs.expand(&pairs.sizes_with(dim + 1, 2.into())).reshape(&x.sizes_with(dim, size.clone()))
         }
         Method::Nearest { centred } => read(if centred { target + 0.5 } else { target } * step),
-        Method::Linear { .. } if shapes.eq(old, size) => x,
+        // The second weight is zero, which still turns an infinity into NaN.
+        Method::Linear { .. } if shapes.eq(old, size) => x.widen() + x.widen() * 0.0,
         Method::Linear { aligned } => {
             let source = source(aligned).max(0.0);
             let below = source.floor().min(old - 1);
