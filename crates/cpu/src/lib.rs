@@ -1,7 +1,8 @@
 //! Runs [`Kernel`]s on the CPU, as machine code that is emitted directly or with a portable evaluator.
 //!
 //! [`nest`] splits long loops, [`plan`] chooses vector axes, [`lower`] writes the [`vector`] IR with the help of
-//! [`math`], [`x86`] or [`arm`] encodes it, and [`launch`] runs the result on threads. [`evaluate`] defines the right answers.
+//! [`math`], [`x86`] or [`arm`] encodes it, and [`launch`] runs the result on threads. [`evaluate`] defines the
+//! right answers.
 #![allow(rustdoc::private_intra_doc_links)]
 
 mod arm;
@@ -24,11 +25,17 @@ use firesteel_ir::kernel::Kernel;
 use firesteel_ir::machine::Threads;
 use launch::Pipeline;
 use nest::Stages;
-use plan::splits;
+use plan::{guess::guess, splits};
 pub use target::Target;
 
 /// A compiled kernel.
 pub struct Code {
+    general: Version,
+    /// A quicker version for when the symbols at these positions have these values.
+    guessed: Option<(Vec<(usize, i64)>, Version)>,
+}
+
+struct Version {
     pipeline: Pipeline,
     for_threads: Option<Box<ForThreads>>,
 }
@@ -45,12 +52,11 @@ pub fn compile(kernel: &Kernel, hints: &[i64], target: Target) -> Result<Code, F
     if !target.is_supported() {
         return Err(Fault(format!("this processor does not run {}", target.name())));
     }
-    let whole = Stages::whole(kernel);
-    let can_split = target != Target::Portable && walk::loops(&kernel.body).next().is_some();
-    let in_bands = can_split.then(|| splits::into_bands(&whole.nests[0], hints, target)).flatten();
-    let for_threads = (can_split && in_bands.is_none())
-        .then(|| Box::new(ForThreads { kernel: kernel.clone(), target, pipeline: OnceLock::new() }));
-    Ok(Code { pipeline: Pipeline::new(in_bands.unwrap_or(whole), hints, target)?, for_threads })
+    let guessed = guess(kernel, hints).filter(|_| target != Target::Portable).map(|(symbols, kernel)| {
+        let values = symbols.into_iter().map(|position| (position, hints[position])).collect();
+        Ok((values, Version::new(&kernel, hints, target)?))
+    });
+    Ok(Code { general: Version::new(kernel, hints, target)?, guessed: guessed.transpose()? })
 }
 
 impl Code {
@@ -59,12 +65,31 @@ impl Code {
     /// # Safety
     /// `arguments` point to the kernel's argument arrays, in order, and every address that the kernel uses is in range.
     pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], threads: &dyn Threads) -> bool {
+        let version = match &self.guessed {
+            Some((values, version)) if values.iter().all(|&(position, value)| symbols[position] == value) => version,
+            _ => &self.general,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { version.pipeline(symbols, threads).run(arguments, symbols, threads) }
+    }
+}
+
+impl Version {
+    fn new(kernel: &Kernel, hints: &[i64], target: Target) -> Result<Self, Fault> {
+        let whole = Stages::whole(kernel);
+        let can_split = target != Target::Portable && walk::loops(&kernel.body).next().is_some();
+        let in_bands = can_split.then(|| splits::into_bands(&whole.nests[0], hints, target)).flatten();
+        let for_threads = (can_split && in_bands.is_none())
+            .then(|| Box::new(ForThreads { kernel: kernel.clone(), target, pipeline: OnceLock::new() }));
+        Ok(Self { pipeline: Pipeline::new(in_bands.unwrap_or(whole), hints, target)?, for_threads })
+    }
+
+    fn pipeline(&self, symbols: &[i64], threads: &dyn Threads) -> &Pipeline {
         let for_threads = self.for_threads.as_ref().filter(|_| self.pipeline.wastes_threads(symbols, threads));
         let pipeline = for_threads.and_then(|form| {
             let compile = || Pipeline::new(splits::for_threads(&form.kernel, symbols)?, symbols, form.target).ok();
             form.pipeline.get_or_init(compile).as_ref()
         });
-        // SAFETY: the caller's promise.
-        unsafe { pipeline.unwrap_or(&self.pipeline).run(arguments, symbols, threads) }
+        pipeline.unwrap_or(&self.pipeline)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Either one axis of the grid is chosen, and each lane runs the loops for itself, or each loop chooses its own.
 
+pub mod guess;
 pub mod splits;
 mod streams;
 

@@ -52,18 +52,17 @@ impl Planner<'_> {
     }
 
     fn is_streamed(&self, address: &Address, axis: Axis) -> bool {
-        let (mut is_read, mut touched) = (false, self.bytes(address, self.kernel.axes.keys()));
-        visit(&self.kernel.body, &mut |statement| {
-            let Some(load) = loaded(statement) else { return };
-            is_read |= load.array == address.array;
-            touched += self.bytes(load, self.kernel.axes.keys());
-        });
         // A line that is written only in part has to be read first.
         let row = self.bytes(address, [axis].into_iter());
         let fills_lines = row >= 2048.0 || (self.kernel.axes[axis].as_const().is_some() && row % 64.0 == 0.0);
         let fills_lanes = self.kernel.arrays[address.array].dtype.bytes() >= 4;
-        let is_large = touched >= 2.0 * STREAMED_BYTES && self.is_large_row(address, axis, STREAMED_BYTES);
-        is_large && !is_read && fills_lines && fills_lanes
+        if !(fills_lines && fills_lanes && self.is_large_row(address, axis, STREAMED_BYTES)) {
+            return false;
+        }
+        let mut loads = Vec::new();
+        visit(&self.kernel.body, &mut |statement| loads.extend(loaded(statement)));
+        let touched: f64 = loads.iter().chain([&address]).map(|each| self.bytes(each, self.kernel.axes.keys())).sum();
+        touched >= 2.0 * STREAMED_BYTES && loads.iter().all(|load| load.array != address.array)
     }
 
     fn lookahead(&self, rows: Axis, body: &[Statement]) -> Option<Lookahead> {

@@ -69,8 +69,9 @@ pub fn run(
     target: Target,
     threads: usize,
 ) -> (Vec<Vec<u8>>, bool) {
-    // Misleading hints must not change results, and they bring in the code that is meant for large arrays.
-    let hints = if threads == 3 { vec![1 << 20; symbols.len()] } else { symbols.into() };
+    // Misleading hints must not change results. They bring in wrong guesses, and code that is meant for large arrays.
+    let misleading = |position: usize| if position % 4 == 3 { 3 } else { 1 << 20 };
+    let hints: Vec<_> = if threads == 3 { (0..symbols.len()).map(misleading).collect() } else { symbols.into() };
     let code = compile(kernel, &hints, target).unwrap();
     let mut arrays: Vec<_> = arrays.iter().map(|contents| Guarded::new(contents, threads != 2)).collect();
     let pointers: Vec<_> = arrays.iter_mut().map(|array| array.pages[array.range.clone()].as_mut_ptr()).collect();
