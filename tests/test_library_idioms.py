@@ -2,6 +2,7 @@
 
 import collections.abc
 import copy
+import threading
 
 import firesteel
 import pytest
@@ -90,3 +91,41 @@ def test_interpolation_at_any_size(mode, how):
 
 def test_interpolation_by_a_fraction():
     at_sizes(lambda x: F.interpolate(x, scale_factor=1.3, mode="linear"), lambda size: (torch.randn(2, 3, size),))
+
+
+def test_a_lazy_initialisation_under_a_lock_is_no_break():
+    lock, table = threading.Lock(), {}
+
+    def fn(x):
+        if not table:
+            with lock:
+                table["scale"] = 3
+        return x * table["scale"]
+
+    same_as_eager(fn, torch.randn(3), fullgraph=True)
+    assert count("captures") == 1
+
+
+def test_a_lock_that_every_call_takes_is_held():
+    lock = threading.Lock()
+
+    def fn(x):
+        with lock:
+            return x * 2, lock.locked()
+
+    same_as_eager(fn, torch.randn(3))
+    assert count("graph_breaks") > 0
+
+
+def test_a_check_of_elements_stays_in_the_graph_and_raises():
+    def fn(x):
+        torch._check_tensor_all_with(ValueError, x > 0, lambda: "not positive")
+        return x.log()
+
+    compiled = firesteel.compile(fn, fullgraph=True)
+    for _ in range(3):
+        with pytest.raises(ValueError, match="not positive"):
+            compiled(-torch.ones(3))
+        assert compiled(torch.ones(3)).tolist() == [0, 0, 0]
+    assert count("compiled_runs") > 0
+    assert count("opaque_calls") == 0

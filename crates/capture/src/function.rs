@@ -295,6 +295,9 @@ impl Function {
                 if failures > 0 && (failures < FAILURE_LIMIT || self.options.fullgraph) {
                     return Course::Uncompiled(Until::LoopAfterRaise);
                 }
+                if cause.may_be_setup && !std::mem::replace(&mut site.past().met_setup, true) {
+                    return Course::Uncompiled(Until::Loop);
+                }
                 if !cause.sequel && self.options.fullgraph {
                     let error = GraphBreakError::new_err(message::graph_break(py, &machine.frames, &cause));
                     machine.settled = None;

@@ -55,6 +55,8 @@ pub struct Past {
     pub recordings: usize,
     /// Recordings in a row that an exception has ended.
     pub failures: usize,
+    /// A recording has been given up, in the hope that it had met a lazy initialisation.
+    pub met_setup: bool,
     /// Recordings that could not be kept.
     pub abandoned: usize,
     pub warned: bool,

@@ -53,6 +53,7 @@ pub enum Flow<'py> {
     Throw(Box<Live<'py>>, PyErr),
 }
 
+#[derive(Default)]
 pub struct Break<'py> {
     pub reason: String,
     pub advice: &'static str,
@@ -60,6 +61,8 @@ pub struct Break<'py> {
     pub settled: Option<PyResult<Obj<'py>>>,
     /// It follows from an earlier break, and is not the user's concern.
     pub sequel: bool,
+    /// Code that does this is often a lazy initialisation, which later calls skip.
+    pub may_be_setup: bool,
 }
 
 pub enum Halt<'py> {
@@ -79,7 +82,7 @@ impl From<PyErr> for Halt<'_> {
 
 impl<'py> Halt<'py> {
     pub fn because(reason: impl Into<String>, advice: &'static str) -> Self {
-        Halt::Break(Box::new(Break { reason: reason.into(), advice, settled: None, sequel: false }))
+        Halt::Break(Box::new(Break { reason: reason.into(), advice, ..Break::default() }))
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {
@@ -91,7 +94,12 @@ impl<'py> Halt<'py> {
     }
 
     pub(crate) fn sequel(reason: &str) -> Self {
-        Halt::Break(Box::new(Break { reason: reason.into(), advice: "", settled: None, sequel: true }))
+        Halt::Break(Box::new(Break { reason: reason.into(), sequel: true, ..Break::default() }))
+    }
+
+    pub(crate) fn at_lock() -> Self {
+        let (reason, advice) = ("a lock is taken".into(), "To keep one graph, take it outside the compiled function.");
+        Halt::Break(Box::new(Break { reason, advice, may_be_setup: true, ..Break::default() }))
     }
 
     /// Says that the call has been made, with this result, and must not be made again.

@@ -105,6 +105,16 @@ def check_with(error, condition, message):
         raise error(message() if callable(message) else message or "Expected cond to be True, but got False.")
 
 
+def check_all_with(error, condition, message=None):
+    try:
+        torch._assert_async(condition.all())
+    except RuntimeError:
+        pass
+    else:
+        return
+    check_with(error, False, message)
+
+
 def checkpointed(function, *args, use_reentrant=None, preserve_rng_state=True, early_stop=True, **kwargs):
     kwargs.pop("determinism_check", None), kwargs.pop("debug", None)
     outer = enter_checkpoint()
@@ -288,6 +298,7 @@ PYTHON_ROLES = {
     "torch._higher_order_ops.associative_scan associative_scan": "refused",
     "torch._functorch.eager_transforms grad_and_value_impl": "refused",
     "torch _check_with": check_with,
+    "torch _check_tensor_all_with": check_all_with,
     "torch.autograd.profiler record_function.__init__": do_nothing,
     "torch.autograd.profiler record_function.__enter__": lambda self: self,
     "torch.autograd.profiler record_function.__exit__": do_nothing,
