@@ -200,7 +200,7 @@ def context_managers(n):
     return a, b
 
 
-def exit_stacks(n):
+def exit_stacks_natively(n):
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyError), contextlib.nullcontext(n) as value:
         stack.callback(note, "callback")
         names = [stack.enter_context(managed(i)) for i in range(2)]

@@ -212,7 +212,7 @@ def bad_star_arguments(n):
     def f(*args, **named):
         return args
 
-    calls = lambda: f(*n), lambda: f(**n), lambda: f(**{n: 1}), lambda: f(a=1, **{"a": n}), lambda: f(1, *n)
+    calls = lambda: f(*n), lambda: f(**n), lambda: f(**{n: 1}), lambda: f(a=1, **{"a": n}), lambda: dict(**{n: 1})
     return [type(caught(call)) for call in calls]
 
 

@@ -1,9 +1,11 @@
 //! The interpreter. With a [`Recorder`] it inlines calls and reports all that it reads; without one it calls natively.
 
-use pyo3::exceptions::{PyNameError, PyRecursionError, PyRuntimeError, PyStopIteration, PyUnboundLocalError};
+use pyo3::exceptions::{
+    PyNameError, PyRecursionError, PyRuntimeError, PyStopIteration, PyTypeError, PyUnboundLocalError,
+};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 
 use crate::code::Instruction::{self, *};
 use crate::frame::{Frame, Hidden};
@@ -317,6 +319,9 @@ impl<'py> Machine<'py> {
                         recorder.open(keywords);
                     }
                     arguments.keywords = keywords.cast::<PyDict>().map_err(PyErr::from)?.iter().collect();
+                }
+                if !arguments.keywords.iter().all(|(name, _)| name.is_instance_of::<PyString>()) {
+                    return Err(PyTypeError::new_err("keywords must be strings").into());
                 }
                 return self.call_from_stack(arguments, first - 2, recorder);
             }

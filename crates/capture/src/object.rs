@@ -226,10 +226,23 @@ pub fn dict_version(object: &Obj<'_>) -> Option<usize> {
 }
 
 pub fn set_instance_dict(object: &Obj<'_>, dict: &Obj<'_>) -> PyResult<()> {
-    // SAFETY: both objects are live, and the function checks their types.
-    match unsafe { ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), null_mut()) } {
+    let (py, name) = (object.py(), pyo3::intern!(object.py(), "__dict__"));
+    // In Python 3.13.0, `PyObject_GenericSetDict` leaves in force the attributes that are stored inside the object.
+    const INLINE_VALUES: std::ffi::c_ulong = 1 << 2;
+    let class = object.get_type();
+    // SAFETY: all the objects are live, and the functions check their types.
+    let status = unsafe {
+        let is_inline = ffi::PyType_GetFlags(class.as_type_ptr()) & INLINE_VALUES != 0;
+        match is_inline
+            && type_item(&class, name).is_some_and(|field| class_name(&field.get_type()) == "getset_descriptor")
+        {
+            true => ffi::PyObject_GenericSetAttr(object.as_ptr(), name.as_ptr(), dict.as_ptr()),
+            false => ffi::PyObject_GenericSetDict(object.as_ptr(), dict.as_ptr(), null_mut()),
+        }
+    };
+    match status {
         0 => Ok(()),
-        _ => Err(PyErr::fetch(object.py())),
+        _ => Err(PyErr::fetch(py)),
     }
 }
 

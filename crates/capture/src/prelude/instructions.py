@@ -345,7 +345,7 @@ def match_class(subject, cls, names, count):
 
 def relay(callee, args, kwargs):
     """Copies of this function bear the user's file and line, for warnings and logs to find."""
-    return callee(*args, **kwargs)
+    return callee(*args, **kwargs) if kwargs else callee(*args)
 
 
 @functools.lru_cache(maxsize=4096)

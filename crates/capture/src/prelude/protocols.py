@@ -75,11 +75,16 @@ def compare(left, right, name, reflected, _, symbol):
     raise TypeError(f"'{symbol}' not supported between instances of '{first.__name__}' and '{second.__name__}'")
 
 
+def through_double(builtin, name, instance, result, /, *args):
+    """Has CPython convert or refuse what a special method gave, by way of a namesake of the class that gives it too."""
+    cls = type(instance)
+    members = {name: lambda *_: result, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return natively(builtin, type(cls.__name__, (), members)(), *args)
+
+
 def checked_truth(instance):
     result = special(instance, "__bool__")()
-    if type(result) is not bool:
-        raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
-    return result
+    return result if type(result) is bool else through_double(bool, "__bool__", instance, result)
 
 
 def checked_length(instance):
@@ -92,7 +97,7 @@ def checked_length(instance):
 def checked_iterator(instance):
     iterator = special(instance, "__iter__")()
     if lookup(type(iterator), "__next__") is MISSING:
-        raise TypeError(f"iter() returned non-iterator of type '{type(iterator).__name__}'")
+        through_double(iter, "__iter__", instance, iterator)
     return iterator
 
 
@@ -100,10 +105,8 @@ def converted(builtin, name, instance, /, *args):
     result = special(instance, name)(*args)
     if name == "__hash__" and type(result) is int:
         return result if result != -1 and abs(result) <= sys.maxsize else hash(result)
-    if type(result) is (str if builtin in (str, repr, format) else float if builtin is float else int):
-        return result
-    # CPython converts or refuses a result of any other type, and does the same for a double that gives it.
-    return natively(builtin, type(type(instance).__name__, (), {name: lambda *_: result})(), *args)
+    expected = str if builtin in (str, repr, format) else float if builtin is float else int
+    return result if type(result) is expected else through_double(builtin, name, instance, result, *args)
 
 
 def is_nonempty(instance):

@@ -156,9 +156,17 @@ def reduce(function, items, total=MISSING, /):
     return total
 
 
+PLACEHOLDER = getattr(functools, "Placeholder", MISSING)
+
+
 @stands_in_for(functools.partial.__call__)
 def call_partial(self, /, *args, **kwargs):
-    return self.func(*self.args, *args, **{**self.keywords, **kwargs})
+    given = self.args
+    if holes := [position for position, item in enumerate(given) if item is PLACEHOLDER]:
+        if len(args) < len(holes):
+            fail_natively(self, *args)
+        given = [args[holes.index(at)] if at in holes else item for at, item in enumerate(given)]
+    return self.func(*given, *args[len(holes) :], **{**self.keywords, **kwargs})
 
 
 @stands_in_for(staticmethod.__call__)
