@@ -155,7 +155,8 @@ pub fn add_to_traceback(py: Python<'_>, error: &PyErr, frame: &Live<'_>) {
     let exception = error.value(py);
     // Without an offset, the traceback takes its line from the entry and shows no carets.
     let extended = native.and_then(|native| {
-        let inner = object::bind(&field, Some(exception), &exception.get_type())?;
+        let stored = || object::bind(&field, Some(exception), &exception.get_type());
+        let inner = error.traceback(py).map_or_else(stored, |traceback| Ok(traceback.into_any()))?;
         prelude::get(py, "types.TracebackType").call1((inner, native, -1, line))
     });
     if let Ok(traceback) = extended {

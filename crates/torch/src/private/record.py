@@ -9,6 +9,7 @@ DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_
 STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
 ALLOWED_IN_GRAPH = {}
 sequence_number = torch._C._autograd._get_sequence_nr
+FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 ENGINE = torch.autograd.Variable._execution_engine.run_backward
 
 
@@ -58,7 +59,12 @@ def native_roles():
     roles |= {enter_checkpoint: "enter checkpoint", leave_checkpoint: "leave checkpoint", run_engine: "engine"}
     return (
         roles
-        | {capture_backward: "backward apart", attach_backward: "foreign", apply_natively: "refused"}
+        | {
+            capture_backward: "backward apart",
+            attach_backward: "foreign",
+            FUNCTION_APPLY: apply_function,
+            apply_natively: "refused",
+        }
         | NATIVE_STAND_INS
     )
 
@@ -211,7 +217,7 @@ def apply_function(cls, *args, **kwargs):
 
 
 def apply_natively(cls, args, kwargs):
-    return torch.autograd.Function.apply.__func__(cls, *args, **kwargs)
+    return FUNCTION_APPLY(cls, *args, **kwargs)
 
 
 HANDED_OVER = contextvars.ContextVar("forward pass")
@@ -284,7 +290,6 @@ PYTHON_ROLES = {
     "torch.accelerator is_available": "constant",
     "torch.autograd.graph _engine_run_backward": "backward",
     "torch.utils.checkpoint checkpoint": "checkpoint",
-    "torch.autograd.function Function.apply": apply_function,
     "torch._tensor Tensor.register_hook": "refused",
     "torch._tensor Tensor.register_post_accumulate_grad_hook": "refused",
     "torch._tensor Tensor.__repr__": "refused",
