@@ -12,7 +12,7 @@ $(VENV)/installed: requirements-dev.txt constraints.txt
 	touch $@
 
 build: $(VENV)/installed
-	env -u CONDA_PREFIX VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
+	env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 
 demo: build
 	$(BIN)/python examples/demo.py

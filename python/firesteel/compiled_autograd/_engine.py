@@ -5,6 +5,7 @@ give its cached tape and gather its tensors and hooks. The pass runs afterwards,
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -57,7 +58,9 @@ def _finish(tape: Tape, outputs: int) -> tuple[Callable[..., Any], _Pass]:
 
 
 def _describe(*arguments: Any) -> "tuple[_Pass, tuple[Any, ...]] | None":
-    with _hook_lock, _private.compiler_hook(lambda: Recorder(_finish)):
+    verbose = "compiled_autograd_verbose"
+    on_miss = functools.partial(_logs.emit, verbose) if _logs.is_on(verbose) else None
+    with _hook_lock, _private.compiler_hook(lambda: Recorder(_finish), on_miss):
         _thread.is_describing = True
         try:
             _private.ENGINE.run_backward(*arguments)

@@ -1,6 +1,7 @@
 """The private PyTorch names that compiled autograd needs."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,13 +19,15 @@ def install_engine(engine: object) -> None:
 
 
 @contextlib.contextmanager
-def compiler_hook(compiler: Callable[[], object]) -> Iterator[None]:
+def compiler_hook(compiler: Callable[[], object], on_miss: Callable[[str], None] | None) -> Iterator[None]:
     """The engine shows each new graph to a `compiler()`, and then calls what that gave it in place of the nodes."""
     previous = _C._dynamo.compiled_autograd.set_autograd_compiler(compiler, False)
+    _C._dynamo.compiled_autograd.set_verbose_logger(on_miss and types.SimpleNamespace(debug=on_miss))
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
+        _C._dynamo.compiled_autograd.set_verbose_logger(None)
         _C._dynamo.compiled_autograd.set_autograd_compiler(*previous)
 
 
