@@ -19,7 +19,7 @@ use crate::walk::{points, work};
 use crate::{Target, arm, x86};
 
 /// The least work, in the units of [`work`], that is worth waking a thread for: a few microseconds.
-const TASK_WORK: i64 = 300_000;
+const TASK_WORK: i64 = 400_000;
 /// Threads share a vector axis in multiples of this, so that steps stay whole and no cache line has two writers.
 const VECTOR_GRAIN: i64 = 64;
 /// The most memory that a thread keeps from one launch to the next, for each of its two uses.

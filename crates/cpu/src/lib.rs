@@ -1,9 +1,7 @@
 //! Runs [`Kernel`]s on the CPU, as machine code that is emitted directly or with a portable evaluator.
 //!
-//! [`nest`] splits long loops, [`plan`] chooses vector axes, [`lower`] writes the [`vector`] IR with the help of
-//! [`math`], [`x86`] or [`arm`] encodes it, and [`launch`] runs the result on threads. [`evaluate`] defines the
-//! right answers.
-#![allow(rustdoc::private_intra_doc_links)]
+//! `plan` chooses vector axes and where `nest` splits long loops, `lower` writes the `vector` IR with the help of
+//! `math`, `x86` or `arm` encodes it, and `launch` runs the result on threads. `evaluate` defines the right answers.
 
 mod arm;
 mod element;

@@ -60,7 +60,7 @@ impl Target {
         4 * self.lanes()
     }
 
-    /// Whether 64-bit integer lanes can be multiplied, ordered by `Min` and `Max`, shifted with their sign, and converted.
+    /// Whether 64-bit integer lanes have `Mul`, `Min`, `Max`, `ShrSigned` and conversions to and from floats.
     pub(crate) const fn has_wide_integers(self) -> bool {
         matches!(self, Self::Avx512)
     }

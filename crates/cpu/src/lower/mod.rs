@@ -305,7 +305,7 @@ impl<'b> Lowering<'b> {
         }
     }
 
-    /// The counters that `index` changes with and their steps, those of outer loops first, so that sums can leave loops.
+    /// The counters that `index` changes with and their steps, outermost first, so that partial sums can leave loops.
     fn terms(&self, index: &Affine) -> Vec<(Reg, Size)> {
         let changing = index.steps.iter().filter(|step| !step.1.is(0));
         let mut terms: Vec<_> = changing.map(|(axis, step)| (self.counters[*axis], step.clone())).collect();

@@ -209,7 +209,8 @@ impl Planner<'_> {
     }
 }
 
-/// An ordered loop stores its lanes in turn. That keeps its order along the last axis, unless two statements meet in one array.
+/// An ordered loop stores its lanes in turn. That keeps its order along the last axis, unless two statements meet in
+/// one array.
 fn candidates_of(this: &Loop) -> &[Axis] {
     if !this.ordered {
         return &this.axes;
