@@ -8,7 +8,7 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count, warm
+from support import count, run_script, warm
 
 HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
 
@@ -130,3 +130,22 @@ def test_attention_with_a_wholly_masked_row(hidden):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.4)
 
     agrees(f, leaf(2, 3, 5, 16), leaf(2, 3, 9, 16), leaf(2, 3, 9, 16), mask)
+
+
+AUTOTUNED = """
+import firesteel, torch
+
+def f(x, w):
+    return ((x @ w).tanh() @ w).tanh() @ w[:, 3:10]
+
+compiled = firesteel.compile(f, mode="max-autotune", dynamic=True)
+for rows in (5, 5, 5, 9):
+    x, w = torch.randn(rows, 16), torch.randn(16, 16)
+    torch.testing.assert_close(compiled(x, w), f(x, w), rtol=1e-4, atol=1e-4)
+assert firesteel.counters()["compiled_runs"] > 0 and firesteel.counters()["fallbacks"] == 0
+"""
+
+
+@pytest.mark.skipif(not HAS_ROUTINES, reason="there is nothing to choose from")
+def test_max_autotune_times_each_distinct_call_once(tmp_path):
+    assert run_script(tmp_path, AUTOTUNED, FIRESTEEL_LOGS="benchmarking").stderr.count("tuning aten::mm") == 2

@@ -36,7 +36,7 @@ class Settings:
             raise TypeError(f"dynamic must be True, False or None, not {self.dynamic!r}")
 
     def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        backend = _core.Backend(BACKENDS[self.backend], **self.options)
+        backend = _core.Backend(BACKENDS[self.backend], autotune=self.mode.startswith("max-autotune"), **self.options)
         dynamic = None if self.dynamic is None else bool(self.dynamic)
         compiled = _core.Compiled(
             fn, backend, self.fullgraph, dynamic, self.backend if self.compiled_autograd else None

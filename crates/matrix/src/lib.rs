@@ -39,6 +39,17 @@ pub fn find(
     claim(name, &Call { args, results, shapes, processor: Processor::detect()? })
 }
 
+/// As [`find`], but also where ATen is expected to be faster on this processor. It is for callers that time both.
+pub fn find_candidate(
+    name: &str,
+    args: &[Arg<TensorMeta>],
+    results: &[Option<TensorMeta>],
+    shapes: &Shapes,
+) -> Option<Box<dyn Routine>> {
+    let processor = Processor { favours_mkl: false, has_bf16: false, ..Processor::detect()? };
+    claim(name, &Call { args, results, shapes, processor })
+}
+
 fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
     match name.strip_prefix("aten::")? {
         "mm" | "bmm" => matmul::multiply(call),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use firesteel_capture::trace;
+use firesteel_torch::host::Routines;
 use firesteel_torch::lower::Options;
 use firesteel_torch::replay::Eager;
 use pyo3::exceptions::PyValueError;
@@ -14,16 +15,17 @@ pub struct Backend(pub Arc<dyn trace::Backend>);
 #[pymethods]
 impl Backend {
     #[new]
-    #[pyo3(signature = (name, *, activation_memory_budget = 1.0))]
-    fn new(name: &str, activation_memory_budget: f64) -> PyResult<Self> {
+    #[pyo3(signature = (name, *, autotune = false, activation_memory_budget = 1.0))]
+    fn new(name: &str, autotune: bool, activation_memory_budget: f64) -> PyResult<Self> {
         if !(0.0..=1.0).contains(&activation_memory_budget) {
             return Err(PyValueError::new_err("activation_memory_budget must be between 0 and 1"));
         }
+        let lowering =
+            |native, routines| Arc::new(Options { native, routines, memory_budget: activation_memory_budget });
         Ok(Backend(match name {
             "eager" => Arc::new(Eager),
-            "aot_eager" | "native" => {
-                Arc::new(Options { native: name == "native", memory_budget: activation_memory_budget })
-            }
+            "aot_eager" => lowering(false, Routines::Never),
+            "native" => lowering(true, if autotune { Routines::ByTiming } else { Routines::ByRule }),
             _ => return Err(PyValueError::new_err(format!("unknown backend {name:?}"))),
         }))
     }

@@ -15,4 +15,4 @@ pub use execute::{Halt, Source};
 pub use host::{Host, Layout, Operand, span};
 pub use kernels::forget_kernels;
 pub use memory::Binding;
-pub use program::Program;
+pub use program::{FindRoutine, Program};

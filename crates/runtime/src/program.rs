@@ -24,6 +24,10 @@ pub struct Program {
     last_binding: Mutex<Option<Arc<Binding>>>,
 }
 
+/// [`firesteel_matrix::find`], or a function like it.
+pub type FindRoutine<'a> =
+    dyn Fn(&str, &[Arg<TensorMeta>], &[Option<TensorMeta>], &Shapes) -> Option<Box<dyn Routine>> + 'a;
+
 /// Where a buffer's memory comes from.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Home {
@@ -83,8 +87,8 @@ fn windows(args: &[Arg<Window>]) -> Vec<Window> {
 }
 
 impl Program {
-    /// With `use_routines`, matrix work goes to our own routines where they claim it. Other calls go to the host.
-    pub fn new(schedule: Schedule, use_routines: bool) -> Result<Self, Fault> {
+    /// Calls go to the routines that `find` gives, and the rest to the host.
+    pub fn new(schedule: Schedule, find: &FindRoutine) -> Result<Self, Fault> {
         let _phase = Phase::begin("emit", "emit", schedule.steps.len());
         let Schedule { shapes, buffers, inputs, outputs, steps } = schedule;
         let (homes, conditions, last_binding) = Default::default();
@@ -101,8 +105,7 @@ impl Program {
                     Action::Kernel { code, name, arguments: arguments.into_iter().map(in_bytes).collect() }
                 }
                 Work::Call { op, args, results } => {
-                    let routine = use_routines.then(|| program.routine(&op, &args, &results, &shapes)).flatten();
-                    routine.unwrap_or_else(|| {
+                    program.routine(find, &op, &args, &results, &shapes).unwrap_or_else(|| {
                         calls += 1;
                         Action::Call { index: calls - 1, op, args, results }
                     })
@@ -118,6 +121,7 @@ impl Program {
 
     fn routine(
         &self,
+        find: &FindRoutine,
         op: &Foreign,
         args: &[Arg<Window>],
         results: &[Option<Buffer>],
@@ -125,7 +129,7 @@ impl Program {
     ) -> Option<Action> {
         let arg_metas: Vec<_> = args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect();
         let result_metas: Vec<_> = results.iter().map(|result| Some(self.buffers[(*result)?].clone())).collect();
-        let routine = firesteel_matrix::find(&op.name, &arg_metas, &result_metas, shapes)?;
+        let routine = find(&op.name, &arg_metas, &result_metas, shapes)?;
         let results = results.iter().flatten().map(|&buffer| Window { buffer, meta: self.buffers[buffer].clone() });
         let tensors = windows(args).into_iter().chain(results).collect();
         Some(Action::Routine { routine, name: op.name.clone(), tensors })

@@ -76,7 +76,7 @@ fn a_chain_shares_one_kernel_and_two_buffers_at_any_length() {
     schedule.steps = buffers.windows(2).map(|pair| Step { work: step(pair), origin: Default::default() }).collect();
     (schedule.inputs, schedule.outputs) = (vec![buffers[0]], vec![buffers[10]]);
 
-    let (program, host) = (Program::new(schedule, true).unwrap(), Vectors::default());
+    let (program, host) = (Program::new(schedule, &firesteel_matrix::find).unwrap(), Vectors::default());
     assert_eq!(program.new_kernels(), 1);
     for length in [16, 1024, 32] {
         let input = Source::Tensor((0..length).map(|i| Cell::new(i as f32)).collect());

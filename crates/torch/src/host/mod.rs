@@ -2,6 +2,7 @@
 
 mod arguments;
 mod recycle;
+mod tune;
 mod watch;
 
 use std::sync::Mutex;
@@ -26,6 +27,14 @@ use self::recycle::Recycler;
 use self::watch::Watch;
 use crate::private::shim::{self, Pool, Tensor, TensorRef};
 
+/// How matrix work is shared between our own routines and ATen.
+#[derive(Clone, Copy)]
+pub enum Routines {
+    Never,
+    ByRule,
+    ByTiming,
+}
+
 /// A Program, with the operators that it calls.
 pub struct Compiled {
     program: Program,
@@ -36,8 +45,12 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(py: Python<'_>, schedule: Schedule, use_routines: bool) -> Result<Self, Fault> {
-        let program = Program::new(schedule, use_routines)?;
+    pub fn new(py: Python<'_>, schedule: Schedule, routines: Routines) -> Result<Self, Fault> {
+        let program = Program::new(schedule, &|name, args, results, shapes| match routines {
+            Routines::Never => None,
+            Routines::ByRule => firesteel_matrix::find(name, args, results, shapes),
+            Routines::ByTiming => tune::faster_routine(py, name, args, results, shapes),
+        })?;
         let operators = program.foreign_operators().map(|op| Operator::find(py, &op.name));
         let operators: Vec<_> = operators.collect::<PyResult<_>>().map_err(|error| Fault(error.to_string()))?;
         counters::KERNELS.add(program.new_kernels());

@@ -11,13 +11,14 @@ use firesteel_ir::{Fault, Graph};
 use pyo3::exceptions::{PyException, PyRuntimeWarning};
 use pyo3::prelude::*;
 
-use crate::host::Compiled;
+use crate::host::{Compiled, Routines};
 use crate::replay::Replay;
 
 #[derive(Clone, Copy)]
 pub struct Options {
     /// Whether to generate kernels. Without them, each operator of the Graph is a call to ATen.
     pub native: bool,
+    pub routines: Routines,
     /// The share of the usual saved activations that a forward may keep for its backward.
     pub memory_budget: f64,
 }
@@ -39,7 +40,7 @@ impl Options {
         log::debug!(target: "post_grad_graphs", "{graph}");
         let _phase = Phase::begin("fuse", "fuse and emit", graph.nodes.len());
         let schedule = if self.native { firesteel_fuse::schedule(graph)? } else { firesteel_fuse::unfused(graph)? };
-        Compiled::new(py, schedule, self.native)
+        Compiled::new(py, schedule, self.routines)
     }
 }
 
