@@ -32,8 +32,11 @@ operators! { b;
     })?, how).inspect(|_| delta.gt(0.0).check());
     "huber_loss_backward" (grad, x, target, how: i64, delta) =>
         map!(FloatOnly: x, target, grad => (x - target).clamp(-delta, delta) * shared(grad, x, how))?.0;
-    "soft_margin_loss" (x, target, how: i64) =>
-        target.has_sizes(&x.sizes).and(reduced(map!(FloatOnly: x, target => (-x * target).exp().log1p())?, how));
+    "soft_margin_loss" (x, target, how: i64) => {
+        target.has_sizes(&x.sizes)?;
+        let odds = map!(FloatOnly: x, target => (-x * target).exp())?.0;
+        reduced(map!(FloatOnly: odds => odds.log1p())?, how)
+    };
     "soft_margin_loss_backward" (grad, x, target, how: i64) =>
         map!(FloatOnly: x, target, grad => -target * (-x * target).sigmoid() * shared(grad, x, how));
 
