@@ -20,7 +20,7 @@ class set_stance:
     - `"force_eager"`: run everything eagerly.
     - `"eager_on_recompile"`: use what is compiled, and run anything else eagerly.
     - `"fail_on_recompile"`: raise an error that says why a recompile is needed.
-    - `"eager_then_compile"`, `"aot_eager_then_compile"`: only watch the first call, so that the second knows what varies.
+    - `"eager_then_compile"`, `"aot_eager_then_compile"`: only watch the first call, to learn what varies.
     """
 
     def __init__(self, stance: str = "default") -> None:
@@ -95,7 +95,7 @@ def _mark(tensor: torch.Tensor, name: str, index: int | Iterable[int] | None) ->
 def mark_dynamic(
     tensor: torch.Tensor, index: int | Iterable[int], *, min: int | None = None, max: int | None = None
 ) -> None:
-    """Leave these sizes of an input free from the first call. Compiled code serves any size, so bounds are not needed."""
+    """Leave these sizes of an input free from the first call. Compiled code serves any size, so it needs no bounds."""
     _mark(tensor, "_firesteel_dynamic", index)
 
 

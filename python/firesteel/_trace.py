@@ -50,6 +50,7 @@ class _Collector:
         places = [_entries.place(e.message) for e in self._entries if e.name in ("graph_breaks", "recompiles")]
         files = {file for file, _ in filter(None, places)}
         files |= {step.file for _, steps in self._programs.values() for step in steps}
+        files = {file for file in files if not Path(file).is_relative_to(Path(__file__).parent)}
         artifacts = {
             "version": FORMAT_VERSION,
             "entries": [dataclasses.asdict(entry) for entry in self._entries],

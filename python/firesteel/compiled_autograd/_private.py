@@ -22,7 +22,8 @@ def install_engine(engine: object) -> None:
 def compiler_hook(compiler: Callable[[], object], on_miss: Callable[[str], None] | None) -> Iterator[None]:
     """The engine shows each new graph to a `compiler()`, and then calls what that gave it in place of the nodes."""
     previous = _C._dynamo.compiled_autograd.set_autograd_compiler(compiler, False)
-    _C._dynamo.compiled_autograd.set_verbose_logger(on_miss and types.SimpleNamespace(debug=on_miss))
+    logger = on_miss and types.SimpleNamespace(debug=on_miss)  # The engine keeps no reference to it.
+    _C._dynamo.compiled_autograd.set_verbose_logger(logger)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
