@@ -185,3 +185,19 @@ fn the_gradient_of_cross_entropy_needs_no_reduction() {
     );
     assert!(graph.contains("exp(") && !graph.contains("reduce") && !graph.contains("scatter"), "{graph}");
 }
+
+#[test]
+fn a_tied_embedding_scatters_its_gradient_onto_the_product() {
+    let graph = optimised(
+        "
+        a: f32[7, 2] = input()
+        grad: f32[2, 3] = input()
+        ids: i64[2] = input()
+        head: f32[7, 3] = aten::mm(a, grad)
+        rows: f32[7, 3] = aten::embedding_dense_backward<fallible>(grad, ids, 7, -1, false)
+        total: f32[7, 3] = aten::add.Tensor(head, rows, 1)
+        return total
+        ",
+    );
+    assert!(graph.contains("scatter<add, index 0, dim 1>(v3, v1") && !graph.contains("add("), "{graph}");
+}
