@@ -52,7 +52,7 @@ CASES = {
     "linear, 1024 x 1024 x 1024": lambda: linear(1024, 1024, 1024),
     "linear, float64, 512 x 512 x 512": lambda: linear(512, 512, 512, torch.float64),
     "linear, float16, 64 x 768 x 768": lambda: linear(64, 768, 768, torch.float16),
-    "linear, bfloat16, 1 x 576 x 1536": lambda: linear(1, 576, 1536, torch.bfloat16),
+    "linear, bfloat16, 6 x 576 x 1536": lambda: linear(6, 576, 1536, torch.bfloat16),
     "mm, 1 x 768 x 3072": lambda: product(1, 768, 3072),
     "mm, 64 x 768 x 3072": lambda: product(64, 768, 3072),
     "conv 7x7 stride 2, 3 to 64 channels at 224": lambda: convolution(3, 224, 64, 7, 2),
