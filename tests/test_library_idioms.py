@@ -129,3 +129,42 @@ def test_a_check_of_elements_stays_in_the_graph_and_raises():
         assert compiled(torch.ones(3)).tolist() == [0, 0, 0]
     assert count("compiled_runs") > 0
     assert count("opaque_calls") == 0
+
+
+def test_a_lazy_module_is_one_graph():
+    same_as_eager(torch.nn.LazyLinear(3), torch.randn(2, 5), fullgraph=True)
+
+
+def test_the_extreme_of_two_single_integers_has_known_sizes():
+    def fn(position, x):
+        bucket = torch.min(position, torch.full_like(position, 3)) % position
+        return x[: bucket.shape[0]] * bucket
+
+    at_sizes(fn, lambda size: (torch.tensor([size]), torch.randn(size)))
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_only_the_recurrence_is_left_to_eager(layer):
+    recurrence = layer(4, 4)
+
+    def fn(x):
+        return recurrence(x.tanh() * 2)[0].sin().sum()
+
+    compiled, x = firesteel.compile(fn, fullgraph=True), torch.randn(5, 2, 4, requires_grad=True)
+    for _ in range(3):
+        torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(fn(x), x))
+    assert count("opaque_calls") == 1
+
+
+@pytest.mark.parametrize("pause", [int, firesteel.graph_break])
+def test_locals_are_passed_on(pause):
+    offset = 1
+
+    def fn(x, unused=3):
+        shared = x + offset
+        pause()
+        found = {name: value for name, value in locals().items() if name != "pause"}
+        later = lambda: shared  # noqa: E731
+        return found, later()
+
+    same_as_eager(fn, torch.randn(3), fullgraph=pause is int)

@@ -30,6 +30,8 @@ pub enum Instruction {
     LoadGlobal(u32),
     /// Pushes the function's dictionary of globals.
     Globals,
+    /// Pushes a new dictionary of the variables that are bound.
+    Locals,
     /// Calls a constant on the top `count` values.
     Apply {
         callee: u32,
@@ -149,6 +151,7 @@ impl Code {
                 {
                     return true;
                 }
+                Locals => return true,
                 StoreLocal(i) if i as usize == local => {}
                 Return | Raise | Reraise => {}
                 Jump(target) => pending.push(target as usize),

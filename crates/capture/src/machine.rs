@@ -294,6 +294,16 @@ impl<'py> Machine<'py> {
                 let value = load_global(frame, &frame.code.constants[name as usize].bind(py).clone(), recorder)?;
                 frame.stack.push(value);
             }
+            Locals => {
+                let (code, variables) = (frame.code.clone(), PyDict::new(py));
+                for (index, name) in code.locals.iter().enumerate() {
+                    let is_cell = index >= code.locals.len() - code.free
+                        || code.instructions.iter().any(|it| it.instruction == MakeCell(index as u32));
+                    let value = if is_cell { load_cell(frame, index, recorder) } else { local(frame, index, recorder) };
+                    value.map_or(Ok(()), |value| variables.set_item(name, value))?;
+                }
+                frame.stack.push(variables.into_any());
+            }
             Globals => {
                 let globals = globals(py, frame, recorder)?;
                 frame.stack.push(globals);

@@ -283,6 +283,13 @@ impl<'py> Builder<'py> {
         let name = self.names[index as usize].clone();
         let without_arguments = matches!(opcode.following, ("PRECALL" | "CALL", 0));
         match chars(&name) {
+            // Up to Python 3.12, a second call sees what was written to the result of the first.
+            "locals" if without_arguments && self.instructions.iter().all(|it| it.instruction != Locals) => {
+                let name = self.constant(name);
+                self.emit(&[LoadGlobal(name), Locals]);
+                self.apply("bind_locals", 2);
+                Ok(())
+            }
             "locals" | "eval" | "exec" | "breakpoint" | "currentframe" | "_getframe" => refuse_inspection(&name),
             "vars" | "dir" if without_arguments => refuse_inspection(&name),
             _ => {

@@ -130,6 +130,11 @@ def unpack_starred(sequence, before, after):
     return (*found[:before], found[before:end], *found[end:])
 
 
+def bind_locals(found, variables):
+    """What to call for `locals()`, given what that name means."""
+    return variables.copy if found is builtins.locals else found
+
+
 def delete_global(scope, name):
     if name not in scope:
         raise NameError(f"name '{name}' is not defined")

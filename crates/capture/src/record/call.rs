@@ -243,7 +243,7 @@ impl<'py> Recorder<'py> {
             }
             ("ReferenceType", "__call__", []) if !self.is_outside(&owner) => return natively(&arguments),
             ("ReferenceType", "__call__", []) => return self.read_call(method, &arguments).map(Flow::Value),
-            ("lock" | "RLock", "__enter__" | "acquire", _) => return Err(Halt::at_lock()),
+            ("lock" | "RLock", "__enter__" | "acquire", _) => return Err(Halt::at_setup("a lock is taken")),
             ("ContextVar", "get", _) => return self.read_context(method, arguments),
             ("ContextVar", "set" | "reset", [_]) => return Ok(Flow::Value(self.effect(method, arguments)?)),
             ("generator", ..) if owner.is_instance_of::<Generator>() => {

@@ -97,8 +97,8 @@ impl<'py> Halt<'py> {
         Halt::Break(Box::new(Break { reason: reason.into(), sequel: true, ..Break::default() }))
     }
 
-    pub(crate) fn at_lock() -> Self {
-        let (reason, advice) = ("a lock is taken".into(), "To keep one graph, take it outside the compiled function.");
+    pub fn at_setup(reason: &str) -> Self {
+        let (reason, advice) = (reason.into(), "To keep one graph, do that outside the compiled function.");
         Halt::Break(Box::new(Break { reason, advice, may_be_setup: true, ..Break::default() }))
     }
 

@@ -42,6 +42,8 @@ const QUERIES: [&str; 11] = [
     "sym_size",
 ];
 
+const RECURRENCES: [&str; 4] = ["lstm", "gru", "rnn_tanh", "rnn_relu"];
+
 #[derive(Clone)]
 pub enum Item<'py> {
     Tensor(Object<'py>),
@@ -136,6 +138,9 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             }
             if let (Step::Call(call), true) = (step, index == self.witness.start) {
                 let (name, origin) = (callee_name(call.callee.bind(self.py)), &call.origin);
+                // PyTorch's errors may go on with a C++ stack.
+                let error = error.value(self.py).to_string();
+                let error = error.lines().next().unwrap_or_default();
                 log::debug!(target: "dispatch", "{name} at {}:{} is left to eager: {error}", origin.file, origin.line);
             }
             return Ok((index, !self.is_spoilt && before == self.progress()));
@@ -179,6 +184,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             "its result depends on data"
         } else if self.inference.is_some_and(|inference| inference != call.modes.inference) {
             "inference mode changes"
+        } else if RECURRENCES.contains(&&*callee_name(callee)) {
+            "it would be unrolled, once for each length of sequence"
         } else if runs_users_code(callee)? || self.tracer.borrow().overrides.has_function(&callee_name(callee)) {
             "it may run the user's code"
         } else {

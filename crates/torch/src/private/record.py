@@ -298,6 +298,7 @@ PYTHON_ROLES = {
     "torch.nn.modules.module Module._apply": "refused",
     "torch.utils.hooks BackwardHook._apply_on_tensors": "refused",
     "torch.overrides handle_torch_function": "refused",
+    "torch.nn.modules.lazy LazyModuleMixin._infer_parameters": "setup",
     "torch.random manual_seed": "refused",
     "torch._functorch.vmap vmap_impl": "refused",
     "torch._higher_order_ops.associative_scan associative_scan": "refused",

@@ -44,6 +44,8 @@ pub enum Role {
     LeaveCheckpoint,
     /// Runs natively as a whole.
     Refused,
+    /// Makes the parameters of a lazy module.
+    Setup,
     StandIn(Py<PyAny>),
 }
 
@@ -73,6 +75,7 @@ impl Role {
             "checkpoint" => Role::Checkpoint,
             "enter checkpoint" => Role::EnterCheckpoint,
             "leave checkpoint" => Role::LeaveCheckpoint,
+            "setup" => Role::Setup,
             "refused" => Role::Refused,
             _ => Role::StandIn(role.clone().unbind()),
         }

@@ -26,7 +26,9 @@ const TOTAL: &str = "adaptive_avg_pool2d addmm amax amin arange avg_pool2d baddb
 /// They take tensors of indices or values in every place where they take a tensor at all.
 const INDEXING: &str = "as_tensor bucketize cat concat cross_entropy_loss embedding embedding_bag gather index_add index_copy \
     index_fill index_put index_reduce index_select isin multi_margin_loss multilabel_margin_loss nll_loss nll_loss_nd \
-    run_backward scatter scatter_add scatter_reduce searchsorted setitem stack take take_along_dim tensor";
+    run_backward scatter scatter_add scatter_reduce searchsorted setitem stack take take_along_dim tensor \
+    bitwise_xor expand_as floor_divide floordiv fmod logical_xor lshift masked_scatter matmul max min mod outer remainder \
+    reshape_as rshift view_as";
 
 const DATA_DEPENDENT: &str = "argwhere bincount combinations masked_select nonzero unique unique_consecutive unique_dim \
     _unique _unique2 _pack_padded_sequence _pad_packed_sequence linalg_lstsq histogramdd";

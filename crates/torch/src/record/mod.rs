@@ -168,6 +168,7 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         Role::BackwardApart => return Err(autograd::apart()),
         Role::Foreign => return tensor::foreign(recorder, callee, arguments, true).map(Some),
         Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
+        Role::Setup => return Err(Halt::at_setup("a lazy module makes its parameters")),
         Role::Refused => return Err(recorder.residual(callee)),
         Role::Engine => tensor::emit(recorder, &prelude::get(py, "ENGINE"), "run_backward", arguments)?,
         Role::Ambient => arguments.pass_to(callee)?,
