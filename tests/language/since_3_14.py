@@ -15,6 +15,6 @@ def annotations_are_not_evaluated(n):
     return note([f]).pop()(), [f][0].__name__, note(None)
 
 
-def new_keywords(n):
+def new_keywords_natively(n):
     uneven = caught(lambda: list(map(max, [1, 2], [0] * n, strict=True)))
     return uneven, functools.reduce(max, [1], initial=n), functools.partial(divmod, functools.Placeholder, 2)(n)

@@ -21,6 +21,10 @@ def builtins_with_rare_arguments_natively(n):
     return pow(n, 5, 7), pow(base=n, exp=2), caught(len, n, n), caught(lambda: sorted([n], None))
 
 
+def rounding(n):
+    return round(n / 4, None), round(n / 3, ndigits=1), round(n, ndigits=None), caught(format, object(), "s")
+
+
 def signed_zero_and_nan(n):
     nan = float("nan")
     return -0.0 * n, 0.0 * -n, max(nan, n), max(n, nan), min(0.0, -0.0), nan in [nan], [nan] == [nan], nan == nan
@@ -341,6 +345,12 @@ def coroutines_natively(n):
         return n
 
     return caught(work().send, None).value
+
+
+def a_view_of_itself_natively(n):
+    table = {}
+    table[n] = table.values()
+    return repr(table[n])
 
 
 def cycles_and_aliases(n):

@@ -177,14 +177,21 @@ def is_exception_class(value):
     return isinstance(value, type) and issubclass(value, BaseException)
 
 
+def instance_of(exception):
+    """Instantiates a class of exceptions, and gives anything else as it is."""
+    if not is_exception_class(exception):
+        return exception
+    if not isinstance(instance := exception(), BaseException):
+        raise TypeError(f"calling {exception} should have returned an instance of BaseException, not {type(instance)}")
+    return instance
+
+
 def exception_to_raise(exception, cause=MISSING):
-    if is_exception_class(exception):
-        exception = exception()
+    exception = instance_of(exception)
     if not isinstance(exception, BaseException):
         raise TypeError("exceptions must derive from BaseException")
     if cause is not MISSING:
-        if is_exception_class(cause):
-            cause = cause()
+        cause = instance_of(cause)
         if cause is not None and not isinstance(cause, BaseException):
             raise TypeError("exception causes must derive from BaseException")
         BaseException.__cause__.__set__(exception, cause)

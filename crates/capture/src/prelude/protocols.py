@@ -117,6 +117,10 @@ def negate(value):
     return not value
 
 
+def round_(number, ndigits=None):
+    return round(number) if ndigits is None else round(number, ndigits)
+
+
 def on_float(function, number):
     return function(float(number))
 

@@ -31,7 +31,7 @@ def any_(items, /):
 
 @stands_in_for(sum)
 def sum_(items, /, start=0):
-    if isinstance(start, str | bytes):
+    if isinstance(start, str | bytes | bytearray):
         fail_natively(sum, (), start)
     # CPython makes up for the rounding of floats, so numbers are given back to it as a list, in case they are fixed.
     numbers = [] if type(items) is not list and type(start) in (int, float) else None
@@ -351,7 +351,9 @@ def not_equal(left, right):
 
 STAND_INS[object.__eq__] = lambda left, right: True if left is right else NotImplemented
 STAND_INS[object.__str__] = lambda instance: repr(instance)
-STAND_INS[object.__format__] = lambda instance, spec: object.__format__(None, spec) if spec else str(instance)
+STAND_INS[object.__format__] = lambda this, spec: (
+    str(this) if spec == "" else fail_natively(object.__format__, this, spec)
+)
 for name in "__lt__", "__le__", "__gt__", "__ge__":
     STAND_INS[getattr(object, name)] = lambda left, right: NotImplemented
 

@@ -125,7 +125,7 @@ impl<'py> Recorder<'py> {
             }
             Kind::Unique | Kind::Value => return true,
             Kind::Slice => slice_parts(value).and_then(|parts| object::tuple(py, &parts)),
-            Kind::View if !self.is_outside(value) => guard::members(value),
+            Kind::View if depth < 32 && !self.is_outside(value) => guard::members(value),
             _ if kind.is_container() && depth < 32 && self.is_native_slot(&class, slot) => {
                 self.open(value);
                 guard::members(value)

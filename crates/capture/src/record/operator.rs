@@ -144,6 +144,11 @@ impl<'py> Recorder<'py> {
         if operands.values().all(|value| self.is_number(value)) {
             return self.numeric(builtin, &operands, name == "__round__").map(Flow::Value);
         }
+        if name == "__round__"
+            && (!operands.keywords.is_empty() || operands.get(1, "").is_some_and(|digits| digits.is_none()))
+        {
+            return self.delegate("round_", operands);
+        }
         let name_object = text(py, name);
         match self.type_item(&subject.get_type(), &name_object) {
             Some(method) if method.is_none() => return Ok(Flow::Value(operands.pass_to(builtin)?)),
