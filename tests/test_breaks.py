@@ -222,6 +222,25 @@ def test_modes_subclasses_and_other_layouts_keep_eagers_answers():
         torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, x.cos() * 2)
 
 
+def test_work_before_a_raise_is_compiled():
+    def f(x):
+        x.add_(1)
+        with torch.no_grad():
+            raise ValueError(f"{len(x)} rows")
+
+    compiled, x = firesteel.compile(f, fullgraph=True), torch.zeros(3)
+    for _ in range(4):
+        with pytest.raises(ValueError, match="3 rows"):
+            compiled(x)
+    assert x[0] == 4 and count("compiled_runs") == 3 and torch.is_grad_enabled()
+
+
+def test_call_on_another_device_is_left_alone():
+    net = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 3)).to("meta")
+    assert warm(firesteel.compile(net), torch.ones(5, 2, device="meta")).shape == (5, 3)
+    assert count("captures") == 1
+
+
 def test_thread_local_settings_are_each_threads_own():
     local, results = threading.local(), {}
     compiled = firesteel.compile(lambda x: x * getattr(local, "gain", 0), fullgraph=True)

@@ -17,6 +17,7 @@ STAGES: dict[str, dict[str, str]] = {
         "trace_bytecode": "each instruction as it is recorded",
         "graph": "the recorded torch calls, with their sizes and source lines",
         "guards": "what a recording assumes",
+        "guard_times": "how long each check of guards takes",
         "graph_breaks": "where and why a graph ends",
         "recompiles": "why a call was recorded again",
     },

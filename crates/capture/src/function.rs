@@ -81,7 +81,9 @@ impl Function {
         let (mut machine, course) = match site.run(py, ambient, roots) {
             Lookup::Hit(exit) => match exit? {
                 Exit::Return(value) => return Ok(value),
-                Exit::Resume { frames, stuck } => (Machine::new(py, frames), after_hit(stuck)),
+                Exit::Resume { frames, unrecorded } => {
+                    (Machine::new(py, frames), unrecorded.map_or(Course::Compiled, Course::Uncompiled))
+                }
             },
             Lookup::Failed => return natively(),
             Lookup::Miss => {
@@ -155,9 +157,9 @@ impl Function {
         let outcome = match site.run(py, ambient, &roots) {
             Lookup::Hit(exit) => exit.map(|exit| match exit {
                 Exit::Return(value) => Course::Finished(Ok(value)),
-                Exit::Resume { frames, stuck } => {
+                Exit::Resume { frames, unrecorded } => {
                     machine.frames = frames;
-                    after_hit(stuck)
+                    unrecorded.map_or(Course::Compiled, Course::Uncompiled)
                 }
             }),
             Lookup::Failed => Ok(Course::Uncompiled(Until::LoopAfterRaise)),
@@ -288,7 +290,7 @@ impl Function {
                 machine.settled = Some(Ok(value.clone()));
                 (Exit::Return(value.clone()), Course::Finished(Ok(value)))
             }
-            Pause::Reached => (Exit::Resume { frames: Vec::new(), stuck: false }, Course::Compiled),
+            Pause::Reached => (Exit::Resume { frames: Vec::new(), unrecorded: None }, Course::Compiled),
             Pause::Break(mut cause) => {
                 machine.settled = cause.settled.take();
                 // Whether a torch call raises can depend on the elements of its tensors.
@@ -308,7 +310,7 @@ impl Function {
                     counters::GRAPH_BREAKS.add(1);
                     log::debug!(target: "graph_breaks", "{}", message::graph_break(py, &machine.frames, &cause));
                 }
-                (Exit::Resume { frames: Vec::new(), stuck: true }, Course::Uncompiled(Until::OneInstruction))
+                (Exit::Resume { frames: Vec::new(), unrecorded: Some(cause.until) }, Course::Uncompiled(cause.until))
             }
         };
         if first && matches!(controls::stance(), Stance::EagerThenCompile | Stance::AotEagerThenCompile) {
@@ -332,10 +334,6 @@ impl Function {
         }
         course
     }
-}
-
-fn after_hit<'py>(stuck: bool) -> Course<'py> {
-    if stuck { Course::Uncompiled(Until::OneInstruction) } else { Course::Compiled }
 }
 
 /// Ends a call with an error that the user's handlers see pass, but cannot keep from the caller.

@@ -33,6 +33,9 @@ pub trait Library: Send + Sync {
     /// `None` for a tensor that no Trace can hold.
     fn facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts>;
 
+    /// Whether a tensor is on a device that nothing is compiled for, so that the rest of the call is best left alone.
+    fn is_elsewhere(&self, tensor: &Obj<'_>) -> bool;
+
     /// Decides which sizes of an input are left free, given those `seen` to vary and whether `all` should be.
     fn varying_sizes(&self, tensor: &Obj<'_>, seen: u64, all: bool) -> u64;
 

@@ -17,8 +17,9 @@ use crate::{message, prelude};
 pub type Live<'py> = Frame<Obj<'py>>;
 
 /// How long to run without a recorder.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Until {
+    #[default]
     OneInstruction,
     /// The next turn of a loop.
     Loop,
@@ -243,6 +244,10 @@ impl<'py> Machine<'py> {
 
     fn execute(&mut self, instruction: Instruction, recorder: &mut Watcher<'_, 'py>) -> Outcome<'py, Next<'py>> {
         let py = self.py;
+        let is_uncaught = |frames: &[Live<'py>]| frames.iter().all(|frame| frame.current().handler.is_none());
+        if matches!(instruction, Raise | Reraise) && recorder.is_some() && is_uncaught(&self.frames) {
+            return Err(Halt::sequel("the call ends by raising"));
+        }
         let frame = self.frames.last_mut().expect("a running machine has a frame");
         let height = frame.stack.len();
         match instruction {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::frame::Frame;
 use crate::generator::Generator;
-use crate::machine::Live;
+use crate::machine::{Live, Until};
 use crate::object::{self, Obj};
 
 pub enum Operand {
@@ -31,10 +31,10 @@ pub enum Action {
 
 pub enum Exit<V> {
     Return(V),
-    /// The interpreter goes on in these frames. If `stuck`, their next instruction must run unrecorded.
+    /// The interpreter goes on in these frames. It first runs unrecorded, if it is told for how long.
     Resume {
         frames: Vec<Frame<V>>,
-        stuck: bool,
+        unrecorded: Option<Until>,
     },
 }
 
@@ -111,9 +111,10 @@ impl Plan {
         }
         Ok(match &self.exit {
             Exit::Return(value) => Exit::Return(materials.get(value)),
-            Exit::Resume { frames, stuck } => {
-                Exit::Resume { frames: frames.iter().map(|frame| materials.frame(frame)).collect(), stuck: *stuck }
-            }
+            Exit::Resume { frames, unrecorded } => Exit::Resume {
+                frames: frames.iter().map(|frame| materials.frame(frame)).collect(),
+                unrecorded: *unrecorded,
+            },
         })
     }
 }

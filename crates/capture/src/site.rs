@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
@@ -118,10 +119,15 @@ impl Site {
 impl Entry {
     fn run<'py>(&self, py: Python<'py>, ambient: Ambient, roots: &[Option<Obj<'py>>]) -> Lookup<'py> {
         let mut reads = Values::new();
-        if self.ambient != ambient
-            || self.roots != roots.len()
-            || !self.shortcut.check(py, &self.guards, &self.needed, roots, &mut reads)
-        {
+        let start = log::log_enabled!(target: "guard_times", log::Level::Debug).then(Instant::now);
+        let applies = self.ambient == ambient
+            && self.roots == roots.len()
+            && self.shortcut.check(py, &self.guards, &self.needed, roots, &mut reads);
+        if let Some(taken) = start.map(|start| start.elapsed().as_secs_f64() * 1e6) {
+            let verdict = if applies { "hold" } else { "fail" };
+            log::debug!(target: "guard_times", "The guards on {} reads {verdict} after {taken:.1} microseconds", self.guards.reads.len());
+        }
+        if !applies {
             return Lookup::Miss;
         }
         let mut outputs = Objects::new();

@@ -320,7 +320,20 @@ impl<'py> Recorder<'py> {
             drop(self.read_field(owner, descriptor));
         }
         match self.before_write(owner, Some(descriptor))? || self.kind(owner) == Kind::Tensor {
-            true => self.effect(&hook, arguments).map(drop),
+            true => {
+                self.effect(&hook, arguments)?;
+                let field = Some((object::id(owner), object::id(descriptor)));
+                // A deletion needs the write before it.
+                match value {
+                    Some(_) => self.effects.last_mut().expect("it was just pushed").field = field,
+                    None => self
+                        .effects
+                        .iter_mut()
+                        .filter(|effect| effect.field == field)
+                        .for_each(|effect| effect.field = None),
+                }
+                Ok(())
+            }
             false => arguments.pass_to(&hook).map(drop),
         }
     }

@@ -255,6 +255,15 @@ impl<'py> Recorder<'py> {
             (_, "__init__" | "with_traceback", _) if is_exception && !self.is_outside(&owner) => {
                 return natively(&arguments);
             }
+            // Of numpy's functions, those that make a number of plain values have no effect.
+            ("_ArrayFunctionDispatcher", "__call__", parts)
+                if self.settle(parts, Use::Text)? && arguments.keywords.is_empty() =>
+            {
+                return match arguments.pass_to(method) {
+                    Ok(result) if self.kind(&result) == Kind::Value => Ok(Flow::Value(result)),
+                    result => Err(self.residual(&owner).after(result)),
+                };
+            }
             ("ufunc", "__call__", _) | (_, "__class_getitem__", _) => return self.pure(method, &arguments),
             _ if family.is_container() || matches!(family, Kind::View | Kind::Iterator) => {
                 return self.call_container_method(method, &definer, family, chars(&name), arguments);
@@ -370,7 +379,8 @@ impl<'py> Recorder<'py> {
             if class.is_subclass_of::<PyBaseException>()? || class.is(py.get_type::<PyAny>()) {
                 return Ok(Flow::Value(arguments.pass_to(class)?));
             }
-            if matches!(self.kind_of_instances(class), Kind::Value | Kind::Text) {
+            if matches!(self.kind_of_instances(class), Kind::Value | Kind::Text) || class_name(class) == "GenericAlias"
+            {
                 return self.pure(class, &arguments);
             }
         }

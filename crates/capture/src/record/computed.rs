@@ -78,7 +78,7 @@ impl<'py> Recorder<'py> {
             if !is_guarded {
                 self.require(read, Check::Tensor(self.library.guard(tensor, 0)));
             }
-            return Err(unfit());
+            return Err(if self.library.is_elsewhere(tensor) { unfit().for_good() } else { unfit() });
         };
         let seen = self.history.observe(self.paths[read as usize] ^ 1, &facts.sizes);
         let seen = if self.widening == Widening::Never { 0 } else { seen };

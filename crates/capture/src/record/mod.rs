@@ -32,7 +32,7 @@ use crate::generator::CLEANUPS;
 use crate::guard::{Access, Guards};
 use crate::kind::Kind;
 use crate::library::{Ambient, Library};
-use crate::machine::Live;
+use crate::machine::{Live, Until};
 use crate::object::{Arguments, Obj, id};
 use crate::plan::Exit;
 use crate::prelude;
@@ -61,6 +61,8 @@ pub struct Break<'py> {
     pub settled: Option<PyResult<Obj<'py>>>,
     /// It follows from an earlier break, and is not the user's concern.
     pub sequel: bool,
+    /// How long the interpreter goes on unrecorded.
+    pub(crate) until: Until,
     /// Code that does this is often a lazy initialisation, which later calls skip.
     pub may_be_setup: bool,
 }
@@ -100,6 +102,14 @@ impl<'py> Halt<'py> {
     pub fn at_setup(reason: &str) -> Self {
         let (reason, advice) = (reason.into(), "To keep one graph, do that outside the compiled function.");
         Halt::Break(Box::new(Break { reason, advice, may_be_setup: true, ..Break::default() }))
+    }
+
+    /// Leaves all the rest of the call uncompiled.
+    pub(crate) fn for_good(mut self) -> Self {
+        if let Halt::Break(cause) = &mut self {
+            cause.until = Until::End;
+        }
+        self
     }
 
     /// Says that the call has been made, with this result, and must not be made again.
@@ -148,6 +158,8 @@ struct Effect<'py> {
     result: Obj<'py>,
     /// It changes only the ambient state, and is dropped if the segment leaves that as it found it.
     ambient: bool,
+    /// The object and descriptor of the field that it sets. Only the last such write needs repeating.
+    field: Option<(usize, usize)>,
 }
 
 /// The depth, code and instruction of a loop's head.
@@ -294,7 +306,7 @@ impl<'py> Recorder<'py> {
     pub fn effect(&mut self, callee: &Obj<'py>, arguments: Arguments<'py>) -> PyResult<Obj<'py>> {
         let result = arguments.pass_to(callee)?;
         let recipe = Recipe { callee: callee.clone(), arguments };
-        self.effects.push(Effect { recipe, result: result.clone(), ambient: false });
+        self.effects.push(Effect { recipe, result: result.clone(), ambient: false, field: None });
         Ok(result)
     }
 
@@ -351,6 +363,9 @@ impl<'py> Recorder<'py> {
         if self.library.ambient(self.py) == Some(ambient) {
             self.effects.retain(|effect| !effect.ambient);
         }
+        let last: FxHashMap<_, _> = self.effects.iter().enumerate().map(|(at, effect)| (effect.field, at)).collect();
+        let mut positions = 0..;
+        self.effects.retain(|effect| positions.next() == Some(last[&effect.field]) || effect.field.is_none());
         let (plan, mut needed) = self.plan(exit, frames).map_err(|error| error.value(self.py).to_string())?;
         let inputs = self.prune();
         needed.extend(&inputs);
@@ -366,7 +381,8 @@ impl<'py> Recorder<'py> {
         self.guards.distinct.sort_unstable();
         self.guards.apart.sort_unstable();
         if log::log_enabled!(target: "guards", log::Level::Debug) {
-            log::debug!(target: "guards", "{}", self.library.tidy(self.guards.list(self.py).join("\n")));
+            let lines: Vec<_> = self.guards.list(self.py).into_iter().map(|line| self.library.tidy(line)).collect();
+            log::debug!(target: "guards", "{}", lines.join("\n"));
         }
         if log::log_enabled!(target: "graph", log::Level::Debug) {
             log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));

@@ -50,9 +50,9 @@ impl<'py> Recorder<'py> {
         }
         let exit = match exit {
             Exit::Return(value) => Exit::Return(planner.operand(&value)?),
-            Exit::Resume { stuck, .. } => Exit::Resume {
+            Exit::Resume { unrecorded, .. } => Exit::Resume {
                 frames: frames.iter().map(|frame| planner.frame(frame)).collect::<PyResult<_>>()?,
-                stuck,
+                unrecorded,
             },
         };
         Ok((Plan { actions: planner.actions, exit }, planner.reads))

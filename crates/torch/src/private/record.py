@@ -3,7 +3,14 @@
 import torch
 
 TENSOR_BASE = torch._C.TensorBase
-UNIQUE_CLASSES = (torch.dtype, torch.layout, torch.memory_format, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+UNIQUE_CLASSES = (
+    torch._C._SDPBackend,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+)
 VALUE_CLASSES = (torch.device, torch.finfo, torch.iinfo)
 DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
 STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
@@ -262,6 +269,10 @@ def operator_facts(callee):
     return "", (registered if definition is None else definition._abstract_fn) is not None
 
 
+def choose(pred, true_fn, false_fn, operands=()):
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
 def do_nothing(*args, **kwargs):
     pass
 
@@ -303,6 +314,10 @@ PYTHON_ROLES = {
     "torch._functorch.vmap vmap_impl": "refused",
     "torch._higher_order_ops.associative_scan associative_scan": "refused",
     "torch._functorch.eager_transforms grad_and_value_impl": "refused",
+    "torch.nn.attention _sdpa_kernel": "refused",
+    "torch.nn.attention _cur_sdpa_kernel_backends": "refused",
+    "torch._higher_order_ops.cond cond": choose,
+    "torch._higher_order_ops.while_loop while_loop": "refused",
     "torch _check_with": check_with,
     "torch _check_tensor_all_with": check_all_with,
     "torch.autograd.profiler record_function.__init__": do_nothing,

@@ -13,7 +13,7 @@ use firesteel_capture::{
 use firesteel_ir::DType;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyType};
+use pyo3::types::{PyDict, PyList, PyType};
 
 use crate::lower::wrapper::is_traceable;
 use crate::private::record::{Role, roles};
@@ -75,6 +75,11 @@ impl Library for Torch {
 
     fn facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts> {
         shim::facts(tensor).filter(|_| is_traceable(tensor))
+    }
+
+    fn is_elsewhere(&self, tensor: &Obj<'_>) -> bool {
+        let is_plain_class = matches!(object::class_name(&tensor.get_type()), "Tensor" | "Parameter");
+        is_plain_class && tensor.getattr("is_cpu").is_ok_and(|is_cpu| !is_cpu.is_truthy().unwrap_or(true))
     }
 
     fn varying_sizes(&self, tensor: &Obj<'_>, seen: u64, all: bool) -> u64 {
@@ -189,12 +194,17 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
             error => return Err(recorder.residual(callee).after(error)),
         },
         Role::Overrides => {
-            arguments.values().for_each(|value| recorder.open(value));
-            let is_subclass = |value: &Obj<'py>| TensorRef::of(value).is_some() && !is_traceable(value);
-            if arguments.pass_to(callee)?.is_truthy()?
-                || arguments.values().any(|value| is_subclass(value) || items(value).iter().any(is_subclass))
-            {
-                return Err(Halt::unknown("an argument is no plain dense CPU tensor"));
+            for value in arguments.values() {
+                recorder.open(value);
+                let list = value.cast::<PyList>().into_iter().flatten();
+                for tensor in list.chain(items(value).iter().chain([value]).cloned()) {
+                    if TensorRef::of(&tensor).is_some() && !is_traceable(&tensor) {
+                        recorder.tensor(&tensor)?;
+                    }
+                }
+            }
+            if arguments.pass_to(callee)?.is_truthy()? {
+                return Err(Halt::unknown("an argument defines `__torch_function__`"));
             }
             boolean(py, false)
         }
