@@ -186,10 +186,9 @@ def test_a_failure_after_an_earlier_region_undoes_its_writes_and_draws(backend):
                 seen.append(callee(calls, torch.arange(-1.0, 4), torch.tensor([index])).item())
             except IndexError:
                 seen.append(None)
-        return seen, pytest.approx(calls.item())
+        return seen, calls.item()
 
-    assert history(firesteel.compile(fn, backend=backend))[0] == history(fn)[0]
-    assert history(firesteel.compile(fn, backend=backend))[1].expected == history(fn)[1]
+    assert history(firesteel.compile(fn, backend=backend)) == history(fn)
 
 
 def test_varying_floats_share_one_graph(backend):
@@ -197,10 +196,12 @@ def test_varying_floats_share_one_graph(backend):
         scale = 1 - 0.9 ** x[0, 0].abs().item()
         return x * (rate / scale) + math.sqrt(scale), -scale
 
-    check(fn, lambda rate: (torch.randn(3, 4) * rate, rate), backend, (0.5, 0.7, 0.9, 1.1), fullgraph=True)
+    compiled = check(fn, lambda rate: (torch.randn(3, 4), rate), backend, (0.5, 0.7, 0.9, 1.1), fullgraph=True)
     nodes = count("ir_nodes")
-    check(fn, lambda rate: (torch.randn(3, 4) * rate, rate), backend, (1.3, 1.5, 1.7), fullgraph=True)
-    assert count("ir_nodes") <= 2 * nodes
+    for rate in (1.3, 1.5, 1.7):
+        x = torch.randn(3, 4)
+        torch.testing.assert_close(compiled(x, rate), fn(x, rate))
+    assert count("ir_nodes") == nodes
 
 
 def test_python_raises_for_a_float_from_a_tensor(backend):

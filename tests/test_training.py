@@ -165,6 +165,16 @@ def test_overwriting_a_result_is_refused_only_where_eager_saved_it(backend):
             growth.sum().backward()
 
 
+def test_a_returned_data_tensor_has_a_version_of_its_own(backend):
+    def experiment(fn, rows):
+        (x,) = leaves((rows,))
+        loss, data = fn(x)
+        data.mul_(1)
+        return torch.autograd.grad(loss, x)
+
+    agree(lambda x: (x.sin().sum(), x.data), experiment, backend=backend)
+
+
 def saved_elements(fn, *args, **options):
     compiled = firesteel.compile(fn, fullgraph=True, **options)
     for _ in range(3):

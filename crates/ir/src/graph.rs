@@ -123,6 +123,13 @@ pub struct Foreign {
     pub may_fail: bool,
 }
 
+impl Foreign {
+    /// One that writes nothing, has no effect and cannot fail.
+    pub fn pure(name: &str) -> Self {
+        Foreign { name: name.into(), writes: SmallVec::new(), effect: None, may_fail: false }
+    }
+}
+
 /// A call with an effect is never dropped, repeated or moved past another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Effect {

@@ -175,7 +175,7 @@ impl<'a> Parser<'a> {
     }
 
     fn foreign(&mut self, name: &str) -> Parsed<Foreign> {
-        let mut foreign = Foreign { name: name.into(), writes: Default::default(), effect: None, may_fail: false };
+        let mut foreign = Foreign::pure(name);
         if self.eat("<") {
             self.list(">", |parser| {
                 if parser.keyword("writes") {

@@ -142,7 +142,7 @@ impl Functional {
 
     /// `source`, broadcast and cast to suit `like`, in the layout `meta`.
     fn copy(&mut self, like: &Place, source: Value, meta: TensorMeta) -> Value {
-        let copy = Foreign { name: "aten::copy".into(), writes: Default::default(), effect: None, may_fail: false };
+        let copy = Foreign::pure("aten::copy");
         let args = vec![Arg::Tensor(self.read(like)), Arg::Tensor(source), Arg::Bool(false)];
         let value = self.graph.values.next_key();
         self.graph.push(Op::Call(copy), args, [Some(meta)], &self.origin);
@@ -170,7 +170,7 @@ mod tests {
     }
 
     fn negate(builder: &mut Functional, place: &Place) -> Place {
-        let neg = Foreign { name: "aten::neg".into(), writes: Default::default(), effect: None, may_fail: false };
+        let neg = Foreign::pure("aten::neg");
         let result = TensorMeta::contiguous(place.meta.dtype, &place.meta.sizes);
         builder.call(neg, &[Arg::Tensor(place.clone())], vec![Some(result)]).remove(0).unwrap()
     }

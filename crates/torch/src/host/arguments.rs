@@ -26,7 +26,7 @@ pub fn dtype_from_object(object: &Bound<'_, PyAny>) -> Option<DType> {
     Some(DType::ALL[position])
 }
 
-pub fn memory_format_object(py: Python<'_>, format: MemoryFormat) -> PyResult<Bound<'_, PyAny>> {
+fn memory_format_object(py: Python<'_>, format: MemoryFormat) -> PyResult<Bound<'_, PyAny>> {
     py.import("torch")?.getattr(match format {
         MemoryFormat::Contiguous => "contiguous_format",
         MemoryFormat::Preserve => "preserve_format",
@@ -64,7 +64,7 @@ impl Operator {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (mut positional, mut named) = (Vec::with_capacity(args.len()), None);
         for (arg, keyword) in args.iter().zip(&self.keywords) {
-            let object = to_python(py, arg, symbols)?;
+            let object = to_python(py, arg, symbols, &mut |arg| operand_object(py, arg))?;
             match keyword {
                 Some(keyword) => named.get_or_insert_with(|| PyDict::new(py)).set_item(keyword, object)?,
                 None => positional.push(object),
@@ -78,17 +78,31 @@ impl Operator {
     }
 }
 
-fn to_python<'py>(py: Python<'py>, arg: &Arg<Operand<'_, Tensor>>, symbols: &[i64]) -> PyResult<Bound<'py, PyAny>> {
+fn operand_object<'py>(py: Python<'py>, arg: &Arg<Operand<'_, Tensor>>) -> PyResult<Bound<'py, PyAny>> {
+    match arg {
+        // SAFETY: a varying number is one `F64` element, which an earlier step has stored.
+        Arg::Number(operand) => unsafe { *operand.data.cast::<f64>() }.into_bound_py_any(py),
+        Arg::Tensor(operand) => tensor(operand)?.get().to_python(py),
+        _ => Ok(py.None().into_bound(py)),
+    }
+}
+
+/// An argument as an operator takes it. `object` gives the object for each tensor and varying number.
+pub fn to_python<'py, T>(
+    py: Python<'py>,
+    arg: &Arg<T>,
+    symbols: &[i64],
+    object: &mut impl FnMut(&Arg<T>) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
     match arg {
         Arg::None => Ok(py.None().into_bound(py)),
         Arg::Bool(value) => value.into_bound_py_any(py),
         Arg::Int(value) => value.eval(symbols).into_bound_py_any(py),
         Arg::Float(value) => value.0.into_bound_py_any(py),
-        // SAFETY: a varying number is one `F64` element, which an earlier step has stored.
-        Arg::Number(operand) => unsafe { *operand.data.cast::<f64>() }.into_bound_py_any(py),
-        Arg::Tensor(operand) => tensor(operand)?.get().to_python(py),
+        Arg::Number(_) | Arg::Tensor(_) => object(arg),
         Arg::List(items) => {
-            let items: Vec<_> = items.iter().map(|item| to_python(py, item, symbols)).collect::<PyResult<_>>()?;
+            let items: Vec<_> =
+                items.iter().map(|item| to_python(py, item, symbols, object)).collect::<PyResult<_>>()?;
             Ok(PyList::new(py, items)?.into_any())
         }
         Arg::DType(dtype) => dtype_object(py, *dtype),

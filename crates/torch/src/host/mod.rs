@@ -8,7 +8,7 @@ mod watch;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use arguments::{dtype_from_object, dtype_object, memory_format_object, operator};
+pub use arguments::{dtype_from_object, dtype_object, operator, to_python};
 use firesteel_capture::counters;
 use firesteel_capture::trace::Objects;
 use firesteel_ir::events::CompileId;

@@ -27,6 +27,8 @@ pub enum Recipe {
     Itself(Port),
     /// Shares a port's memory without being a view of it, as the result of `detach` does.
     Alias(Port, TensorMeta),
+    /// Shares an input's memory but not its version counter, as `.data` does.
+    Data(Port, TensorMeta),
     /// The call is made again, so that autograd treats its result just as in eager.
     View(Parcel, Arc<Viewing>),
     /// One of the views in a list.
@@ -78,6 +80,7 @@ impl Packer {
             }
             (Some(_), None) => return Err(refuse("a view has no known origin")),
             (None, viewing) => {
+                let is_versioned = tracer.shares_version_with_origin(py, fake)?;
                 let builder = &mut tracer.builder;
                 let (port, is_taken) = self.port(builder, place.storage);
                 let is_itself = match *port {
@@ -87,7 +90,12 @@ impl Packer {
                     }
                 };
                 *is_taken |= is_itself;
-                if is_itself { Recipe::Itself(*port) } else { Recipe::Alias(*port, place.meta) }
+                match is_itself {
+                    true => Recipe::Itself(*port),
+                    // An output may be saved for the backward, which must notice any write to its memory.
+                    false if is_versioned || matches!(port, Port::Output(_)) => Recipe::Alias(*port, place.meta),
+                    false => Recipe::Data(*port, place.meta),
+                }
             }
         };
         Ok(*self.parcels[fake].insert(self.recipes.push(recipe)))
@@ -161,6 +169,7 @@ impl<'a, 'py> Unpacker<'a, 'py> {
         let object = match &self.recipes[parcel] {
             Recipe::Itself(port) => self.port(*port).clone(),
             Recipe::Alias(port, meta) => tensors::with_grad(false, || tensors::alias(self.port(*port), meta, symbols))?,
+            Recipe::Data(port, meta) => tensors::window(self.port(*port), meta, symbols)?,
             Recipe::View(parent, viewing) => {
                 let parent = self.get(*parent)?;
                 let view = || viewing.schema.call(py, &viewing.args, symbols, &mut |_| Ok(parent.clone()));

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::overrides::Overrides;
 use super::schema::{Returned, Rule, Schema};
 use super::symbolic::{Number, Symbols};
-use super::tensors::Object;
+use super::tensors::{Object, borrow};
 use super::{example, refuse};
 use crate::host::{dtype_from_object, dtype_object};
 use crate::private::lower::{self as private, Intercept};
@@ -120,6 +120,14 @@ impl Tracer {
         Ok(&self.fakes[self.find(object)?].place)
     }
 
+    /// Whether a write to this fake counts as one to the tensor that first had its memory.
+    pub fn shares_version_with_origin(&self, py: Python<'_>, fake: Fake) -> PyResult<bool> {
+        let parent = |&fake: &Fake| Some(self.fakes[fake].viewing.as_ref()?.0.parent);
+        let origin = std::iter::successors(Some(fake), parent).last().unwrap_or(fake);
+        let [alias, origin] = [fake, origin].map(|fake| borrow(self.fakes[fake].object.bind(py)));
+        Ok(alias?.shares_version_with(origin?))
+    }
+
     /// A fake for a new input of the Graph.
     pub fn input<'py>(&mut self, py: Python<'py>, meta: TensorMeta) -> PyResult<Object<'py>> {
         let place = self.builder.input(meta);
@@ -131,7 +139,7 @@ impl Tracer {
 
     /// Appends a call with one result, which has no dimensions.
     pub fn scalar_call(&mut self, name: &str, args: &[Arg<Place>], dtype: DType) -> Place {
-        let foreign = Foreign { name: name.into(), writes: Default::default(), effect: None, may_fail: false };
+        let foreign = Foreign::pure(name);
         let results = self.builder.call(foreign, args, vec![Some(TensorMeta::contiguous(dtype, &[]))]);
         results.into_iter().flatten().next().expect("one result was asked for")
     }
@@ -199,8 +207,7 @@ impl Tracer {
                 Vec::new()
             }
             (Rule::Lift, [constant @ Arg::Tensor(place)]) => {
-                let clone =
-                    Foreign { name: "aten::clone".into(), writes: Default::default(), effect: None, may_fail: false };
+                let clone = Foreign::pure("aten::clone");
                 let copy = self.builder.call(clone, &[constant.clone(), Arg::None], vec![Some(place.meta.clone())]);
                 return self.results(py, schema, copy, Vec::new());
             }

@@ -28,19 +28,7 @@ use crate::private::lower::{self as private, Intercept, Seclusion};
 use crate::replay::invoke;
 
 /// The questions about a tensor that a fake answers as the real one would, though they reach no ATen operator.
-const QUERIES: [&str; 11] = [
-    "size",
-    "shape",
-    "stride",
-    "numel",
-    "nelement",
-    "dim",
-    "ndim",
-    "ndimension",
-    "is_contiguous",
-    "element_size",
-    "sym_size",
-];
+const QUERIES: [&str; 7] = ["size", "stride", "numel", "nelement", "dim", "is_contiguous", "sym_size"];
 
 const RECURRENCES: [&str; 4] = ["lstm", "gru", "rnn_tanh", "rnn_relu"];
 
@@ -68,7 +56,9 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub spent: Vec<Object<'py>>,
     /// Whether its torch calls run in inference mode.
     pub inference: Option<bool>,
+    /// The conditions that `checks` has.
     checked: BTreeSet<Condition>,
+    /// The symbols so far.
     pub by_example: FxHashMap<i64, Size>,
     /// For each input of the Trace, the sizes that its guards leave free.
     pub varying: SecondaryMap<Slot, Option<u64>>,
@@ -90,9 +80,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         symbols.lock().may_fix_floats = may_fix_floats;
         trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
         let tracer = Tracer::new(py, symbols.clone())?;
-        let (items, imported, feeds, must_be_finite, spent, checked, by_example) = Default::default();
         let checks = vec![Check::Overrides(tracer.borrow().overrides.clone())];
-        let (inference, is_spoilt) = (None, false);
         Ok(Lowering {
             py,
             plan,
@@ -100,17 +88,17 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             witness,
             tracer,
             symbols,
-            items,
-            imported,
-            feeds,
             checks,
-            must_be_finite,
-            spent,
-            inference,
-            checked,
-            by_example,
             varying,
-            is_spoilt,
+            items: SecondaryMap::new(),
+            imported: EntitySet::new(),
+            feeds: Vec::new(),
+            must_be_finite: Vec::new(),
+            spent: Vec::new(),
+            inference: None,
+            checked: BTreeSet::new(),
+            by_example: FxHashMap::default(),
+            is_spoilt: false,
         })
     }
 
@@ -378,14 +366,8 @@ pub fn torch_calls(trace: &Trace, steps: Range<usize>) -> usize {
     trace.steps[steps].iter().filter(|step| matches!(step, Step::Call(call) if !is_arithmetic(trace, call))).count()
 }
 
-/// For the getter of a property, the property's name.
 fn callee_name(callee: &Object<'_>) -> String {
-    let py = callee.py();
-    let name = |object: &Object<'_>| object.getattr(intern!(py, "__name__")).and_then(|name| name.extract::<String>());
-    match name(callee).unwrap_or_default() {
-        getter if getter == "__get__" => callee.getattr("__self__").and_then(|it| name(&it)).unwrap_or(getter),
-        name => name,
-    }
+    callee.getattr(intern!(callee.py(), "__name__")).and_then(|name| name.extract()).unwrap_or_default()
 }
 
 /// Python code could repeat its side effects if it ran on fakes, unless it is PyTorch's own.

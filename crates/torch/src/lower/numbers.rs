@@ -153,8 +153,7 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         let total = self.must_be_finite.iter().cloned().reduce(|a, b| combine("aten::add.Tensor", a, b));
         let Some(zero) = total.map(|total| combine("aten::sub.Tensor", total.clone(), total)) else { return };
         let is_finite = tracer.scalar_call("aten::eq.Scalar", &[Arg::Tensor(zero), Arg::Int(Size::ZERO)], DType::Bool);
-        let assert =
-            Foreign { name: "aten::_assert_async".into(), writes: Default::default(), effect: None, may_fail: true };
+        let assert = Foreign { may_fail: true, ..Foreign::pure("aten::_assert_async") };
         tracer.builder.call(assert, &[Arg::Tensor(is_finite)], Vec::new());
     }
 

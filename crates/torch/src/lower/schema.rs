@@ -5,14 +5,13 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use firesteel_ir::{Arg, DType, Float, MemoryFormat};
 use firesteel_ops::Operator;
 use firesteel_passes::functional::Place;
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 
 use super::refuse;
 use super::symbolic::Number;
-use crate::host::{self, dtype_from_object, dtype_object, memory_format_object};
+use crate::host::{self, dtype_from_object, to_python};
 use crate::private::{lower as private, operators, shim::TensorRef};
 
 #[derive(Clone, Copy)]
@@ -252,27 +251,5 @@ fn parse<'py>(
         "torch.channels_last" => Ok(Arg::MemoryFormat(MemoryFormat::ChannelsLast)),
         "torch.channels_last_3d" => Ok(Arg::MemoryFormat(MemoryFormat::ChannelsLast3d)),
         other => Err(refuse(format!("it takes {other}"))),
-    }
-}
-
-fn to_python<'py, T>(
-    py: Python<'py>,
-    arg: &Arg<T>,
-    symbols: &[i64],
-    object: &mut impl FnMut(&Arg<T>) -> PyResult<Bound<'py, PyAny>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    match arg {
-        Arg::None => Ok(py.None().into_bound(py)),
-        Arg::Bool(value) => value.into_bound_py_any(py),
-        Arg::Int(value) => value.eval(symbols).into_bound_py_any(py),
-        Arg::Float(value) => value.0.into_bound_py_any(py),
-        Arg::Number(_) | Arg::Tensor(_) => object(arg),
-        Arg::List(items) => {
-            let items = items.iter().map(|item| to_python(py, item, symbols, object));
-            items.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
-        }
-        Arg::DType(dtype) => dtype_object(py, *dtype),
-        Arg::MemoryFormat(format) => memory_format_object(py, *format),
-        Arg::Str(text) => text.into_bound_py_any(py),
     }
 }

@@ -256,6 +256,10 @@ impl<'a> TensorRef<'a> {
         self.version_counter().map(|counter| counter.load(Ordering::Relaxed))
     }
 
+    pub fn shares_version_with(self, other: TensorRef<'_>) -> bool {
+        self.word(VERSION_COUNTER_AT) == other.word(VERSION_COUNTER_AT)
+    }
+
     pub fn set_version(self, version: u32) {
         self.version_counter().inspect(|counter| counter.store(version, Ordering::Relaxed));
     }
