@@ -445,3 +445,18 @@ class Finalised:
 def finalisers_natively(n):
     Finalised()
     return n
+
+
+@typing.runtime_checkable
+class Valued(typing.Protocol):
+    value: int
+
+
+def protocols_natively(n):
+    return isinstance(Base(n), Valued), isinstance(n, Valued)
+
+
+def an_unread_local_stays_alive_natively(n):
+    held = Finalised()
+    note(n)
+    return note(n + 1)

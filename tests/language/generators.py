@@ -271,6 +271,10 @@ def combinatorics(n):
     return [list(rows) for rows in products]
 
 
+def a_vast_product_natively(n):
+    return next(itertools.product(range(100), repeat=8)), next(itertools.permutations(range(n % 5 + 20)))
+
+
 def grouping(n):
     return [(key, list(group)) for key, group in itertools.groupby([1, 3, n, 4, 5], lambda x: x % 2)]
 

@@ -117,6 +117,11 @@ def mappings_written_in_python(n):
     return dict(chain), collections.UserDict(a=n)["a"], dict(types.MappingProxyType({"a": n}))
 
 
+def read_only_mappings(n):
+    first, second = types.MappingProxyType({"a": n}), types.MappingProxyType({"a": 2})
+    return first == second, first != {"a": 3}, repr(first), first["a"], len(first)
+
+
 def namespaces(n):
     space = types.SimpleNamespace(a=n)
     space.b = [space.a]

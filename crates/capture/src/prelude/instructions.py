@@ -177,11 +177,11 @@ def is_exception_class(value):
     return isinstance(value, type) and issubclass(value, BaseException)
 
 
-def instance_of(exception):
+def instance_of(exception, /, *args):
     """Instantiates a class of exceptions, and gives anything else as it is."""
     if not is_exception_class(exception):
         return exception
-    if not isinstance(instance := exception(), BaseException):
+    if not isinstance(instance := exception(*args), BaseException):
         raise TypeError(f"calling {exception} should have returned an instance of BaseException, not {type(instance)}")
     return instance
 
@@ -207,7 +207,7 @@ def exception_to_reraise(handled):
 def exception_to_throw(kind, value=None, traceback=None):
     if is_exception_class(kind):
         args = () if value is None else value if isinstance(value, tuple) else (value,)
-        kind, value = value if isinstance(value, kind) else kind(*args), None
+        kind, value = value if isinstance(value, kind) else instance_of(kind, *args), None
     if not isinstance(kind, BaseException):
         name = type(kind).__name__
         raise TypeError(f"exceptions must be classes or instances deriving from BaseException, not {name}")

@@ -184,6 +184,8 @@ def with_listed(position, callee, /, *args, **kwargs):
 
 
 def forward_to_mapping(name, proxy, /, *args):
+    if name in ("__eq__", "__ne__", "__or__"):
+        return getattr(operator, name)(proxied(proxy), *args)
     result = getattr(proxied(proxy), name)(*args)
     return f"mappingproxy({result})" if name == "__repr__" else result
 

@@ -235,7 +235,7 @@ STAND_INS[itertools.filterfalse] = lambda test, items, /: (x for x in items if n
 @stands_in_for(itertools.islice)
 def islice(items, /, *bounds):
     bounds = slice(*bounds)
-    start, step = bounds.start or 0, bounds.step or 1
+    start, step = bounds.start or 0, 1 if bounds.step is None else bounds.step
     if start < 0 or step < 1 or (bounds.stop or 0) < 0:
         raise ValueError("Indices for islice() must be None or an integer: 0 <= x <= sys.maxsize.")
     positions = count() if bounds.stop is None else range(max(start, bounds.stop))
@@ -320,21 +320,28 @@ def groupby(iterable, key=None):
 
 
 def index_choices(choose, *args):
-    """Lists a combinatoric iterator over ranges. The recorder calls this natively."""
-    return list(choose(*args))
+    """Lists a combinatoric iterator over ranges, or gives None if it is long. The recorder calls this natively."""
+    limit = 1 << 14
+    rows = list(itertools.islice(choose(*args), limit))
+    return rows if len(rows) < limit else None
 
 
 @stands_in_for(itertools.product)
 def product(*iterables, repeat=1):
+    if repeat < 0:
+        raise ValueError("repeat argument cannot be negative")
     pools = [tuple(iterable) for iterable in iterables] * repeat
-    rows = index_choices(itertools.product, *[range(len(pool)) for pool in pools])
+    if (rows := index_choices(itertools.product, *[range(len(pool)) for pool in pools])) is None:
+        return natively(itertools.product, *pools)
     return (tuple([pool[at] for pool, at in zip(pools, row)]) for row in rows)
 
 
 def selections(choose):
     def select(iterable, r=None):
         pool = tuple(iterable)
-        return (tuple([pool[at] for at in row]) for row in index_choices(choose, range(len(pool)), r))
+        if (rows := index_choices(choose, range(len(pool)), r)) is None:
+            return natively(choose, pool, r)
+        return (tuple([pool[at] for at in row]) for row in rows)
 
     return select
 

@@ -22,8 +22,14 @@ use crate::{decode, prelude};
 /// Their functions work on state that native code keeps, so inlining one would only break it into many pieces.
 const NATIVE_PACKAGES: &str =
     "random numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
-const NATIVE_FUNCTIONS: [(&str, &str); 3] =
-    [("logging", "Logger._log"), ("firesteel.prelude", "natively"), ("collections", "namedtuple")];
+const NATIVE_FUNCTIONS: [(&str, &str); 5] = [
+    ("logging", "Logger._log"),
+    ("firesteel.prelude", "natively"),
+    ("collections", "namedtuple"),
+    // A protocol's class looks for their frames.
+    ("abc", "ABCMeta.__instancecheck__"),
+    ("abc", "ABCMeta.__subclasscheck__"),
+];
 
 pub(super) fn is_method_descriptor(callee: &Obj<'_>) -> bool {
     items(prelude::known(callee.py()).method_descriptors.bind(callee.py()))

@@ -101,10 +101,8 @@ impl<'py> Planner<'_, 'py> {
             let is_live = || index >= frame.code.locals.len() || frame.code.is_live(frame.pc, index);
             planned.locals[index] = match (root, local) {
                 // The first frame has no locals, and in the first segment no roots for them.
-                (Some(root), _) if !frame.code.object.is_none(self.py) => {
-                    is_live().then_some(Operand::Root(root as u32))
-                }
-                (None, Some(value)) if is_live() => Some(self.operand(value)?),
+                (Some(root), _) if !frame.code.object.is_none(self.py) => Some(Operand::Root(root as u32)),
+                (None, Some(value)) if is_live() || self.would_be_missed(value) => Some(self.operand(value)?),
                 _ => None,
             };
         }
@@ -116,6 +114,13 @@ impl<'py> Planner<'_, 'py> {
             None => self.operands(&frame.stack)?,
         };
         Ok(planned)
+    }
+
+    /// Whether the program could tell if a local that it never reads again let go of this value early.
+    fn would_be_missed(&mut self, value: &Obj<'py>) -> bool {
+        let weak_references = || prelude::get(value.py(), "weakref.getweakrefcount").call1((value,))?.is_truthy();
+        self.recorder.kind(value) == Kind::Other
+            && (self.recorder.is_outside(value) || weak_references().unwrap_or(false))
     }
 
     fn operand(&mut self, value: &Obj<'py>) -> PyResult<Operand> {
