@@ -58,7 +58,7 @@ def compile(
             through ATen, and `"eager"` repeats the recorded torch calls; both help to place a fault.
         fullgraph: Raise `GraphBreakError` where the call cannot be one graph.
         dynamic: `None` makes a size symbolic once it is seen to vary, `True` at once, and `False` never.
-        mode: Any of `torch.compile`'s modes. On the CPU they all give the same code.
+        mode: Any of `torch.compile`'s modes. `"max-autotune"` times each matrix call against ATen.
         options: Settings by name. An unknown name raises an error that lists the valid ones.
         disable: Return `model` as it is.
     """

@@ -116,8 +116,9 @@ def _show(levels: Mapping[str, int]) -> None:
     for label, level in levels.items():
         for name in _sources(label, level) - silenced:
             _labels.setdefault(name, []).append(name if name in ARTIFACTS and _is_stage(label) else label)
-    if _labels and not _logger.handlers:
+    if _labels:
         _logger.setLevel(logging.INFO)
+    if _labels and not _logger.handlers:
         _logger.addHandler(logging.StreamHandler())
         _logger.propagate = False
     for labels in _labels.values():

@@ -10,7 +10,7 @@ from firesteel._config import config
 
 BACKENDS = {"native": "native", "inductor": "native", "aot_eager": "aot_eager", "eager": "eager"}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS: dict[str, Any] = {"activation_memory_budget": 1.0}
+OPTIONS = ("activation_memory_budget", "freezing")
 
 
 def _require(kind: str, value: object, valid: Collection[str]) -> None:

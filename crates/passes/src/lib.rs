@@ -1,13 +1,14 @@
 //! Rewrites of tensor graphs.
 
 mod decompose;
+mod freeze;
+pub mod functional;
+mod layout;
+pub mod partition;
 mod rebuild;
 mod simplify;
 
 pub use decompose::decompose;
-pub use simplify::simplify;
-mod layout;
-
+pub use freeze::{Frozen, freeze};
 pub use layout::choose_layouts;
-pub mod functional;
-pub mod partition;
+pub use simplify::simplify;

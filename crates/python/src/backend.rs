@@ -15,13 +15,19 @@ pub struct Backend(pub Arc<dyn trace::Backend>);
 #[pymethods]
 impl Backend {
     #[new]
-    #[pyo3(signature = (name, *, autotune = false, activation_memory_budget = 1.0))]
-    fn new(name: &str, autotune: bool, activation_memory_budget: f64) -> PyResult<Self> {
+    #[pyo3(signature = (name, *, autotune = false, freezing = false, activation_memory_budget = 1.0))]
+    fn new(name: &str, autotune: bool, freezing: bool, activation_memory_budget: f64) -> PyResult<Self> {
         if !(0.0..=1.0).contains(&activation_memory_budget) {
             return Err(PyValueError::new_err("activation_memory_budget must be between 0 and 1"));
         }
-        let lowering =
-            |native, routines| Arc::new(Options { native, routines, memory_budget: activation_memory_budget });
+        let lowering = |native, routines| {
+            Arc::new(Options {
+                native,
+                routines,
+                freezing: freezing && native,
+                memory_budget: activation_memory_budget,
+            })
+        };
         Ok(Backend(match name {
             "eager" => Arc::new(Eager),
             "aot_eager" => lowering(false, Routines::Never),

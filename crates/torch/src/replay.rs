@@ -7,6 +7,7 @@ use firesteel_capture::trace::{Backend, Call, Executable, Objects, Pattern, Slot
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
+use rustc_hash::FxHashSet;
 
 use crate::modes::ModeSwitch;
 use crate::private::lower::ends_recomputation;
@@ -98,6 +99,12 @@ impl<'a, 'py> Replay<'a, 'py> {
 
     pub fn peek(&self, slot: Slot) -> Option<&Bound<'py, PyAny>> {
         self.slots[slot.index()].as_ref()
+    }
+
+    /// The inputs that are `nn.Parameter`s.
+    pub fn parameters(&self) -> FxHashSet<Slot> {
+        let inputs = self.script.trace.inputs.iter().zip(self.inputs);
+        inputs.filter(|(_, object)| TensorRef::is_parameter(object)).map(|(input, _)| input.slot).collect()
     }
 
     pub fn set(&mut self, slot: Slot, object: Bound<'py, PyAny>) {

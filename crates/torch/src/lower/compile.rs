@@ -19,6 +19,8 @@ pub struct Options {
     /// Whether to generate kernels. Without them, each operator of the Graph is a call to ATen.
     pub native: bool,
     pub routines: Routines,
+    /// Whether what inference computes from parameters alone is kept between calls.
+    pub freezing: bool,
     /// The share of the usual saved activations that a forward may keep for its backward.
     pub memory_budget: f64,
 }

@@ -8,6 +8,7 @@ mod delivery;
 mod entry;
 mod example;
 mod fake;
+mod freezing;
 mod import;
 mod lowering;
 mod numbers;

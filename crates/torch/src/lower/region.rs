@@ -12,6 +12,7 @@ use pyo3::types::PyFloat;
 
 use super::compile::Failure;
 use super::delivery::{Packer, Parcel, Recipes, Unpacker};
+use super::freezing::Freezer;
 use super::import::Input;
 use super::lowering::{Item, Lowering};
 use super::symbolic::Number;
@@ -32,6 +33,7 @@ pub struct Region {
     is_cautious: bool,
     /// `None` where there is nothing to compute.
     program: Option<Compiled>,
+    freezer: Option<Freezer>,
     recipes: Recipes,
     bindings: Vec<(Slot, Parcel)>,
     training: Option<Arc<Training>>,
@@ -82,7 +84,7 @@ impl Region {
         let versioned = lowering.feeds.iter().filter(|feed| feed.fake.as_ref().is_some_and(is_versioned));
         let versioned = versioned.map(|feed| feed.position).collect();
         let draws = graph.nodes.values().any(|node| node.effect() == Some(Effect::Random));
-        let (graph, training) = match differentiation {
+        let (mut graph, training) = match differentiation {
             Some(differentiation) => {
                 let (forward, training) = differentiation.split(lowering, graph, steps)?;
                 (forward, Some(Arc::new(training)))
@@ -93,6 +95,15 @@ impl Region {
             }
         };
         lowering.check_conditions(graph.shapes.conditions());
+        let mut freezer = None;
+        if options.freezing && training.is_none() {
+            let parameters = lowering.witness.replay.parameters();
+            let is_fixed = |(position, input): &&(usize, Input)| {
+                !written.contains(position) && matches!(input, Input::Slot(slot) if parameters.contains(slot))
+            };
+            freezer = Freezer::new(py, options, &mut graph, inputs.iter().filter(is_fixed).map(|it| it.0).collect())?;
+            lowering.check_conditions(freezer.iter().flat_map(|it| it.program.conditions()).cloned());
+        }
         let has_work =
             !graph.writes.is_empty() || graph.nodes.values().any(|it| !matches!(it.op, Op::Input | Op::View));
         let program = has_work.then(|| options.build(py, &graph)).transpose()?;
@@ -105,6 +116,7 @@ impl Region {
             inference: lowering.inference.unwrap_or(false),
             is_cautious: !lowering.must_be_finite.is_empty(),
             program,
+            freezer,
             recipes: packer.recipes,
             bindings,
             training,
@@ -152,8 +164,10 @@ impl Region {
             _ => object.clone(),
         };
         // SAFETY: the guards and the variant's checks vouch for the inputs' layouts and for the conditions.
-        let run =
-            |program: &Compiled| unsafe { program.run(py, self.inputs.iter().zip(&inputs).map(argument), symbols) };
+        let run = |program: &Compiled| unsafe {
+            let frozen = self.freezer.as_ref().map(|freezer| freezer.results(py, &inputs, symbols)).transpose()?;
+            program.run(py, self.inputs.iter().zip(&inputs).map(argument).chain(frozen.into_iter().flatten()), symbols)
+        };
         let outputs = match self.program.as_ref().map_or_else(|| Ok(Objects::new()), run) {
             Ok(outputs) => outputs,
             Err(error) if error.is_instance_of::<PyException>(py) => {

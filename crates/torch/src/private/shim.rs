@@ -168,6 +168,10 @@ impl<'a> TensorRef<'a> {
         [torch.plain_keys, torch.inference_keys].contains(&tensor.dispatch_keys()).then_some(tensor)
     }
 
+    pub fn is_parameter(object: &Bound<'_, PyAny>) -> bool {
+        object.get_type_ptr().cast() == torch().parameter_type.as_ptr()
+    }
+
     fn in_object(object: &'a Bound<'_, PyAny>) -> Self {
         TensorRef(object.as_ptr().wrapping_add(1).cast(), PhantomData)
     }
