@@ -103,6 +103,19 @@ def test_second_derivatives(fn):
     agree(fn, experiment, tolerance=2e-2)
 
 
+def test_second_derivatives_of_an_input_that_a_later_step_overwrites():
+    def fn(x, w):
+        x[0] = (x[1] + w).exp()
+        return (x * x).sum()
+
+    def experiment(fn, rows):
+        x, w = leaves((rows, 3), (3,))
+        (slope,) = torch.autograd.grad(fn(x * 2, w), x, create_graph=True)
+        return torch.autograd.grad(slope.sin().sum(), (x, w))
+
+    agree(fn, experiment)
+
+
 def test_batched_gradients():
     def experiment(fn, rows):
         (x,) = leaves((rows,))

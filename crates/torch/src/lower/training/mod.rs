@@ -7,7 +7,7 @@ mod rerun;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use firesteel_capture::trace::{Observed, Slot, Step, TensorFacts};
+use firesteel_capture::trace::{Observed, Slot, TensorFacts};
 use firesteel_ir::events::Phase;
 use firesteel_ir::{Graph, Origin, Size, TensorMeta};
 use firesteel_passes::functional::{Place, Storage};
@@ -22,7 +22,7 @@ use self::parts::{Edge, End};
 use super::compile::{Failure, Options};
 use super::delivery::{Packer, Parcel, Recipe, add_output};
 use super::import::Feed;
-use super::lowering::{Lowering, argument_slots};
+use super::lowering::Lowering;
 use super::refuse;
 use super::symbolic::Number;
 use super::tensors::Object;
@@ -42,8 +42,8 @@ pub struct Training {
     written: Vec<Slot>,
     script: Arc<Script>,
     steps: Range<usize>,
-    /// The slots from outside that the steps read.
-    reads: Vec<Slot>,
+    /// The slots from outside that the steps read, and whether a later step may overwrite each.
+    reads: Vec<(Slot, bool)>,
     /// The slots that [`End::Input`] and [`End::Result`] count through.
     inputs: Vec<Slot>,
     results: Vec<Slot>,
@@ -214,16 +214,7 @@ impl Differentiation {
             }
         }
 
-        let (mut reads, mut seen) = (Vec::new(), FxHashSet::default());
-        for step in &lowering.trace.steps[steps.clone()] {
-            match step {
-                Step::Assume(slot, _) => reads.extend(seen.insert(*slot).then_some(*slot)),
-                Step::Call(call) => {
-                    reads.extend(argument_slots(call).into_iter().filter(|&slot| seen.insert(slot)));
-                    call.result.visit(&mut |slot| _ = seen.insert(slot));
-                }
-            }
-        }
+        let reads = rerun::reads(lowering.trace, &steps, &inputs);
         let script = lowering.plan.script.clone();
         Ok((
             forward,

@@ -3,16 +3,49 @@
 //! This serves `create_graph=True`, and gradients that kernels cannot read. The second run draws the same random
 //! numbers as the first, and its writes go to copies.
 
-use firesteel_capture::trace::Slot;
+use std::ops::Range;
+
+use firesteel_capture::trace::{Observed, Slot, Step, Trace};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::parts::{self, End};
 use super::{Parcel, Training};
+use crate::lower::lowering::argument_slots;
 use crate::lower::tensors::{self, Object};
 use crate::private::lower::{self as private, Seclusion};
 use crate::private::shim::{self, TensorRef};
 use crate::replay::Replay;
+
+/// See [`Training::reads`]. `inputs` are among them whether or not a step reads them.
+pub fn reads(trace: &Trace, steps: &Range<usize>, inputs: &[Slot]) -> Vec<(Slot, bool)> {
+    let (mut reads, mut overwritten) = (inputs.to_vec(), FxHashSet::default());
+    // A tensor can only be a view of the first argument of the call that made it.
+    let mut origins: FxHashMap<Slot, Option<Slot>> = inputs.iter().map(|&slot| (slot, Some(slot))).collect();
+    for (index, step) in trace.steps.iter().enumerate().skip(steps.start) {
+        let (arguments, call) = match step {
+            Step::Assume(slot, _) => ([*slot].into_iter().collect(), None),
+            Step::Call(call) => (argument_slots(call), Some(call)),
+        };
+        for &slot in arguments.iter().filter(|_| index < steps.end) {
+            origins.entry(slot).or_insert_with(|| {
+                reads.push(slot);
+                Some(slot)
+            });
+        }
+        let Some(call) = call else { continue };
+        let origin = |slot: &Slot| origins.get(slot).copied().flatten();
+        // Writes without gradients are an optimizer's, and come after every backward.
+        if index >= steps.end && call.modes.grad {
+            overwritten.extend(call.conduct.writes.iter().filter_map(origin));
+        }
+        let first = arguments.first().and_then(origin);
+        call.result.visit(&mut |slot| _ = origins.entry(slot).or_insert(first));
+    }
+    let is_tensor = |slot: Slot| matches!(trace.slots[slot], Observed::Tensor(_));
+    reads.into_iter().map(|slot| (slot, overwritten.contains(&slot) && is_tensor(slot))).collect()
+}
 
 /// What a run of a region started from.
 pub struct Snapshot {
@@ -25,7 +58,14 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(training: &Training, replay: &Replay<'_, '_>, generator: Option<&Object<'_>>) -> PyResult<Self> {
-        let read = |&slot: &Slot| replay.get(slot).map(|object| (object.clone().unbind(), version(object)));
+        let read = |&(slot, is_overwritten): &(Slot, bool)| -> PyResult<_> {
+            let mut object = replay.get(slot)?.clone();
+            if is_overwritten {
+                object = tensors::with_grad(true, || object.call_method0("clone"))?;
+            }
+            let version = version(&object);
+            Ok((object.unbind(), version))
+        };
         let copy = |&slot: &Slot| Ok((slot, tensors::duplicate(replay.get(slot)?)?.unbind()));
         Ok(Snapshot {
             reads: training.reads.iter().map(read).collect::<PyResult<_>>()?,
@@ -44,7 +84,7 @@ impl Snapshot {
     ) -> PyResult<Vec<Option<Object<'py>>>> {
         let (create_graph, _seclusion) = (shim::modes().grad, Seclusion::new(py)?);
         let mut replay = Replay::new(py, &training.script, &[]);
-        for (&slot, (object, recorded)) in training.reads.iter().zip(&self.reads) {
+        for (&(slot, _), (object, recorded)) in training.reads.iter().zip(&self.reads) {
             replay.set(slot, self.stand_in(slot, object.bind(py), *recorded)?);
         }
         let objects =
