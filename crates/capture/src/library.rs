@@ -84,6 +84,9 @@ pub trait TensorGuard: std::fmt::Display + Send + Sync {
     /// The object's class has been checked already.
     fn admits(&self, tensor: &Obj<'_>) -> bool;
 
+    /// Loads the memory that [`Self::admits`] reads and decides nothing, so that many tensors' cache misses overlap.
+    fn touch(&self, tensor: &Obj<'_>);
+
     /// Says what differs in a tensor that it does not admit, as in `dtype was float32, is float64`.
     fn complaint(&self, tensor: &Obj<'_>) -> String;
 }

@@ -173,17 +173,23 @@ impl Route {
             }
             ways.push(way);
         }
+        // A model's step evicts all this from the caches. Long runs of one kind of landmark let the misses overlap, so
+        // they are sorted by how many reads lead to them.
+        let (mut depths, mut landmarks) = (Vec::<usize>::new(), Vec::new());
         for (at, (words, sighting)) in words.into_iter().zip(sightings).enumerate() {
-            route.landmarks.extend((ways[at] == Way::Landmark).then_some(Landmark::Read(at as u32, sighting.address)));
-            route.landmarks.extend(words);
+            let is_read = ways[at] == Way::Landmark;
+            let above = sources(&guards.reads[at].access).filter_map(read_of).map(|read| depths[read]).max();
+            let depth = above.unwrap_or(0) + usize::from(is_read);
             let version = sighting.version.filter(|_| is_watched[at]);
-            route
-                .landmarks
-                .extend(version.map(|version| Landmark::Word(object::version_place(sighting.address), version)));
-            route.landmarks.extend(
-                (ways[at] == Way::Implied && is_needed[at]).then_some(Landmark::Take(at as u32, sighting.address)),
-            );
+            let version = version.map(|version| Landmark::Word(object::version_place(sighting.address), version));
+            let is_taken = ways[at] == Way::Implied && is_needed[at];
+            landmarks.extend(is_read.then_some(((depth, 0), Landmark::Read(at as u32, sighting.address))));
+            landmarks.extend(words.into_iter().chain(version).map(|word| ((depth, 1), word)));
+            landmarks.extend(is_taken.then_some(((depth, 2), Landmark::Take(at as u32, sighting.address))));
+            depths.push(depth);
         }
+        landmarks.sort_by_key(|(rank, _)| *rank);
+        route.landmarks = landmarks.into_iter().map(|(_, landmark)| landmark).collect();
         let split = |reads: &[u32]| {
             let (moving, fixed): (Vec<u32>, Vec<u32>) =
                 reads.iter().partition(|read| ways[**read as usize] == Way::Later);
@@ -203,10 +209,11 @@ impl Route {
         values.resize_with(guards.reads.len(), || None);
         for landmark in &self.landmarks {
             match *landmark {
-                // SAFETY: the landmarks before this one show that the object that the word is part of is alive and of
-                // the same class, and no Python code has run since.
                 Landmark::Word(address, expected) => {
-                    (unsafe { *(address as *const usize) } == expected).then_some(())?
+                    // SAFETY: the landmarks before this one show that the object that the word is part of is alive and
+                    // of the same class, and no Python code has run since.
+                    let word = unsafe { *(address as *const usize) };
+                    (word == expected).then_some(())?;
                 }
                 Landmark::Read(read, address) => {
                     let value = guards.fetch(py, &guards.reads[read as usize].access, roots, values);
@@ -217,6 +224,13 @@ impl Route {
                     // SAFETY: as above, the dictionary or object that holds it has not changed.
                     values[read as usize] = unsafe { Bound::from_borrowed_ptr_or_opt(py, address as *mut PyObject) };
                 }
+            }
+        }
+        for &(at, ..) in &self.rest {
+            if let (Some(Check::Tensor(guard)), Some(tensor)) =
+                (guards.reads[at as usize].checks.last(), &values[at as usize])
+            {
+                guard.touch(tensor);
             }
         }
         for &(at, is_to_make, mask) in &self.rest {

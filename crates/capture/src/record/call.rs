@@ -294,10 +294,8 @@ impl<'py> Recorder<'py> {
                 return natively(&arguments);
             }
             ("type", "__subclasses__", _) => {}
-            _ if family.is_atom() || family == Kind::Slice => {
-                if self.settle(arguments.values(), Use::Text)? {
-                    return self.pure(method, &arguments);
-                }
+            _ if (family.is_atom() || family == Kind::Slice) && self.settle(arguments.values(), Use::Text)? => {
+                return self.pure(method, &arguments);
             }
             (_, "__str__" | "__repr__", _) if is_exception && prelude::stand_in(method).is_none() => {
                 let parts = self.field(&owner, intern!(py, "args"))?;

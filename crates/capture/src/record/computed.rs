@@ -108,7 +108,7 @@ impl<'py> Recorder<'py> {
     }
 
     fn number(&mut self, number: &Obj<'py>) -> Option<Slot> {
-        let Some(&super::Known { read, slot, .. }) = self.known.get(&id(number)) else { return None };
+        let &super::Known { read, slot, .. } = self.known.get(&id(number))?;
         slot.or_else(|| Some(self.new_input(number, read?, observe_number(number), 0)))
     }
 

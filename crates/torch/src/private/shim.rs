@@ -181,6 +181,12 @@ impl<'a> TensorRef<'a> {
         unsafe { *self.0 }
     }
 
+    /// Loads a word of each cache line of its `TensorImpl`.
+    pub fn touch(self) -> usize {
+        let last = torch().keys_at * 8;
+        [0, last / 24 * 8, last / 12 * 8, last].into_iter().fold(0, |all, at| all ^ self.word(at))
+    }
+
     fn word(self, at: usize) -> usize {
         // SAFETY: callers pass offsets that `load` has checked.
         unsafe { *self.implementation().add(at).cast() }

@@ -87,6 +87,11 @@ impl TensorGuard for Metadata {
             && (self.varying != 0 || tensor.strides() == &strides[..])
     }
 
+    fn touch(&self, object: &Obj<'_>) {
+        let own = (self.keys, self.varying, self.layout.as_ref().map(|[sizes, strides]| sizes.len() + strides.len()));
+        std::hint::black_box((own, TensorRef::of(object).map(TensorRef::touch)));
+    }
+
     fn complaint(&self, object: &Obj<'_>) -> String {
         let now = Metadata::of(object, 0);
         match (&self.layout, &now.layout) {
