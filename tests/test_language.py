@@ -116,6 +116,18 @@ def test_program(name, way):
         assert way == "interrupted" or count("graph_breaks") == 0
 
 
+def test_one_write_among_many_steady_attributes_is_seen():
+    class Holder:
+        def __init__(self):
+            self.value = 1
+
+    holders = [Holder() for _ in range(50)]
+    total = firesteel.compile(lambda: sum([holder.value for holder in holders]), backend="eager", dynamic=False)
+    for changed in range(12):
+        assert [total() for _ in range(4)] == [50 + changed] * 4
+        holders[changed].value = 2
+
+
 def test_an_unknown_version_runs_eagerly_with_one_warning(tmp_path):
     script = """
 import sys, warnings, torch, firesteel

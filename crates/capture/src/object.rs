@@ -219,10 +219,15 @@ pub fn version_place(address: usize) -> usize {
 
 /// A number that no other dictionary has, nor this one after a change. CPython keeps none since 3.14.
 pub fn dict_version(object: &Obj<'_>) -> Option<usize> {
-    static IS_KEPT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-    let is_kept = *IS_KEPT.get_or_init(|| object.py().version_info() < (3, 14));
-    // SAFETY: in those versions, every dictionary has the word.
-    (is_kept && object.is_instance_of::<PyDict>()).then(|| unsafe { *(version_place(id(object)) as *const usize) })
+    static MINOR: std::sync::OnceLock<u8> = std::sync::OnceLock::new();
+    let minor = *MINOR.get_or_init(|| object.py().version_info().minor);
+    if minor >= 14 || !object.is_instance_of::<PyDict>() {
+        return None;
+    }
+    // SAFETY: in these versions, every dictionary has its version, then its keys, and then any separate values.
+    let [version, _, values] = unsafe { *(version_place(id(object)) as *const [usize; 3]) };
+    // In 3.13 those can lie inside an object, and setting an attribute then changes them with no new version.
+    (minor < 13 || values == 0).then_some(version)
 }
 
 pub fn set_instance_dict(object: &Obj<'_>, dict: &Obj<'_>) -> PyResult<()> {

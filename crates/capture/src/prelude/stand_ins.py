@@ -459,6 +459,9 @@ def equal_dicts(left, right):
     return all_(dict.__contains__(right, key) and same(value, dict.get(right, key)) for key, value in dict.items(left))
 
 
+STAND_INS[dict.__ne__] = lambda left, right: not equal_dicts(left, right) if isinstance(right, dict) else NotImplemented
+
+
 @stands_in_for(vars(dict)["fromkeys"], vars(OrderedDict)["fromkeys"])
 def from_keys(cls, iterable, value=None):
     mapping = cls()
