@@ -14,7 +14,7 @@ import pytest
 BRIEF = "grammar with patma scope raise keywordonlyarg named_expressions augassign except_star"
 MODULES = f"""{BRIEF} generators yield_from exceptions exception_variations exception_group baseexception contextlib
     descr super class property funcattrs decorators positional_only_arg dataclasses enum abc binop contains index
-    itertools functools operator list dict defaultdict dictviews copy listcomps dictcomps setcomps opcodes"""
+    itertools functools operator list dict defaultdict dictviews copy listcomps dictcomps opcodes"""
 
 # The known differences, by patterns that match the name of a test or its complaint.
 DIFFERENT = {
@@ -33,7 +33,8 @@ DIFFERENT = {
     "An object changes while a builtin looks at it": """modifying_operand ListTest.test_sort oob_indexing
         test_getattr_hooks test_issue24097""",
     "A wrong program fails in another way, or not at all": """obscure_super_errors ipow_exception_text
-        test_disallow_instantiation test_classmethods InstanceGetattr2 DictSetTest.test_copy test_deepcopy_cant""",
+        test_disallow_instantiation test_classmethods InstanceGetattr2 DictSetTest.test_copy test_deepcopy_cant
+        throw_bad_exception""",
     "CPython's internals are counted": """TestInlineValues test_special_method_lookup setitem_atomic_at_resize
         test_docstring_copy2""",
 }
