@@ -229,9 +229,7 @@ impl Function {
             let complaints =
                 entries.iter().rev().map(|entry| entry.complaint(&*self.options.library, ambient, roots, py));
             let place = match (frames, roots) {
-                ([_], [Some(callee), ..]) => {
-                    message::describe(&callee.getattr("__func__").unwrap_or_else(|_| callee.clone()))
-                }
+                ([_], [Some(callee), ..]) => message::definition(callee),
                 _ => message::place(frames),
             };
             format!("{place}: {}", complaints.take(3).collect::<Vec<_>>().join("; "))

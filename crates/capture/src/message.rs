@@ -62,6 +62,16 @@ fn lines<'a, 'py>(frames: &'a [Live<'py>]) -> impl Iterator<Item = (&'a Live<'py
     })
 }
 
+/// The name of a callable and, if it is a Python function, where it begins.
+pub fn definition(callee: &Obj<'_>) -> String {
+    let function = callee.getattr("__func__").unwrap_or_else(|_| callee.clone());
+    let start = || -> PyResult<String> {
+        let code = function.cast::<pyo3::types::PyFunction>()?.getattr("__code__")?;
+        Ok(format!(" at {}:{}", code.getattr("co_filename")?, code.getattr("co_firstlineno")?))
+    };
+    describe(&function) + &start().unwrap_or_default()
+}
+
 pub fn place(frames: &[Live<'_>]) -> String {
     let innermost = lines(frames).last();
     innermost.map_or("the start".into(), |(frame, line)| format!("{}:{line}", frame.code.file))

@@ -33,7 +33,6 @@ struct Block {
 impl Block {
     fn new(bytes: usize) -> PyResult<Self> {
         let tensor = Tensor::empty(DType::U8, &[bytes as i64], &[1])?;
-        ask_for_huge_pages(tensor.get().data(), bytes);
         KEPT_BYTES.fetch_add(bytes, Relaxed);
         Ok(Block { when_idle: tensor.get().storage_state(), tensor, bytes })
     }
@@ -46,19 +45,6 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         KEPT_BYTES.fetch_sub(self.bytes, Relaxed);
-    }
-}
-
-/// One fault and one TLB entry then serve 2 MiB.
-fn ask_for_huge_pages(data: *mut u8, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let (start, end) = ((data as usize).next_multiple_of(HUGE_PAGE), (data as usize + bytes) / HUGE_PAGE * HUGE_PAGE);
-    if start < end {
-        #[cfg(target_os = "linux")]
-        // SAFETY: the range lies within the block, and advice changes no contents.
-        unsafe {
-            libc::madvise(start as *mut _, end - start, libc::MADV_HUGEPAGE)
-        };
     }
 }
 
