@@ -4,6 +4,7 @@ PACKAGES ?= -r requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
+.PHONY: fuzz-python test-load test-install test-torch check-platforms
 .PHONY: build demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
@@ -41,6 +42,30 @@ test-pythons:
 	    CARGO_TARGET_DIR=target/python$$version $(MAKE) test-capture PYTHON=$$python VENV=.venv-$$version \
 	        PACKAGES="maturin numpy pytest torch"; \
 	done
+
+# The tests on another release of torch, in an environment of its own.
+TORCH ?= 2.11.0
+test-torch:
+	$(PYTHON) -m venv .venv-torch-$(TORCH)
+	.venv-torch-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) -r requirements-dev.txt .
+	.venv-torch-$(TORCH)/bin/python -m pytest -q
+
+test-load: build
+	$(BIN)/python -m pytest -q -s --long tests/test_faults.py tests/test_load.py
+
+# Installs the last commit from a wheel and from a git URL, and runs the README's first example in each.
+test-install: $(VENV)/installed
+	$(BIN)/python tests/installation.py
+
+# Each target needs its standard library, as from `rustup target add`.
+TARGETS ?= aarch64-apple-darwin x86_64-pc-windows-msvc
+check-platforms:
+	PYO3_CROSS_PYTHON_VERSION=3.11 cargo check --workspace --locked $(addprefix --target ,$(TARGETS))
+
+# ARGS chooses the seeds, as in: make fuzz-python ARGS="--first 500 --count 1"
+fuzz-python: build
+	PYTHONPATH=tests $(BIN)/python -m python_fuzzer $(ARGS)
+	$(BIN)/python -m pytest -q --long tests/test_insight.py -k any_setting
 
 # ARGS narrows a run, as in: make bench ARGS="-k kernel_ --engines firesteel"
 bench: build

@@ -10,7 +10,7 @@ import firesteel
 import numpy as np
 import pytest
 import torch
-from support import count, warm
+from support import aten_ops, count, warm
 from torch import nn
 
 
@@ -261,3 +261,40 @@ def test_break_in_every_block_is_compiled_once():
 
     check(nn.Sequential(*[Block(4, 4) for _ in range(20)]).requires_grad_(False), draws(), backend="eager")
     assert count("captures") <= 10 and count("graph_breaks") == 1
+
+
+@pytest.mark.parametrize("disable", [firesteel.disable, torch.compiler.disable])
+def test_disable_can_leave_the_functions_that_it_calls_compiled(disable):
+    def inner(x):
+        return x.sin() + torch.compiler.is_compiling()
+
+    @disable(recursive=False)
+    def outer(x, *, times):
+        for _ in range(times):
+            x = inner(torch.cos(x) * 2)
+        return x.tan()
+
+    def f(x):
+        return outer(x.exp(), times=2).neg()
+
+    compiled, x = firesteel.compile(f), torch.rand(5)
+    want = -((((x.exp().cos() * 2).sin() + 1).cos() * 2).sin() + 1).tan()
+    torch.testing.assert_close(warm(compiled, x), want, rtol=1e-3, atol=1e-3)
+    assert aten_ops(compiled, x) & {"exp", "cos", "sin", "tan", "neg"} == {"cos", "tan"}
+    assert count("graph_breaks") == 1
+    with pytest.raises(firesteel.GraphBreakError, match="recursive=False"):
+        firesteel.compile(f, fullgraph=True)(x)
+
+
+def test_disable_keeps_a_class_a_class_and_a_module_a_module():
+    @firesteel.disable
+    class Quiet(torch.nn.Module):
+        def forward(self, x):
+            return x.cos()
+
+    linear = torch.nn.Linear(3, 3)
+    net, x = torch.nn.Sequential(Quiet(), torch.nn.Tanh(), firesteel.disable(linear)), torch.randn(3)
+    compiled = firesteel.compile(net)
+    torch.testing.assert_close(warm(compiled, x), linear(x.cos().tanh()))
+    assert isinstance(net[0], Quiet) and net[2].weight is linear.weight and not (net.eval() and linear.training)
+    assert aten_ops(compiled, x) & {"cos", "tanh", "linear"} == {"cos", "linear"}

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import random
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +28,10 @@ def step(x, activation):
 for activation in (torch.sin, torch.cos):
     for _ in range(3):
         step(torch.randn(4, 8, requires_grad=True), activation)
+
+pick = firesteel.compile(lambda x: x.flatten()[x.flatten() > 0], dynamic=True)
+for rows in (2, 3):
+    pick(torch.randn(rows, 5))
 """
 SAMPLE_TRACE = Path(__file__).with_name("samples") / "trace-1"
 
@@ -44,9 +50,42 @@ def test_silent_by_default(tmp_path):
 
 
 def test_every_log_appears_under_its_name(traced):
-    only_for_calls_left_to_eager = {"dispatch", "not_implemented", "perf_hints"}
-    assert {name for name in _logs.NAMES if f"[{name}]" not in traced[0]} <= only_for_calls_left_to_eager
+    assert [name for name in _logs.NAMES if f"[{name}]" not in traced[0]] == []
     assert all(word in traced[0] for word in ("requires_grad", "LOAD_FAST", "softmax"))
+
+
+def test_dynamic_names_the_free_sizes(traced):
+    assert re.search(r"\[dynamic\] \[\d+\] s0 = x.size\(0\), which was \d", traced[0])
+
+
+@pytest.mark.skipif(firesteel._core.instruction_set() == "portable", reason="there is no machine code")
+def test_kernel_code_is_disassembled(traced):
+    instructions = re.findall(r"\[kernel_code\] \[\d+\] +[0-9a-f]+  (\S+)", traced[0])
+    assert "ret" in instructions and {"vmulps", "fmul"} & set(instructions) and "(bad)" not in instructions
+
+
+def test_any_setting_of_logs_is_taken_or_refused_with_its_cause(monkeypatch, pytestconfig):
+    rng, taken = random.Random(0), 0
+    scraps = [*"+-, \t\n.=é\udcff", "", "++", "+-", "help", "all", "torch.fx", "GRAPH", "graph_brakes"]
+    try:
+        for _ in range(100_000 if pytestconfig.getoption("long") else 500):
+            items = [rng.choice(["", "", "+", "-", " "]) + rng.choice(_logs.NAMES) for _ in range(rng.randrange(4))]
+            noise = "".join(rng.choices(scraps, k=rng.randrange(4)))
+            variable = rng.choice(["FIRESTEEL_LOGS", "TORCH_LOGS"])
+            with monkeypatch.context() as patch:
+                patch.setenv(variable, ",".join([*items, noise]))
+                try:
+                    _logs.enable_from_environment()
+                except ValueError as error:
+                    assert variable == "FIRESTEEL_LOGS" and noise and re.match("unknown log|Logs, as", str(error))
+                    continue
+            taken += 1
+            if items and items[-1].strip("+ ") in _logs.ARTIFACTS and "-" not in "".join(items):
+                assert _logs.is_on(items[-1].strip("+ "))
+            assert not items or items[-1][0] != "-" or not _logs.is_on(items[-1][1:])
+    finally:
+        firesteel.set_logs()
+    assert taken > 250
 
 
 def test_torch_logs_name_things_as_the_user_wrote_them(tmp_path):
@@ -89,6 +128,15 @@ def test_explain_gives_data_and_text():
     assert "if y.sum() > 0" in str(explanation)
 
 
+def test_kernels_of_a_backward_bear_the_line_of_their_forward():
+    def f(x, weight):
+        product = x @ weight
+        return torch.autograd.grad(product.square().sum(), x)
+
+    steps = firesteel.explain(f)(torch.randn(3, 5, requires_grad=True), torch.randn(5, 5)).steps
+    assert [step.line - f.__code__.co_firstlineno for step in steps if "mm" in step.name] == [1, 1]
+
+
 def test_profiler_sees_kernels_by_name():
     compiled, x = firesteel.compile(lambda x: x.exp().sum(-1)), torch.randn(3, 50)
     warm(compiled, x)
@@ -102,6 +150,12 @@ def test_timeline_has_every_phase_under_a_compile_id(traced):
     events = json.loads((traced[1] / "timeline.json").read_text())["traceEvents"]
     assert {event["cat"] for event in events} == set(_logs.STAGES)
     assert all(event["args"]["compile_id"] > 0 for event in events)
+    assert {event["cat"] for event in events if event["args"]["nodes"] > 0} == set(_logs.STAGES)
+
+
+def test_every_kernel_of_a_trace_has_a_source_line(traced):
+    programs = json.loads((traced[1] / "artifacts.json").read_text())["programs"]
+    assert all(step["line"] > 0 for program in programs for step in program["steps"])
 
 
 def test_report_shows_source_as_text(traced, tmp_path):

@@ -7,8 +7,6 @@ A program must be one graph unless its name ends in `_natively`.
 """
 
 import builtins
-import collections
-import enum
 import functools
 import re
 import sys
@@ -16,9 +14,9 @@ import types
 from pathlib import Path
 
 import firesteel
-import numpy
 import pytest
 import torch
+from portraits import caught, portrait
 from support import count, run_script
 
 # Repeats are replayed, and changes make the number a varying one.
@@ -41,43 +39,6 @@ PROGRAMS = {
     for code in code_of(path).co_consts
     if isinstance(code, types.CodeType) and code.co_varnames[: code.co_argcount] == ("n",)
 }
-
-
-def portrait(value, seen):
-    """All that a caller can find out about a result, as text that compares across runs."""
-    if isinstance(value, type):
-        return value.__qualname__
-    if isinstance(value, str | bytes | int | float | complex | range | enum.Enum | numpy.generic | None):
-        return re.sub(r" at 0x\w+", "", repr(value))
-    if type(value) is not tuple:
-        if id(value) in seen:
-            return f"#{seen[id(value)][0]}"
-        seen[id(value)] = len(seen), value
-    if isinstance(value, numpy.ndarray | torch.Tensor):
-        parts = [str(value.dtype), value.tolist()]
-    elif isinstance(value, BaseException):
-        parts = [value.args, str(value), value.__cause__, value.__context__, value.__suppress_context__]
-    elif isinstance(value, dict):
-        parts = list(value.items())
-    elif isinstance(value, set | frozenset):
-        parts = sorted(value, key=repr)
-    elif isinstance(value, list | tuple | collections.deque):
-        parts = list(value)
-    elif isinstance(value, collections.abc.Iterator):
-        return f"iter({', '.join([portrait(item, seen) for item in value])})"
-    elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
-        parts = [getattr(value, name, None) for name in ("__qualname__", "__doc__", "__annotations__")] + [value()]
-    else:
-        parts = [getattr(value, name, "unset") for name in getattr(value, "__slots__", ())]
-    parts += getattr(value, "__dict__", {}).items()
-    return f"{type(value).__name__}({', '.join([portrait(part, seen) for part in parts])})"
-
-
-def caught(function, *args):
-    try:
-        return function(*args)
-    except Exception as error:
-        return error
 
 
 def run(name, compile, interrupted=False):

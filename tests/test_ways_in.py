@@ -16,7 +16,9 @@ net = torch.nn.Sequential(torch.nn.Tanh())
 net.compile()
 f = torch.compile(lambda x: quiet(x).sin(), mode="reduce-overhead")
 g = torch.compile(torch.cos, options={"triton.cudagraphs": True})
-h = torch.compile(torch.cos, options={"triton.cudagraphs": True})
+h = torch.compile(torch.cos, options={"triton.cudagraphs": True}, mode="lite", name="h")
+torch.compiler.set_stance("default", skip_guard_eval_unsafe=True)
+assert torch.compiler.allow_in_graph([torch.sin]) == [torch.sin]
 for _ in range(3):
     net(g(f(torch.randn(9))))
 import firesteel

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from firesteel import _core
+from firesteel import _core, _module
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -59,15 +59,33 @@ def disable(fn: None = None, recursive: bool = ..., *, reason: str | None = ...)
 
 
 def disable(fn: Callable[..., Any] | None = None, recursive: bool = True, *, reason: str | None = None) -> Any:
-    """Make a function, with all that it calls, run eagerly inside compiled code. Each call is a graph break."""
+    """Make a function run eagerly inside compiled code, and if `recursive`, the functions that it calls too."""
     if fn is None:
-        return disable
+        return functools.partial(disable, recursive=recursive)
+    if isinstance(fn, type):
+        for name in ("__init__", "__call__"):
+            if any(name in vars(ancestor) for ancestor in fn.__mro__[:-1]):
+                setattr(fn, name, _disable_any(getattr(fn, name), recursive))
+        return fn
+    if isinstance(fn, torch.nn.Module):
+        module = _module.original(fn)
+        return _module.twin(disable, module, recursive, {"__call__": staticmethod(_disable_any(module, recursive))})
 
     @functools.wraps(fn)
     def disabled(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    return disabled
+    @functools.wraps(fn)
+    def disabled_alone(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return disabled if recursive else disabled_alone
+
+
+def _disable_any(fn: Callable[..., Any], recursive: bool) -> Callable[..., Any]:
+    """The recorder looks through a mark on a function of PyTorch's, such as a module's `__call__`."""
+    stand_in = functools.wraps(fn, assigned=("__name__", "__doc__"), updated=())(lambda *args, **kw: fn(*args, **kw))
+    return disable(stand_in, recursive)
 
 
 def allow_in_graph(fn: Marked) -> Marked:

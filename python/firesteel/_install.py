@@ -1,5 +1,7 @@
 """Routes `torch.compile` and its controls to Firesteel."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,16 +9,14 @@ from typing import Any
 import torch
 
 import firesteel
-from firesteel._settings import BACKENDS, OPTIONS
+from firesteel._settings import BACKENDS, MODES, OPTIONS
 
 CONTROLS = (
-    "allow_in_graph",
     "assume_constant_result",
     "disable",
     "list_backends",
     "nonstrict_trace",
     "reset",
-    "set_stance",
 )
 
 _mentioned: set[str] = set()
@@ -44,6 +44,9 @@ def _compile(
         if backend not in (None, "firesteel"):
             _ignore(f"backend {getattr(backend, '__name__', backend)!r}")
         backend = "native"
+    if mode not in (None, *MODES):
+        _ignore(f"mode {mode!r}")
+        mode = None
     for name in (options or {}).keys() - OPTIONS:
         _ignore(f"option {name!r}")
     for name in filter(others.get, others):
@@ -54,7 +57,18 @@ def _compile(
     )
 
 
+def _set_stance(stance: str = "default", **others: object) -> firesteel.set_stance:
+    for name in filter(others.get, others):
+        _ignore(f"stance argument {name!r}")
+    return firesteel.set_stance(stance)
+
+
+def _allow_in_graph(fn: Any) -> Any:
+    return list(map(_allow_in_graph, fn)) if isinstance(fn, list | tuple) else firesteel.allow_in_graph(fn)
+
+
 def install() -> None:
     """Make `torch.compile`, `Module.compile` and the `torch.compiler` controls use Firesteel from now on."""
     vars(torch)["compile"] = _compile
-    vars(torch.compiler).update({name: getattr(firesteel, name) for name in CONTROLS})
+    controls = {name: getattr(firesteel, name) for name in CONTROLS}
+    vars(torch.compiler).update(controls, set_stance=_set_stance, allow_in_graph=_allow_in_graph)

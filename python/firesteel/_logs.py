@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from firesteel import _core
+from firesteel import _core, _disassembly
 
 STAGES: dict[str, dict[str, str]] = {
     "record": {
@@ -24,6 +24,9 @@ STAGES: dict[str, dict[str, str]] = {
     "lower": {
         "dispatch": "torch calls that are left to eager, and why",
         "aot_graphs": "functional graphs of ATen operators, with their effects",
+        "dynamic": "the sizes and numbers that are left free, and the conditions on them",
+        "trace_shape_events": "each symbol as it is made, and each condition as it arises",
+        "sym_node": "each operation that PyTorch does on a symbolic size",
     },
     "autograd": {
         "aot_joint_graph": "forward and backward before they are split",
@@ -32,7 +35,10 @@ STAGES: dict[str, dict[str, str]] = {
     },
     "optimise": {"post_grad_graphs": "graphs of primitives, as they are fused"},
     "fuse": {"fusion": "what shares a kernel, and why not", "schedule": "kernels and calls, in order"},
-    "emit": {"kernel_code": "generated machine code", "benchmarking": "the time of each step of a run"},
+    "emit": {
+        "kernel_code": "each kernel's vector instructions, and its machine code disassembled",
+        "benchmarking": "the time of each step of a run",
+    },
 }
 """Each stage logs how long its phases take, and has these artifacts."""
 
@@ -54,6 +60,8 @@ ALIASES: dict[str, tuple[str, ...]] = {
 
 ARTIFACTS = {name: text for artifacts in STAGES.values() for name, text in artifacts.items()}
 NAMES = (*STAGES, *ARTIFACTS, *ALIASES)
+EVERY_RUN = {"benchmarking", "guard_times"}
+"""These go on after compilation, so they are shown only when asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ def is_on(name: str) -> bool:
 def emit(name: str, message: str, compile_id: int = 0) -> None:
     for label in _labels.get(name, ()):
         prefix = f"[{label}] [{compile_id or '-'}] "
-        _logger.getChild(label).info("\n".join(prefix + line for line in message.splitlines()))
+        _logger.getChild(label).info("\n".join(prefix + line for line in _disassembly.expand(message).splitlines()))
     for names, listener in _listeners:
         if name in names:
             listener(Entry(name, message, compile_id))
@@ -133,7 +141,7 @@ def _is_stage(label: str) -> bool:
 def _sources(label: str, level: int) -> set[str]:
     names = set(ALIASES.get(label, (label,)))
     if level <= logging.DEBUG:
-        names |= {artifact for stage in names for artifact in STAGES.get(stage, ())} - {"benchmarking"}
+        names |= {artifact for stage in names for artifact in STAGES.get(stage, ())} - EVERY_RUN
     return names
 
 
@@ -142,8 +150,10 @@ def set_logs(**levels: bool | int | None) -> None:
 
     A stage at `logging.INFO` (or `True`) shows its phases, and at `logging.DEBUG` its artifacts too.
     """
-    for name in levels:
+    for name, level in levels.items():
         _check(name)
+        if not isinstance(level, int | None):
+            raise TypeError(f"the log {name!r} takes a bool or a level of `logging`, not {level!r}")
     _show({name: logging.INFO if level is True else level for name, level in levels.items() if level})
 
 

@@ -12,13 +12,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from firesteel import _entries, _logs
+from firesteel import _disassembly, _entries, _logs
 
 FORMAT_VERSION = 1
 TIMELINE, ARTIFACTS = "timeline.json", "artifacts.json"
 
 # These have a line for each instruction or call, which would bury the rest.
-_LEFT_OUT = {"trace_source", "trace_call", "trace_bytecode"}
+_LEFT_OUT = {"trace_source", "trace_call", "trace_bytecode", "trace_shape_events", "sym_node", "guard_times"}
+
+
+def _microseconds(steps: list[_entries.Step]) -> float:
+    return sum(step.microseconds for step in steps)
 
 
 class _Collector:
@@ -33,7 +37,10 @@ class _Collector:
     def _note(self, entry: _logs.Entry) -> None:
         if entry.name == "benchmarking":
             steps = _entries.steps(entry.message)
-            self._programs[entry.compile_id, *(step.name for step in steps)] = entry.compile_id, steps
+            program = entry.compile_id, *((step.name, step.line) for step in steps)
+            # The quickest run is the one least disturbed by cold caches and other processes.
+            _, earlier = self._programs.get(program, (0, steps))
+            self._programs[program] = entry.compile_id, min(earlier, steps, key=_microseconds)
         elif entry.name in _logs.STAGES and (phase := _entries.phase(entry.message)):
             name, length, nodes = phase
             self._events.append(
@@ -53,7 +60,9 @@ class _Collector:
         files = {file for file in files if not Path(file).is_relative_to(Path(__file__).parent)}
         artifacts = {
             "version": FORMAT_VERSION,
-            "entries": [dataclasses.asdict(entry) for entry in self._entries],
+            "entries": [
+                dataclasses.asdict(entry) | {"message": _disassembly.expand(entry.message)} for entry in self._entries
+            ],
             "programs": [
                 {"compile_id": compile_id, "steps": [dataclasses.asdict(step) for step in steps]}
                 for compile_id, steps in self._programs.values()

@@ -142,7 +142,10 @@ impl Function {
                     _ => Course::Compiled,
                 },
                 Course::Compiled if machine.is_only_returning() => Course::Uncompiled(Until::End),
-                Course::Compiled => self.segment(py, machine),
+                Course::Compiled => match machine.attend_between_segments() {
+                    Ok(()) => self.segment(py, machine),
+                    Err(error) => return Err(error),
+                },
             }
         }
     }
@@ -196,11 +199,12 @@ impl Function {
             first_root += frame.locals.len() + frame.stack.len();
         }
         let _compile = CompileId::fresh().enter();
-        let _phase = Phase::begin("record", "record", 0);
+        let mut phase = Phase::begin("record", "record", 0);
         let history = site.past().history.clone();
         let mut recorder = Recorder::new(py, &self.options, roots, &machine.frames, history, widening);
         let course = catch_unwind(AssertUnwindSafe(|| {
             let pause = machine.run(Some(&mut recorder), Until::End);
+            phase.nodes = recorder.steps().len();
             self.conclude(py, site, ambient, recorder, machine, pause)
         }));
         machine.frames.iter_mut().for_each(|frame| frame.inherited = None);

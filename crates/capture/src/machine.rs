@@ -27,6 +27,8 @@ pub enum Until {
     LoopOrReturn,
     /// The first turn of a loop after an exception.
     LoopAfterRaise,
+    /// The next call of Python code, or the end of the current function.
+    CallOrReturn,
     End,
 }
 
@@ -92,6 +94,9 @@ impl<'py> Machine<'py> {
             if let Some(narrator) = &mut narrator {
                 narrator.tell(self.py, &self.frames);
             }
+            if recorder.is_some() && self.is_in_disabled_function() && !self.is_at_python_call() {
+                return Pause::Break(Break::in_disabled_function(self.top().pc == 0));
+            }
             let frame = self.top();
             let instruction = frame.code.instructions[frame.pc].instruction;
             frame.pc += 1;
@@ -143,6 +148,7 @@ impl<'py> Machine<'py> {
                 (None, Until::OneInstruction) => true,
                 (None, Until::Loop) => turned,
                 (None, Until::LoopOrReturn) => turned || self.frames.len() < depth,
+                (None, Until::CallOrReturn) => self.frames.len() < depth || self.is_at_python_call(),
                 (None, Until::LoopAfterRaise | Until::End) => false,
             };
             if reached {
@@ -172,6 +178,26 @@ impl<'py> Machine<'py> {
         self.frames.last_mut().expect("a running machine has a frame")
     }
 
+    /// Whether the top frame's function is marked with `disable(recursive=False)`.
+    fn is_in_disabled_function(&self) -> bool {
+        matches!(&self.frames[..], [.., caller, frame]
+            if caller.code.in_prelude && caller.code.qualified_name == "call_disabled" && !frame.code.in_prelude)
+    }
+
+    fn is_at_python_call(&self) -> bool {
+        let (frame, known) = (&self.frames[self.frames.len() - 1], prelude::known(self.py));
+        let operands = match frame.code.instructions[frame.pc].instruction {
+            Call { count, named } => count as usize + usize::from(named),
+            CallSpread { named } => 1 + usize::from(named),
+            _ => return false,
+        };
+        let callee = frame.stack[frame.stack.len() - operands - 2..].iter().find(|it| !it.is(&known.null));
+        callee.is_some_and(|callee| {
+            let class = callee.get_type();
+            object::is_function(callee) || class.is(&known.method) || !object::is_native(&class)
+        })
+    }
+
     fn is_too_deep(&self) -> bool {
         /// The prelude's frames count for less, since they stand for native code.
         const PRELUDE_SHARE: usize = 8;
@@ -188,6 +214,15 @@ impl<'py> Machine<'py> {
             self.py.detach(std::thread::yield_now);
         }
         self.py.check_signals()
+    }
+
+    /// A loop can consist of segments alone. An interrupt is raised at the next instruction, and given back if no
+    /// handler takes it.
+    pub fn attend_between_segments(&mut self) -> PyResult<()> {
+        self.attend().or_else(|interrupt| {
+            self.top().pc += 1;
+            self.unwind(interrupt, true, &mut None)
+        })
     }
 
     fn activate(&mut self, recorder: &mut Watcher<'_, 'py>) {

@@ -47,6 +47,12 @@ impl Target {
         self == Self::Portable || (self == Self::Neon && cfg!(all(target_arch = "aarch64", target_os = "linux")))
     }
 
+    /// Whoever shows the log disassembles the line.
+    pub(crate) fn log_code(self, instructions: &[u8]) {
+        let digits = || instructions.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+        log::debug!(target: "kernel_code", "{} machine code {}", self.name(), digits());
+    }
+
     /// How many 32-bit lanes a register holds.
     pub(crate) const fn lanes(self) -> usize {
         match self {

@@ -70,7 +70,9 @@ impl Shapes {
     /// Whoever binds the symbol at run time must check `at_least_two`.
     pub fn symbol(&mut self, hint: i64, at_least_two: bool) -> Symbol {
         self.hints.push(hint);
-        Symbol { index: self.hints.len() as u32 - 1, at_least_two }
+        let symbol = Symbol { index: self.hints.len() as u32 - 1, at_least_two };
+        log::debug!(target: "trace_shape_events", "{} is made, with the example {hint}", Size::from(symbol));
+        symbol
     }
 
     pub fn hints(&self) -> &[i64] {
@@ -95,6 +97,7 @@ impl Shapes {
         let needed = if answer { condition } else { condition.negated() };
         let mut noted = self.noted();
         if !noted.contains(&needed) && !needed.is_sure() {
+            log::debug!(target: "trace_shape_events", "the examples {:?} decide that {needed}", self.hints);
             noted.insert(needed);
         }
         answer

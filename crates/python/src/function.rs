@@ -1,12 +1,13 @@
 //! The callable that `firesteel.compile` returns, and the controls of capture.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_capture::controls::{self, STANCES};
 use firesteel_capture::object::{Obj, none};
-use firesteel_capture::{Function, Options, prelude};
+use firesteel_capture::{Function, Options, panic_text, prelude};
 use firesteel_torch::record::{self, Torch};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -24,12 +25,13 @@ impl Compiled {
     #[new]
     #[pyo3(signature = (callee, backend, fullgraph, dynamic, backward = None))]
     fn new(
-        callee: Py<PyAny>,
+        callee: Obj<'_>,
         backend: &crate::backend::Backend,
         fullgraph: bool,
         dynamic: Option<bool>,
         backward: Option<&str>,
-    ) -> Self {
+    ) -> PyResult<Self> {
+        record::prepare(callee.py())?;
         let options = Options {
             backend: backend.0.clone(),
             library: Arc::new(Torch),
@@ -37,7 +39,7 @@ impl Compiled {
             dynamic,
             backward: backward.map(Arc::from),
         };
-        Compiled { callee: Mutex::new(Some(callee)), function: Function::new(options) }
+        Ok(Compiled { callee: Mutex::new(Some(callee.unbind())), function: Function::new(options) })
     }
 
     /// What a recording inlines in its place.
@@ -58,7 +60,10 @@ impl Compiled {
             Some(kwargs) => PyTuple::new(py, kwargs.iter().map(|(name, _)| name))?.into_any(),
             None => none(py),
         }));
-        self.function.call(py, &roots)
+        // The stages catch their own panics, and go on eagerly. Here it is not known how far the call has come.
+        catch_unwind(AssertUnwindSafe(|| self.function.call(py, &roots))).unwrap_or_else(|panic| {
+            Err(PyRuntimeError::new_err(format!("Firesteel met an internal error: {}", panic_text(&*panic))))
+        })
     }
 
     /// Binds as a method, if what it compiles would.

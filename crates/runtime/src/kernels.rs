@@ -22,7 +22,9 @@ pub fn code_for(kernel: &Kernel, hints: &[i64]) -> Result<(Named, bool), Fault> 
     if let Some(code) = cache().get(kernel) {
         return Ok((code.clone(), false));
     }
-    let code: Named = (Arc::new(firesteel_cpu::compile(kernel, hints, Target::detect())?), kernel_name(kernel).into());
+    let name = kernel_name(kernel);
+    log::debug!(target: "kernel_code", "firesteel::{name}");
+    let code: Named = (Arc::new(firesteel_cpu::compile(kernel, hints, Target::detect())?), name.into());
     cache().insert(kernel.clone(), code.clone());
     Ok((code, true))
 }

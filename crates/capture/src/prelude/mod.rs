@@ -35,9 +35,15 @@ pub struct Known {
     pub method_descriptors: Py<PyAny>,
 }
 
+static KNOWN: PyOnceLock<Known> = PyOnceLock::new();
+
+/// Must succeed before anything is recorded. Like any Python code, it can be interrupted.
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
+    KNOWN.get_or_try_init(py, || load(py)).map(drop)
+}
+
 pub fn known(py: Python<'_>) -> &'static Known {
-    static KNOWN: PyOnceLock<Known> = PyOnceLock::new();
-    KNOWN.get_or_init(py, || load(py).expect("the prelude is valid Python"))
+    KNOWN.get(py).expect("the prelude has been prepared")
 }
 
 fn load(py: Python<'_>) -> PyResult<Known> {

@@ -67,6 +67,15 @@ pub struct Break<'py> {
     pub may_be_setup: bool,
 }
 
+impl Break<'_> {
+    /// Such a function runs unrecorded, but the Python functions that it calls do not.
+    pub(crate) fn in_disabled_function(is_start: bool) -> Self {
+        let reason = "a function that is marked with `disable(recursive=False)` is called".into();
+        let advice = "To keep one graph, remove the mark.";
+        Break { reason, advice, sequel: !is_start, until: Until::CallOrReturn, ..Break::default() }
+    }
+}
+
 pub enum Halt<'py> {
     /// The user's program raises.
     Raise(PyErr),
@@ -198,6 +207,9 @@ pub struct Recorder<'py> {
     /// For each loop, its turns so far and the length of the Trace at the last.
     loops: FxHashMap<Head, (usize, usize)>,
     cleanups: usize,
+    /// How deep in tuples a walk is, and whether one has had to stop short.
+    nesting: usize,
+    is_too_nested: bool,
     caller: Arc<Code>,
     /// Goes into the origin of each step.
     pub checkpoint: u32,
@@ -241,6 +253,8 @@ impl<'py> Recorder<'py> {
             tensor_allowance: 0,
             loops: FxHashMap::default(),
             cleanups: CLEANUPS.get(),
+            nesting: 0,
+            is_too_nested: false,
             caller: frames[0].code.clone(),
             checkpoint: 0,
         }
@@ -359,6 +373,9 @@ impl<'py> Recorder<'py> {
     ) -> Result<Entry, String> {
         if CLEANUPS.get() != self.cleanups {
             return Err("a generator was dropped inside its `try` or `with` block".into());
+        }
+        if self.is_too_nested {
+            return Err("it meets tuples that are nested too deeply".into());
         }
         if self.library.ambient(self.py) == Some(ambient) {
             self.effects.retain(|effect| !effect.ambient);

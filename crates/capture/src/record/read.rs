@@ -15,6 +15,9 @@ use crate::message::describe;
 use crate::object::{self, Arguments, Obj, id, items, text};
 use crate::prelude;
 
+/// Tuples are walked by recursion, so those that are nested more deeply are not.
+const NESTING_LIMIT: usize = 200;
+
 /// Whether a number or string that is read may become a twin.
 #[derive(Clone, Copy, PartialEq)]
 enum Freedom {
@@ -59,12 +62,19 @@ impl<'py> Recorder<'py> {
     /// Whether it is an atom or a tuple of them, with no twin.
     pub fn is_constant(&mut self, value: &Obj<'py>) -> bool {
         match self.kind(value) {
-            Kind::Tuple => {
-                object::is_native(&value.get_type()) && items(value).iter().all(|item| self.is_constant(item))
-            }
+            Kind::Tuple if !object::is_native(&value.get_type()) => false,
+            Kind::Tuple => self.nested(|this| items(value).iter().all(|item| this.is_constant(item))).unwrap_or(false),
             Kind::Number | Kind::Text => !self.known.contains_key(&id(value)),
             kind => kind.is_atom(),
         }
+    }
+
+    fn nested<T>(&mut self, walk: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.nesting += 1;
+        let found = (self.nesting <= NESTING_LIMIT).then(|| walk(self));
+        self.nesting -= 1;
+        self.is_too_nested |= found.is_none();
+        found
     }
 
     /// How guards can come by a value. They cannot if it was made or computed here.
@@ -160,7 +170,7 @@ impl<'py> Recorder<'py> {
         let value = twin.unwrap_or(value);
         match kind {
             _ if !is_new => {}
-            Kind::Tuple => return self.admit_tuple(read, value, freedom),
+            Kind::Tuple => return self.nested(|this| this.admit_tuple(read, value.clone(), freedom)).unwrap_or(value),
             Kind::Slice => {
                 self.learn(&value).read = Some(read);
                 for name in ["start", "stop", "step"] {

@@ -71,12 +71,15 @@ pub fn emit(function: &Function) -> Result<Vec<u8>, Fault> {
         done.ok_or_else(|| Fault(format!("neon has no {:?} on {:?}", instruction.op, instruction.lane)))?;
     }
     emitter.call_thunk();
+    let length = 4 * emitter.code.len();
     emitter.append_pool();
     // Conditional branches and loads from the pool reach this far.
     if emitter.code.len() >= 1 << 18 {
         return Err(Fault("a kernel is too long for neon".into()));
     }
-    Ok(emitter.code.into_iter().flat_map(u32::to_le_bytes).collect())
+    let bytes: Vec<_> = emitter.code.into_iter().flat_map(u32::to_le_bytes).collect();
+    Target::Neon.log_code(&bytes[..length]);
+    Ok(bytes)
 }
 
 struct Emitter<'a> {

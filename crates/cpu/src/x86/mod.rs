@@ -40,7 +40,10 @@ pub fn emit(function: &Function, target: Target) -> Result<Vec<u8>, Fault> {
         done.ok_or_else(|| Fault(format!("{} has no {:?} on {:?}", target.name(), instruction.op, instruction.lane)))?;
     }
     emitter.call_thunk(vectors);
-    Ok(emitter.code.finish())
+    let length = emitter.code.position();
+    let bytes = emitter.code.finish();
+    target.log_code(&bytes[..length]);
+    Ok(bytes)
 }
 
 struct Emitter<'a> {

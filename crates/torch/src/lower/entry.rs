@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use firesteel_capture::trace::{Slot, Stop};
+use firesteel_capture::trace::{Slot, Stop, Trace};
 use firesteel_ir::{Condition, Size, TensorMeta};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -104,6 +104,32 @@ pub fn check<'py>(
         }
     }
     Ok(Fit::Yes)
+}
+
+/// Says what the checks leave free, and what they ask of it.
+pub fn log_freedom(trace: &Trace, checks: &[Check], examples: &[i64]) {
+    let name = |slot: &Slot| {
+        let input = trace.inputs.iter().find(|input| input.slot == *slot);
+        input.map_or_else(|| slot.to_string(), |input| input.name.clone())
+    };
+    let mut symbols = examples.iter().enumerate();
+    let lines = checks.iter().filter_map(|check| match check {
+        Check::Symbol { slot, source, .. } => {
+            let part = match source {
+                Source::Size(dim) => format!(".size({dim})"),
+                Source::Stride(dim) => format!(".stride({dim})"),
+                Source::Value => String::new(),
+            };
+            symbols.next().map(|(index, example)| format!("s{index} = {}{part}, which was {example}", name(slot)))
+        }
+        Check::Float(slot, None) => Some(format!("{} is a float input", name(slot))),
+        Check::Float(slot, Some(bits)) => Some(format!("{} is fixed at {:?}", name(slot), f64::from_bits(*bits))),
+        Check::Holds(condition) => Some(format!("this code needs {condition}")),
+        Check::Assume(condition) => Some(format!("this recording needs {condition}")),
+        _ => None,
+    });
+    let text = lines.collect::<Vec<_>>().join("\n");
+    log::debug!(target: "dynamic", "{}", if text.is_empty() { "all sizes and numbers are fixed" } else { &text });
 }
 
 fn integer(object: &Object<'_>) -> Option<i64> {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
-use firesteel_ir::{Arg, DType, Effect, Float, Foreign, Size, TensorMeta};
+use firesteel_capture::trace::Call;
+use firesteel_ir::{Arg, DType, Effect, Float, Foreign, Origin, Size, TensorMeta};
 use firesteel_ops::Operator;
 use firesteel_passes::functional::{Functional, Place};
 use pyo3::IntoPyObjectExt;
@@ -58,6 +59,8 @@ pub struct Tracer {
     pub wrappers: FxHashMap<usize, usize>,
     pub overrides: Arc<Overrides>,
     by_address: FxHashMap<usize, Fake>,
+    /// For each call in grad mode, the sequence number of the first autograd node that it can have made.
+    node_origins: Vec<(u64, Origin)>,
     learnt: FxHashMap<(Arc<str>, Vec<Arg<TensorMeta>>), Layouts>,
     default_dtype: DType,
 }
@@ -88,6 +91,7 @@ impl Tracer {
             let _intercept = Intercept::new(this)?;
             return private::run_composite(overload, args, kwargs);
         }
+        this.borrow_mut().follow_backward(py)?;
         let result = this.borrow_mut().dispatch(&schema, args, kwargs);
         result.map_err(|error| super::annotate(py, &schema.name, error))
     }
@@ -104,12 +108,32 @@ impl Tracer {
             calls: 0,
             may_fix_sizes: false,
             by_address: FxHashMap::default(),
+            node_origins: Vec::new(),
             learnt: FxHashMap::default(),
             wrappers: FxHashMap::default(),
             overrides: Arc::new(Overrides::now(py)?),
             default_dtype: default_dtype.ok_or_else(|| refuse("the default dtype is one that kernels lack"))?,
         };
         Bound::new(py, tracer)
+    }
+
+    pub fn begin_call(&mut self, py: Python<'_>, call: &Call) -> PyResult<()> {
+        self.builder.origin = call.origin.clone();
+        if call.modes.grad {
+            self.node_origins.push((private::next_sequence_number(py)?, call.origin.clone()));
+        }
+        Ok(())
+    }
+
+    /// An operator of the backward bears the source line of the call whose gradient it computes.
+    fn follow_backward(&mut self, py: Python<'_>) -> PyResult<()> {
+        if !self.node_origins.is_empty()
+            && let Some(number) = private::running_sequence_number(py)?
+            && let [.., (_, origin)] = &self.node_origins[..self.node_origins.partition_point(|it| it.0 <= number)]
+        {
+            self.builder.origin = Origin { checkpoint: self.builder.origin.checkpoint, ..origin.clone() };
+        }
+        Ok(())
     }
 
     pub fn find(&self, object: &Object<'_>) -> PyResult<Fake> {

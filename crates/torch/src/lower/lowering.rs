@@ -147,6 +147,10 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
                 None
             }
         };
+        if region.is_some() && log::log_enabled!(target: "dynamic", log::Level::Debug) {
+            let examples = self.symbols.lock().shapes.hints().to_vec();
+            super::entry::log_freedom(self.trace, &self.checks, &examples);
+        }
         Ok(Variant { steps, checks: self.checks, region })
     }
 
@@ -183,7 +187,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
     }
 
     fn call(&mut self, index: usize, call: &Call) -> PyResult<()> {
-        self.tracer.borrow_mut().builder.origin = call.origin.clone();
+        self.tracer.borrow_mut().begin_call(self.py, call)?;
         let callee = call.callee.bind(self.py);
         let name = callee_name(callee);
         if is_arithmetic(self.trace, call) {

@@ -71,6 +71,18 @@ impl Number {
     }
 }
 
+impl std::fmt::Display for Number {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Number::Int(size) => write!(f, "{size}"),
+            Number::Bool(value) => write!(f, "{value}"),
+            Number::Holds(condition) => write!(f, "({condition})"),
+            Number::Float(value) => write!(f, "{value:?}"),
+            Number::Varying(..) => f.write_str("a float that varies"),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Knowledge {
     pub shapes: Shapes,
@@ -146,6 +158,7 @@ impl Node {
         if let (Number::Int(a), Number::Int(b)) = (&self.number, &other.number)
             && let Some(number) = Number::integer_operation(name, a, b)
         {
+            log::debug!(target: "sym_node", "{name}({a}, {b}) = {number}");
             return Ok(self.with(number));
         }
         let (a, b) = (self.float()?, other.float()?);

@@ -32,6 +32,8 @@ objects! {
     pop_mode = "_C._pop_torch_dispatch_stack";
     top_hooks = "_C._autograd._top_saved_tensors_default_hooks";
     keeps_graph = "_C._autograd._get_current_graph_task_keep_graph";
+    peek_sequence_number = "_C._autograd._get_sequence_nr";
+    running_node = "_C._current_autograd_node";
     set_compiler = "_C._dynamo.compiled_autograd.set_autograd_compiler";
     function_base = "_C._FunctionBase";
     python_kernels = "library._impls";
@@ -199,6 +201,16 @@ pub fn gradient_form<'py>(node: &Object<'py>, position: usize) -> PyResult<(Obje
 
 pub fn sequence_number(node: &Object<'_>) -> u64 {
     node.call_method0(intern!(node.py(), "_sequence_nr")).and_then(|number| number.extract()).unwrap_or(0)
+}
+
+/// The number that this thread's next autograd node will get.
+pub fn next_sequence_number(py: Python<'_>) -> PyResult<u64> {
+    peek_sequence_number(py)?.call0()?.extract()
+}
+
+/// The number of the autograd node that the engine is running, if any.
+pub fn running_sequence_number(py: Python<'_>) -> PyResult<Option<u64>> {
+    running_node(py)?.call0().map(|node| (!node.is_none()).then(|| sequence_number(&node)))
 }
 
 /// Whether an autograd node runs an `autograd.Function`.

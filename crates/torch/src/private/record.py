@@ -284,7 +284,10 @@ PYTHON_ROLES = {
     "torch._dynamo.decorators graph_break": "break",
     "firesteel._controls graph_break": "break",
     "torch._dynamo.eval_frame DisableContext.__call__.<locals>._fn": "disabled",
-    "torch._dynamo.external_utils get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper": "disabled",
+    "torch._dynamo.external_utils get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper": (
+        "disabled alone"
+    ),
+    "firesteel._controls disable.<locals>.disabled_alone": "disabled alone",
     "firesteel._controls disable.<locals>.disabled": "disabled",
     "torch._compile _disable_dynamo.<locals>.inner": "wrapper",
     "torch._dynamo.eval_frame _TorchDynamoContext.__call__.<locals>.compile_wrapper": "wrapper",

@@ -32,6 +32,8 @@ pub enum Role {
     IsCompiling,
     Break,
     Disabled,
+    /// Disables a function, but not those that it calls.
+    DisabledAlone,
     /// Wraps a function for the sake of another compiler.
     Wrapper,
     Backward,
@@ -67,6 +69,7 @@ impl Role {
             "is compiling" => Role::IsCompiling,
             "break" => Role::Break,
             "disabled" => Role::Disabled,
+            "disabled alone" => Role::DisabledAlone,
             "wrapper" => Role::Wrapper,
             "backward" => Role::Backward,
             "engine" => Role::Engine,
@@ -89,13 +92,20 @@ pub struct Roles {
     forward_mode: Py<PyAny>,
 }
 
+static ROLES: PyOnceLock<Roles> = PyOnceLock::new();
+
+/// Must succeed before anything is recorded.
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
+    ROLES.get_or_try_init(py, || Roles::load(py)).map(drop)
+}
+
 pub fn roles(py: Python<'_>) -> &'static Roles {
-    static ROLES: PyOnceLock<Roles> = PyOnceLock::new();
-    ROLES.get_or_init(py, || Roles::load(py).expect("PyTorch has the names that `record.py` uses"))
+    ROLES.get(py).expect("the roles have been prepared")
 }
 
 impl Roles {
     fn load(py: Python<'_>) -> PyResult<Self> {
+        prelude::prepare(py)?;
         prelude::extend(py, c_str!(include_str!("record.py")))?;
         let native = prelude::get(py, "native_roles").call0()?.cast_into::<PyDict>()?;
         let python = prelude::get(py, "PYTHON_ROLES").cast_into::<PyDict>()?;

@@ -50,9 +50,9 @@ entry_points! {
     aoti_torch_delete_tensor_object: fn(Handle) -> Status;
     aoti_torch_grad_mode_is_enabled: fn() -> bool;
     aoti_torch_grad_mode_set_enabled: fn(bool);
-    torch_tensor_to_pyobject: fn(Handle, *mut c_void, *mut *mut pyo3::ffi::PyObject) -> Status;
     torch_parallel_for: fn(i64, i64, i64, extern "C" fn(i64, i64, *mut c_void), *mut c_void) -> Status;
     torch_get_num_threads: fn(*mut u32) -> Status;
+    wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut pyo3::ffi::PyObject;
     requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv": fn(*mut u8) -> bool;
     inference_mode = "_ZN3c1013InferenceMode10is_enabledEv": fn() -> bool;
     default_dtype = "_ZN3c1031get_default_dtype_as_scalartypeEv": fn() -> i8;
@@ -97,6 +97,10 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
     let refuse = |cause: &dyn std::fmt::Display| {
         PyImportError::new_err(format!("Firesteel does not support torch {version} on this platform: {cause}"))
     };
+    let release: Vec<u32> = version.to_string().split('.').take(2).map_while(|part| part.parse().ok()).collect();
+    if release[..] < [2, 11][..] {
+        return Err(PyImportError::new_err(format!("Firesteel needs torch 2.11 or later, and this is {version}")));
+    }
     let private = module.getattr("_C")?;
     // SAFETY: the library is loaded already, so no initialiser runs. Lookups in it also search its dependencies.
     let library = unsafe { Library::new(private.getattr("__file__")?.extract::<String>()?) };
@@ -303,9 +307,8 @@ impl<'a> TensorRef<'a> {
     }
 
     pub fn to_python<'py>(self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let object = fetch!(torch_tensor_to_pyobject(self.0, null_mut()) or null_mut()).unwrap_or(null_mut());
-        // SAFETY: the entry point gives a new reference.
-        unsafe { Bound::from_owned_ptr_or_err(py, object) }
+        // SAFETY: the handle is live, the thread is attached, and the entry point gives a new reference.
+        unsafe { Bound::from_owned_ptr_or_err(py, (torch().call.wrap)(self.0)) }
     }
 }
 

@@ -16,6 +16,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyType};
 
 use crate::lower::wrapper::is_traceable;
+pub use crate::private::record::prepare;
 use crate::private::record::{Role, roles};
 use crate::private::shim::{self, TensorRef, ThreadState};
 
@@ -23,7 +24,7 @@ pub struct Torch;
 
 /// Has calls of `callee` recorded as single torch calls.
 pub fn allow_in_graph(callee: &Obj<'_>) -> PyResult<()> {
-    roles(callee.py());
+    prepare(callee.py())?;
     prelude::get(callee.py(), "ALLOWED_IN_GRAPH").set_item(id(callee), callee)
 }
 
@@ -227,14 +228,19 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         }
         Role::Break if is_torch(&recorder.caller().module) => none(py),
         Role::Break => return Err(Halt::because("`graph_break` is called", "To keep one graph, remove the call.")),
-        Role::Disabled | Role::Wrapper => {
+        Role::Disabled | Role::DisabledAlone | Role::Wrapper => {
             let wrapped =
                 recorder.dict_of(callee).and_then(|attributes| recorder.item(&attributes, intern!(py, "__wrapped__")));
             let is_own =
                 |wrapped: &Obj<'py>| wrapped.getattr("__module__").is_ok_and(|module| is_torch(object::chars(&module)));
-            return match wrapped.filter(|wrapped| matches!(role, Role::Wrapper) || is_own(wrapped)) {
-                Some(wrapped) => recorder.call(&wrapped, arguments.clone()).map(Some),
-                None => Err(Halt::because(
+            return match wrapped {
+                Some(wrapped) if matches!(role, Role::Wrapper) || is_own(&wrapped) => {
+                    recorder.call(&wrapped, arguments.clone()).map(Some)
+                }
+                Some(wrapped) if matches!(role, Role::DisabledAlone) => {
+                    recorder.delegate("call_disabled", arguments.clone().after(wrapped)).map(Some)
+                }
+                _ => Err(Halt::because(
                     "a function that is marked with `disable` is called",
                     "To keep one graph, remove the mark.",
                 )),

@@ -88,8 +88,10 @@ impl Training {
         let is_defined = |tangent: usize| defined.contains(&tangent);
         let Backward { mut graph, sources, gradients } = self.split.backward(&part.gradient_positions(), &is_defined);
         graph.shapes.set_hints(symbols);
-        log::debug!(target: "aot_graphs", "{graph}");
-        let program = catching_panics(|| self.options.build(py, &graph));
+        let program = catching_panics(|| {
+            log::debug!(target: "aot_graphs", "{graph}");
+            self.options.build(py, &graph)
+        });
         let program = program.map_err(|fault: Fault| fall_back(py, &fault.0)).ok();
         let sources = sources.into_iter().zip(graph.inputs.iter().map(|&input| graph.meta(input).clone())).collect();
         let place = |(output, (_, meta)): (Option<usize>, &(usize, TensorMeta))| {
