@@ -235,10 +235,10 @@ def test_work_before_a_raise_is_compiled():
     assert x[0] == 4 and count("compiled_runs") == 3 and torch.is_grad_enabled()
 
 
-def test_call_on_another_device_is_left_alone():
+def test_call_on_a_device_without_kernels_runs_through_aten():
     net = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 3)).to("meta")
-    assert warm(firesteel.compile(net), torch.ones(5, 2, device="meta")).shape == (5, 3)
-    assert count("captures") == 1
+    assert warm(firesteel.compile(net, fullgraph=True), torch.ones(5, 2, device="meta")).shape == (5, 3)
+    assert (count("captures"), count("compiled_runs"), count("kernels")) == (1, 2, 0)
 
 
 def test_thread_local_settings_are_each_threads_own():

@@ -50,7 +50,8 @@ def test_silent_by_default(tmp_path):
 
 
 def test_every_log_appears_under_its_name(traced):
-    assert [name for name in _logs.NAMES if f"[{name}]" not in traced[0]] == []
+    for_gpus = ["triton_code", "cudagraphs", "cudagraph_static_inputs"]
+    assert [name for name in _logs.NAMES if f"[{name}]" not in traced[0]] == for_gpus
     assert all(word in traced[0] for word in ("requires_grad", "LOAD_FAST", "softmax"))
 
 

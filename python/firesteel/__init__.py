@@ -1,7 +1,7 @@
 """A compiler for PyTorch programs."""
 
 from firesteel import _logs, _trace, compiled_autograd, pytree
-from firesteel._compile import compile, counters, list_backends, reset
+from firesteel._compile import compile, counters, list_backends, reset, wait_for_kernels
 from firesteel._config import config
 from firesteel._controls import (
     allow_in_graph,
@@ -39,6 +39,7 @@ __all__ = [
     "reset",
     "set_logs",
     "set_stance",
+    "wait_for_kernels",
 ]
 
 _logs.enable_from_environment()

@@ -1,5 +1,6 @@
 """`compile`, and the state of the compiler as a whole."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
@@ -58,7 +59,8 @@ def compile(
             through ATen, and `"eager"` repeats the recorded torch calls; both help to place a fault.
         fullgraph: Raise `GraphBreakError` where the call cannot be one graph.
         dynamic: `None` makes a size symbolic once it is seen to vary, `True` at once, and `False` never.
-        mode: Any of `torch.compile`'s modes. `"max-autotune"` times each matrix call against ATen.
+        mode: Any of `torch.compile`'s modes. `"max-autotune"` times each matrix call against ATen. It and
+            `"reduce-overhead"` replay CUDA graphs.
         options: Settings by name. An unknown name raises an error that lists the valid ones.
         disable: Return `model` as it is.
     """
@@ -84,7 +86,16 @@ def counters() -> dict[str, int]:
     return _core.counters()
 
 
+def wait_for_kernels(timeout: float | None = None) -> bool:
+    """Wait for the GPU kernels that are being compiled in the background. False if `timeout` seconds pass first."""
+    from firesteel._gpu import background
+
+    return background.wait(timeout)
+
+
 def reset() -> None:
     """Forget all recordings and kernels, free the memory kept for reuse, and zero the counters."""
     _core.reset()
+    if gpu := sys.modules.get("firesteel._gpu"):
+        gpu.reset()
     forget_graphs()

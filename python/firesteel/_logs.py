@@ -37,7 +37,10 @@ STAGES: dict[str, dict[str, str]] = {
     "fuse": {"fusion": "what shares a kernel, and why not", "schedule": "kernels and calls, in order"},
     "emit": {
         "kernel_code": "each kernel's vector instructions, and its machine code disassembled",
+        "triton_code": "generated Triton source",
         "benchmarking": "the time of each step of a run",
+        "cudagraphs": "warm-ups and recordings of CUDA graphs, and why code runs without one",
+        "cudagraph_static_inputs": "which inputs a CUDA graph uses in place, and which it copies",
     },
 }
 """Each stage logs how long its phases take, and has these artifacts."""
@@ -54,7 +57,7 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "aot_graphs_effects": ("aot_graphs",),
     "not_implemented": ("dispatch",),
     "perf_hints": ("dispatch",),
-    "output_code": ("schedule",),
+    "output_code": ("schedule", "triton_code"),
 }
 """`torch.compile`'s names for the same things."""
 

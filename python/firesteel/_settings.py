@@ -10,7 +10,7 @@ from firesteel._config import config
 
 BACKENDS = {"native": "native", "inductor": "native", "aot_eager": "aot_eager", "eager": "eager"}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-OPTIONS = ("activation_memory_budget", "freezing")
+OPTIONS = ("activation_memory_budget", "freezing", "target")
 
 
 def _require(kind: str, value: object, valid: Collection[str]) -> None:
@@ -36,7 +36,8 @@ class Settings:
             raise TypeError(f"dynamic must be True, False or None, not {self.dynamic!r}")
 
     def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        backend = _core.Backend(BACKENDS[self.backend], autotune=self.mode.startswith("max-autotune"), **self.options)
+        autotune, graphs = self.mode.startswith("max-autotune"), self.mode in ("reduce-overhead", "max-autotune")
+        backend = _core.Backend(BACKENDS[self.backend], autotune=autotune, cuda_graphs=graphs, **self.options)
         dynamic = None if self.dynamic is None else bool(self.dynamic)
         compiled = _core.Compiled(
             fn, backend, self.fullgraph, dynamic, self.backend if self.compiled_autograd else None

@@ -42,10 +42,23 @@ pub enum Observed {
     Object,
 }
 
+/// As PyTorch numbers its devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Device {
+    pub kind: i8,
+    /// -1 where there is only one of the kind.
+    pub index: i8,
+}
+
+impl Device {
+    pub const CPU: Device = Device { kind: 0, index: -1 };
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorFacts {
-    /// Set for plain tensors only: strided, on the CPU, of a dtype that the IR has, with no subclass behaviour.
+    /// Set for plain tensors only: strided, of a dtype that the IR has, with no subclass behaviour.
     pub dtype: Option<DType>,
+    pub device: Device,
     pub sizes: SmallVec<[i64; 4]>,
     pub strides: SmallVec<[i64; 4]>,
     pub offset: i64,
@@ -98,6 +111,8 @@ pub struct Modes {
     pub inference: bool,
     /// The CPU autocast dtype, where autocast is on.
     pub autocast: Option<DType>,
+    /// Likewise for an accelerator, with its kind of device.
+    pub accelerator_autocast: Option<(i8, DType)>,
 }
 
 /// What a call does besides giving its result.
@@ -105,7 +120,7 @@ pub struct Modes {
 pub struct Conduct {
     /// Tensors whose elements it overwrites.
     pub writes: Vec<Slot>,
-    /// It may draw from PyTorch's default generator.
+    /// It may draw from one of PyTorch's default generators.
     pub random: bool,
     /// The sizes of its results, or the number that it returns, depend on tensor elements.
     pub data_dependent: bool,

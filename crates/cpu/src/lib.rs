@@ -9,18 +9,16 @@ mod evaluate;
 mod launch;
 mod lower;
 mod math;
-mod nest;
 mod plan;
 mod target;
 mod vector;
-mod walk;
 mod x86;
 
 use std::sync::OnceLock;
 
-use firesteel_ir::Fault;
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::machine::Threads;
+use firesteel_ir::{Fault, nest, walk};
 use launch::Pipeline;
 use nest::Stages;
 use plan::{guess::guess, splits};

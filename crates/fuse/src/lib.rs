@@ -36,6 +36,11 @@ use crate::inline::buffer_of;
 use crate::task::{Action, Buffers, Task, Tasks, Uses};
 
 pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
+    schedule_with(graph, plan::CACHED_ROW_BYTES)
+}
+
+/// For a processor on which a second pass over a row is cheap only up to this many bytes.
+pub fn schedule_with(graph: &Graph, near_row_bytes: i64) -> Result<Schedule, Fault> {
     let shapes = &graph.shapes;
     let inputs: Vec<Buffer> = graph.inputs.iter().copied().map(buffer_of).collect();
     let mut outputs: Vec<Buffer> = graph.outputs.iter().copied().map(buffer_of).collect();
@@ -43,7 +48,7 @@ pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
         return Err(Fault(format!("output {output} is a view")));
     }
 
-    let mut tasks = expand::tasks(graph, plan::plan(graph));
+    let mut tasks = expand::tasks(graph, plan::plan(graph, near_row_bytes));
     in_place::reuse_dead_buffers(&mut tasks, &inputs, &mut outputs);
     let mut before = in_place::write_inputs_directly(&mut tasks);
     let mut order = order::order(shapes, &tasks, &before);

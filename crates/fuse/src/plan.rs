@@ -23,7 +23,7 @@ const MAX_UNROLLED: i64 = 4;
 /// Each border of inlined padding takes code, so several users get it only in a nest or two, and if it is this large.
 const MIN_INLINED_PADDING_BYTES: i64 = 256 << 10;
 /// A row of more bytes is no longer in the nearer caches when a second pass comes to it.
-const CACHED_ROW_BYTES: i64 = 256 << 10;
+pub const CACHED_ROW_BYTES: i64 = 256 << 10;
 
 pub struct Plan {
     pub stored: SecondaryMap<Value, bool>,
@@ -33,6 +33,7 @@ pub struct Plan {
 
 struct Planner<'a> {
     graph: &'a Graph,
+    near_row_bytes: i64,
     plan: Plan,
     /// The cost of each value that reads no memory.
     formulas: SecondaryMap<Value, Option<u32>>,
@@ -40,9 +41,10 @@ struct Planner<'a> {
     levels: SecondaryMap<Value, u32>,
 }
 
-pub fn plan(graph: &Graph) -> Plan {
+pub fn plan(graph: &Graph, near_row_bytes: i64) -> Plan {
     let plan = Plan { stored: SecondaryMap::new(), sum_exp: FxHashMap::default() };
-    let mut planner = Planner { graph, plan, formulas: SecondaryMap::new(), levels: SecondaryMap::new() };
+    let mut planner =
+        Planner { graph, near_row_bytes, plan, formulas: SecondaryMap::new(), levels: SecondaryMap::new() };
     graph.nodes.values().for_each(|node| planner.require(node));
     for &value in graph.outputs.iter().chain(graph.writes.iter().map(|(_, value)| value)) {
         planner.plan.stored[graph.base(value)] = true;
@@ -193,7 +195,7 @@ impl Planner<'_> {
         (operands(max, Op::Reduce(Reduce::Max, dims.clone()))?[0] == x
             && view.offset.is(0)
             && (0..view.rank()).all(|dim| view.sizes[dim].is(1) || follows(dim))
-            && graph.shapes.hint(&row) * meta.dtype.bytes() as i64 > CACHED_ROW_BYTES)
+            && graph.shapes.hint(&row) * meta.dtype.bytes() as i64 > self.near_row_bytes)
             .then_some(max)
     }
 

@@ -11,6 +11,7 @@ pub mod kernel;
 mod listing;
 pub mod machine;
 mod meta;
+pub mod nest;
 mod parse;
 mod print;
 mod scalar;
@@ -18,6 +19,7 @@ pub mod schedule;
 mod shapes;
 mod size;
 mod verify;
+pub mod walk;
 
 pub use dtype::*;
 pub use error::*;

@@ -1,16 +1,21 @@
 //! Turns calls into primitives, by the rules of the operator table.
 
-use firesteel_ir::{Fault, Graph, Op};
+use firesteel_ir::{Fault, Foreign, Graph, Op};
 
 use crate::rebuild::Rebuild;
 
 /// Calls that the table does not decompose stay as they are.
 pub fn decompose(graph: &Graph) -> Result<Graph, Fault> {
+    decompose_except(graph, |_| false)
+}
+
+/// So do those that `stays` picks.
+pub fn decompose_except(graph: &Graph, stays: impl Fn(&Foreign) -> bool) -> Result<Graph, Fault> {
     let mut rebuild = Rebuild::new(graph);
     for node in graph.nodes.values() {
         let args = rebuild.args(node);
         let operator = match &node.op {
-            Op::Call(foreign) if foreign.effect.is_none() => firesteel_ops::find(&foreign.name),
+            Op::Call(foreign) if foreign.effect.is_none() && !stays(foreign) => firesteel_ops::find(&foreign.name),
             _ => None,
         };
         let results: Vec<_> = node.results.iter().map(|result| result.map(|value| graph.meta(value))).collect();

@@ -8,7 +8,7 @@ pub mod partition;
 mod rebuild;
 mod simplify;
 
-pub use decompose::decompose;
+pub use decompose::{decompose, decompose_except};
 pub use freeze::{Frozen, freeze};
 pub use layout::choose_layouts;
 pub use simplify::simplify;

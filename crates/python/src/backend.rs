@@ -15,10 +15,20 @@ pub struct Backend(pub Arc<dyn trace::Backend>);
 #[pymethods]
 impl Backend {
     #[new]
-    #[pyo3(signature = (name, *, autotune = false, freezing = false, activation_memory_budget = 1.0))]
-    fn new(name: &str, autotune: bool, freezing: bool, activation_memory_budget: f64) -> PyResult<Self> {
+    #[pyo3(signature = (name, *, autotune = false, cuda_graphs = false, target = "auto", freezing = false, activation_memory_budget = 1.0))]
+    fn new(
+        name: &str,
+        autotune: bool,
+        cuda_graphs: bool,
+        target: &str,
+        freezing: bool,
+        activation_memory_budget: f64,
+    ) -> PyResult<Self> {
         if !(0.0..=1.0).contains(&activation_memory_budget) {
             return Err(PyValueError::new_err("activation_memory_budget must be between 0 and 1"));
+        }
+        if !["auto", "triton"].contains(&target) {
+            return Err(PyValueError::new_err(format!("unknown target {target:?}; the valid ones are: auto, triton")));
         }
         let lowering = |native, routines| {
             Arc::new(Options {
@@ -26,6 +36,9 @@ impl Backend {
                 routines,
                 freezing: freezing && native,
                 memory_budget: activation_memory_budget,
+                always_triton: native && target == "triton",
+                cuda_graphs: native && cuda_graphs,
+                device: trace::Device::CPU,
             })
         };
         Ok(Backend(match name {

@@ -19,7 +19,7 @@ pub trait Watcher {
 impl Program {
     pub fn step_name(&self, step: usize) -> String {
         match &self.steps[step].action {
-            Action::Kernel { name, .. } => format!("firesteel::{name}"),
+            Action::Kernel { name, .. } | Action::Launch { name, .. } => format!("firesteel::{name}"),
             Action::Routine { name, .. } => name.replacen("aten::", "firesteel::", 1),
             Action::Call { op, .. } => op.name.to_string(),
         }

@@ -3,6 +3,7 @@
 use std::ptr::null_mut;
 
 use cranelift_entity::EntityRef;
+use firesteel_ir::Size;
 use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
@@ -111,6 +112,12 @@ impl<H: Host> Run<'_, H> {
         self.data[buffer.index()].wrapping_offset(bytes)
     }
 
+    #[inline(always)]
+    fn arrays(&self, arguments: &[(Buffer, Size)]) -> PerBuffer<*mut u8> {
+        let start = |start: &Size| start.eval(&self.binding.symbols) as isize;
+        arguments.iter().map(|(buffer, bytes)| self.data[buffer.index()].wrapping_offset(start(bytes))).collect()
+    }
+
     unsafe fn step(&mut self, step: &Step) -> Result<(), Halt<H::Error>> {
         for &buffer in &step.born {
             match self.program.homes[buffer] {
@@ -122,12 +129,15 @@ impl<H: Host> Run<'_, H> {
         let (symbols, threads) = (&self.binding.symbols[..], self.host.threads());
         match &step.action {
             Action::Kernel { code, arguments, .. } => {
-                let starts = arguments.iter().map(|(buffer, start)| (self.data[buffer.index()], start.eval(symbols)));
-                let arguments: PerBuffer<_> =
-                    starts.map(|(data, start)| data.wrapping_offset(start as isize)).collect();
                 // SAFETY: each argument is live, and has the layout that the kernel was made for.
-                if !unsafe { code.run(&arguments, symbols, threads) } {
+                if !unsafe { code.run(&self.arrays(arguments), symbols, threads) } {
                     return Err(Halt::Check);
+                }
+            }
+            Action::Launch { index, arguments, sizes, programs, .. } => {
+                let sizes: PerBuffer<_> = sizes.iter().map(|size| size.eval(symbols)).collect();
+                if let programs @ 1.. = programs.eval(symbols) {
+                    self.host.launch(*index, programs, &self.arrays(arguments), &sizes)?;
                 }
             }
             Action::Routine { routine, tensors, .. } => {

@@ -5,6 +5,8 @@ use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Arg, DType, Size, TensorMeta};
 use smallvec::SmallVec;
 
+use crate::Halt;
+
 pub trait Host {
     /// Owns memory, which is freed when the last tensor on it is dropped.
     type Tensor;
@@ -29,6 +31,17 @@ pub trait Host {
         symbols: &[i64],
         results: &[Option<Layout>],
     ) -> Result<Vec<Option<Self::Tensor>>, Self::Error>;
+
+    /// Starts kernel `index` of [`crate::Needs::kernels`]. Only a Program for a GPU asks for this.
+    fn launch(
+        &self,
+        _index: usize,
+        _programs: i64,
+        _arrays: &[*mut u8],
+        _sizes: &[i64],
+    ) -> Result<(), Halt<Self::Error>> {
+        unreachable!("this host has no GPU")
+    }
 }
 
 /// A [`TensorMeta`] with its symbols filled in.

@@ -5,6 +5,7 @@
 
 mod describe;
 mod execute;
+mod gpu;
 mod host;
 mod kernels;
 mod memory;
@@ -12,6 +13,7 @@ mod program;
 
 pub use describe::Watcher;
 pub use execute::{Halt, Source};
+pub use gpu::Needs;
 pub use host::{Host, Layout, Operand, span};
 pub use kernels::forget_kernels;
 pub use memory::Binding;

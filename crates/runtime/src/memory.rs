@@ -37,6 +37,10 @@ impl Binding {
         Binding { symbols: symbols.into(), offsets, arena_bytes: arena.bytes, all_bytes }
     }
 
+    pub fn symbols(&self) -> &[i64] {
+        &self.symbols
+    }
+
     /// Whether a run lasts long enough that the host should let other threads go on meanwhile.
     pub fn is_long(&self) -> bool {
         self.all_bytes >= LONG_RUN_BYTES

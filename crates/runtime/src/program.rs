@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use firesteel_cpu::Code;
 use firesteel_ir::events::Phase;
-use firesteel_ir::schedule::{Buffer, Schedule, Window, Work};
+use firesteel_ir::schedule::{self, Buffer, Schedule, Window, Work};
 use firesteel_ir::{Arg, Condition, Fault, Foreign, Origin, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 
@@ -55,6 +55,14 @@ pub(crate) enum Action {
         name: Arc<str>,
         arguments: Vec<(Buffer, Size)>,
     },
+    /// A kernel of the host's. Its arguments are as above, and `sizes` follow them.
+    Launch {
+        index: usize,
+        name: Arc<str>,
+        arguments: Vec<(Buffer, Size)>,
+        sizes: Vec<Size>,
+        programs: Size,
+    },
     Routine {
         routine: Box<dyn Routine>,
         name: Arc<str>,
@@ -71,7 +79,9 @@ pub(crate) enum Action {
 impl Action {
     pub fn buffers(&self) -> Vec<Buffer> {
         match self {
-            Action::Kernel { arguments, .. } => arguments.iter().map(|(buffer, _)| *buffer).collect(),
+            Action::Kernel { arguments, .. } | Action::Launch { arguments, .. } => {
+                arguments.iter().map(|(buffer, _)| *buffer).collect()
+            }
             Action::Routine { tensors, .. } => tensors.iter().map(|window| window.buffer).collect(),
             Action::Call { args, results, .. } => {
                 windows(args).iter().map(|window| window.buffer).chain(results.iter().flatten().copied()).collect()
@@ -90,19 +100,14 @@ impl Program {
     /// Calls go to the routines that `find` gives, and the rest to the host.
     pub fn new(schedule: Schedule, find: &FindRoutine) -> Result<Self, Fault> {
         let _phase = Phase::begin("emit", "emit", schedule.steps.len());
-        let Schedule { shapes, buffers, inputs, outputs, steps } = schedule;
-        let (homes, conditions, last_binding) = Default::default();
-        let mut program =
-            Program { buffers, homes, inputs, outputs, steps: Vec::new(), conditions, new_kernels: 0, last_binding };
+        let (mut program, shapes, steps) = Program::empty(schedule);
         let mut calls = 0;
         for step in steps {
             let action = match step.work {
                 Work::Kernel { kernel, arguments } => {
                     let ((code, name), is_new) = code_for(&kernel, shapes.hints())?;
                     program.new_kernels += usize::from(is_new);
-                    let in_bytes =
-                        |(buffer, start)| (buffer, Size::from(program.buffers[buffer].dtype.bytes() as i64) * &start);
-                    Action::Kernel { code, name, arguments: arguments.into_iter().map(in_bytes).collect() }
+                    Action::Kernel { code, name, arguments: program.in_bytes(arguments) }
                 }
                 Work::Call { op, args, results } => {
                     program.routine(find, &op, &args, &results, &shapes).unwrap_or_else(|| {
@@ -111,12 +116,34 @@ impl Program {
                     })
                 }
             };
-            program.steps.push(Step { action, born: Vec::new(), dying: Vec::new(), origin: step.origin });
+            program.push(action, step.origin);
         }
-        program.conditions = shapes.conditions();
-        program.choose_homes();
-        program.find_lifetimes();
-        Ok(program)
+        Ok(program.finish(&shapes))
+    }
+
+    /// A Program with the Schedule's buffers and no steps, and the rest of the Schedule.
+    pub(crate) fn empty(schedule: Schedule) -> (Self, Shapes, Vec<schedule::Step>) {
+        let Schedule { shapes, buffers, inputs, outputs, steps } = schedule;
+        let (homes, conditions, last_binding) = Default::default();
+        let program =
+            Program { buffers, homes, inputs, outputs, steps: Vec::new(), conditions, new_kernels: 0, last_binding };
+        (program, shapes, steps)
+    }
+
+    pub(crate) fn in_bytes(&self, arguments: Vec<(Buffer, Size)>) -> Vec<(Buffer, Size)> {
+        let in_bytes = |(buffer, start)| (buffer, Size::from(self.buffers[buffer].dtype.bytes() as i64) * &start);
+        arguments.into_iter().map(in_bytes).collect()
+    }
+
+    pub(crate) fn push(&mut self, action: Action, origin: Origin) {
+        self.steps.push(Step { action, born: Vec::new(), dying: Vec::new(), origin });
+    }
+
+    pub(crate) fn finish(mut self, shapes: &Shapes) -> Self {
+        self.conditions = shapes.conditions();
+        self.choose_homes();
+        self.find_lifetimes();
+        self
     }
 
     fn routine(

@@ -1,5 +1,6 @@
 //! What Firesteel knows of PyTorch.
 
+mod device;
 pub mod host;
 pub mod lower;
 pub mod modes;

@@ -1,8 +1,9 @@
 //! Puts the thread in the [`Modes`] of a recorded call, and back again.
 
-use firesteel_capture::trace::Modes;
+use firesteel_capture::trace::{Device, Modes};
 use pyo3::prelude::*;
 
+use crate::device;
 use crate::host::dtype_object;
 use crate::private::shim;
 
@@ -25,7 +26,7 @@ impl<'py> ModeSwitch<'py> {
         if wanted == self.current {
             return Ok(());
         }
-        if (wanted.inference, wanted.autocast) != (self.current.inference, self.current.autocast) {
+        if wanted != (Modes { grad: wanted.grad, ..self.current }) {
             while let Some(manager) = self.entered.pop() {
                 manager.call_method1("__exit__", (self.py.None(), self.py.None(), self.py.None()))?;
             }
@@ -37,6 +38,11 @@ impl<'py> ModeSwitch<'py> {
             if wanted.autocast != self.original.autocast {
                 let dtype = wanted.autocast.map(|dtype| dtype_object(self.py, dtype)).transpose()?;
                 self.enter(torch.call_method1("autocast", ("cpu", dtype, wanted.autocast.is_some()))?)?;
+            }
+            let (wanted, original) = (wanted.accelerator_autocast, self.original.accelerator_autocast);
+            if let Some((kind, dtype)) = wanted.or(original).filter(|_| wanted != original) {
+                let name = device::object(self.py, Device { kind, index: -1 })?.getattr("type")?;
+                self.enter(torch.call_method1("autocast", (name, dtype_object(self.py, dtype)?, wanted.is_some()))?)?;
             }
         }
         shim::set_grad_mode(wanted.grad);

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+use crate::private::lower::default_generator;
 use crate::private::shim::{self, TensorRef};
 
 #[derive(Default)]
@@ -49,8 +50,4 @@ impl<'py> UndoLog<'py> {
         }
         Ok(true)
     }
-}
-
-fn default_generator(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    py.import("torch")?.getattr("default_generator")
 }

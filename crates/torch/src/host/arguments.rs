@@ -1,5 +1,6 @@
 //! Calls operators by name, with the IR's arguments turned into Python's.
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Arg, DType, MemoryFormat};
 use firesteel_runtime::{Layout, Operand};
 use pyo3::IntoPyObjectExt;
@@ -8,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
+use crate::device;
 use crate::private::operators;
 use crate::private::shim::Tensor;
 
@@ -47,13 +49,14 @@ pub struct Operator {
     callable: Py<PyAny>,
     /// For each argument of the schema, its name if it must be passed by name.
     keywords: Vec<Option<Py<PyAny>>>,
+    device: Device,
 }
 
 impl Operator {
-    pub fn find(py: Python<'_>, name: &str) -> PyResult<Self> {
+    pub fn find(py: Python<'_>, name: &str, device: Device) -> PyResult<Self> {
         let overload = operator(py, name)?;
         let (callable, keywords) = (operators::entry_point(&overload)?, operators::keywords(&overload)?);
-        Ok(Operator { name: name.into(), callable: callable.unbind(), keywords })
+        Ok(Operator { name: name.into(), callable: callable.unbind(), keywords, device })
     }
 
     pub fn call<'py>(
@@ -64,12 +67,13 @@ impl Operator {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (mut positional, mut named) = (Vec::with_capacity(args.len()), None);
         for (arg, keyword) in args.iter().zip(&self.keywords) {
-            let object = to_python(py, arg, symbols, &mut |arg| operand_object(py, arg))?;
+            let object = to_python(py, arg, symbols, &mut |arg| operand_object(py, arg, self.device))?;
             match keyword {
                 Some(keyword) => named.get_or_insert_with(|| PyDict::new(py)).set_item(keyword, object)?,
                 None => positional.push(object),
             }
         }
+        place(named.as_ref(), self.device)?;
         self.callable.bind(py).call(PyTuple::new(py, positional)?, named.as_ref())
     }
 
@@ -78,11 +82,24 @@ impl Operator {
     }
 }
 
-fn operand_object<'py>(py: Python<'py>, arg: &Arg<Operand<'_, Tensor>>) -> PyResult<Bound<'py, PyAny>> {
+/// Fills in the `device` among a call's keyword arguments, which Graphs leave out.
+pub fn place(named: Option<&Bound<'_, PyDict>>, device: Device) -> PyResult<()> {
+    match named {
+        Some(named) if device != Device::CPU && named.contains("device")? => {
+            named.set_item("device", device::object(named.py(), device)?)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn operand_object<'py>(py: Python<'py>, arg: &Arg<Operand<'_, Tensor>>, device: Device) -> PyResult<Bound<'py, PyAny>> {
     match arg {
+        Arg::Number(operand) if device != Device::CPU => {
+            tensor(operand, device)?.get().to_python(py)?.call_method0("item")
+        }
         // SAFETY: a varying number is one `F64` element, which an earlier step has stored.
         Arg::Number(operand) => unsafe { *operand.data.cast::<f64>() }.into_bound_py_any(py),
-        Arg::Tensor(operand) => tensor(operand)?.get().to_python(py),
+        Arg::Tensor(operand) => tensor(operand, device)?.get().to_python(py),
         _ => Ok(py.None().into_bound(py)),
     }
 }
@@ -111,10 +128,10 @@ pub fn to_python<'py, T>(
     }
 }
 
-fn tensor(Operand { owner, data, layout }: &Operand<'_, Tensor>) -> PyResult<Tensor> {
+fn tensor(Operand { owner, data, layout }: &Operand<'_, Tensor>, device: Device) -> PyResult<Tensor> {
     let Layout { dtype, sizes, strides } = layout;
     let Some(owner) = owner.filter(|_| !sizes.contains(&0)).map(Tensor::get) else {
-        return Tensor::empty(*dtype, sizes, strides);
+        return Tensor::empty_on(device, *dtype, sizes, strides);
     };
     let bytes = *data as usize - owner.data() as usize;
     if owner.dtype() == Some(*dtype) {

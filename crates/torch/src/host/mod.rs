@@ -1,6 +1,8 @@
 //! Runs Programs on PyTorch's tensors, threads and operators.
 
 mod arguments;
+mod gpu;
+mod graphs;
 mod recycle;
 mod tune;
 mod watch;
@@ -8,9 +10,9 @@ mod watch;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use arguments::{dtype_from_object, dtype_object, operator, to_python};
+pub use arguments::{dtype_from_object, dtype_object, operator, place, to_python};
 use firesteel_capture::counters;
-use firesteel_capture::trace::Objects;
+use firesteel_capture::trace::{Device, Objects};
 use firesteel_ir::events::CompileId;
 use firesteel_ir::machine::Threads;
 use firesteel_ir::schedule::{Buffer, Schedule};
@@ -23,6 +25,8 @@ pub use recycle::release_memory;
 use smallvec::SmallVec;
 
 use self::arguments::Operator;
+use self::gpu::Gpu;
+pub use self::gpu::backend;
 use self::recycle::Recycler;
 use self::watch::Watch;
 use crate::private::shim::{self, Pool, Tensor, TensorRef};
@@ -39,6 +43,9 @@ pub enum Routines {
 pub struct Compiled {
     program: Program,
     operators: Vec<Operator>,
+    device: Device,
+    /// `None` where the kernels are machine code for the CPU.
+    gpu: Option<Box<Gpu>>,
     results: Mutex<Recycler>,
     id: CompileId,
     logged_runs: AtomicU64,
@@ -51,11 +58,34 @@ impl Compiled {
             Routines::ByRule => firesteel_matrix::find(name, args, results, shapes),
             Routines::ByTiming => tune::faster_routine(py, name, args, results, shapes),
         })?;
-        let operators = program.foreign_operators().map(|op| Operator::find(py, &op.name));
+        Self::assemble(py, program, Device::CPU, None)
+    }
+
+    /// Its kernels are Triton's, and take a while to compile: see [`Self::is_ready`].
+    pub fn for_gpu(py: Python<'_>, schedule: Schedule, device: Device, cuda_graphs: bool) -> Result<Self, Fault> {
+        let (program, needs) = Program::for_gpu(schedule);
+        Self::assemble(py, program, device, Some(Box::new(Gpu::new(py, device, needs, cuda_graphs)?)))
+    }
+
+    fn assemble(py: Python<'_>, program: Program, device: Device, gpu: Option<Box<Gpu>>) -> Result<Self, Fault> {
+        let operators = program.foreign_operators().map(|op| Operator::find(py, &op.name, device));
         let operators: Vec<_> = operators.collect::<PyResult<_>>().map_err(|error| Fault(error.to_string()))?;
         counters::KERNELS.add(program.new_kernels());
         counters::ATEN_STEPS.add(operators.len());
-        Ok(Compiled { program, operators, results: Mutex::default(), id: CompileId::current(), logged_runs: 0.into() })
+        Ok(Compiled {
+            program,
+            operators,
+            device,
+            gpu,
+            results: Mutex::default(),
+            id: CompileId::current(),
+            logged_runs: 0.into(),
+        })
+    }
+
+    /// False where ATen had better do the work this time, above all while a run would have to wait for kernels.
+    pub fn is_ready(&self, py: Python<'_>) -> PyResult<bool> {
+        self.gpu.as_ref().map_or(Ok(true), |gpu| gpu.is_ready(py))
     }
 
     /// What the symbols of a run must satisfy.
@@ -76,12 +106,23 @@ impl Compiled {
         inputs: impl IntoIterator<Item = Bound<'py, PyAny>>,
         symbols: &[i64],
     ) -> PyResult<Objects<'py>> {
-        let inputs: SmallVec<[_; 8]> = inputs.into_iter().map(|input| held(&input)).collect::<PyResult<_>>()?;
+        let mut parameters = Vec::new();
+        let hold = |input| {
+            parameters.extend(self.gpu.as_ref().map(|_| TensorRef::is_parameter(&input)));
+            held(&input, self.device)
+        };
+        let inputs: SmallVec<[_; 8]> = inputs.into_iter().map(hold).collect::<PyResult<_>>()?;
         let binding = self.program.bind(symbols);
         let mut watch = Watch::new(&self.program, || self.logged_runs.fetch_add(1, Relaxed));
-        // SAFETY: the caller vouches for the layouts, and `held` for the memory behind them.
-        let run = || unsafe { self.program.run(self, &binding, inputs, watch.as_mut().map(|watch| watch as _)) };
-        let outputs = if binding.is_long() { py.detach(run) } else { run() };
+        let outputs = if let Some(gpu) = &self.gpu {
+            let inputs = inputs.into_iter().zip(parameters);
+            // SAFETY: the caller vouches for the layouts, and `held` for the memory behind them.
+            unsafe { gpu.run(py, self, &binding, inputs, watch.as_mut().map(|watch| watch as _)) }
+        } else {
+            // SAFETY: as above.
+            let run = || unsafe { self.program.run(self, &binding, inputs, watch.as_mut().map(|watch| watch as _)) };
+            if binding.is_long() { py.detach(run) } else { run() }
+        };
         if let Some(watch) = watch {
             let _scope = self.id.enter();
             watch.log(&binding);
@@ -94,8 +135,11 @@ impl Compiled {
     }
 }
 
-fn held(input: &Bound<'_, PyAny>) -> PyResult<Source<Tensor>> {
+fn held(input: &Bound<'_, PyAny>, device: Device) -> PyResult<Source<Tensor>> {
     let Some(tensor) = TensorRef::of(input) else { return Ok(Source::Number(input.cast::<PyFloat>()?.value())) };
+    if tensor.device() != device {
+        return Err(PyRuntimeError::new_err("a tensor is on another device than the code was compiled for"));
+    }
     // Sharded training shrinks a storage under its tensors.
     let bytes = tensor.dtype().map_or(0, DType::bytes) as i64;
     let span = firesteel_runtime::span(tensor.sizes(), tensor.strides());
@@ -118,7 +162,14 @@ impl Host for Compiled {
     }
 
     fn allocate(&self, buffer: Buffer, layout: &Layout) -> PyResult<Tensor> {
-        recycle::allocate(&self.results, buffer, layout)
+        match self.gpu {
+            Some(_) => Tensor::empty_on(self.device, layout.dtype, &layout.sizes, &layout.strides),
+            None => recycle::allocate(&self.results, buffer, layout),
+        }
+    }
+
+    fn launch(&self, index: usize, programs: i64, arrays: &[*mut u8], sizes: &[i64]) -> Result<(), Halt<PyErr>> {
+        self.gpu.as_ref().expect("only a Program for a GPU has launches").launch(index, programs, arrays, sizes)
     }
 
     fn arena(&self, bytes: usize) -> PyResult<Tensor> {
@@ -144,8 +195,10 @@ impl Host for Compiled {
                 let mut next = |layout: &Option<Layout>| {
                     let (result, Some(layout)) = (results.next().flatten(), layout) else { return Ok(None) };
                     let result = result.filter(|t| t.dtype() == Some(layout.dtype) && t.sizes() == &layout.sizes[..]);
+                    let result = result.filter(|tensor| tensor.device() == self.device);
                     let result = result.ok_or_else(|| self.operators[index].unexpected_result(layout))?;
-                    let tensor = conform(result, layout, borrowed.contains(&result.storage()))?;
+                    let is_misplaced = self.gpu.is_some() && !gpu::is_aligned(result);
+                    let tensor = conform(result, layout, borrowed.contains(&result.storage()) || is_misplaced)?;
                     borrowed.push(result.storage());
                     Ok(Some(tensor))
                 };
@@ -172,7 +225,7 @@ fn conform(result: TensorRef<'_>, layout: &Layout, borrowed: bool) -> PyResult<T
     if same_places && !borrowed && result.offset() == 0 {
         return result.window(&layout.sizes, &layout.strides, 0);
     }
-    let copy = Tensor::empty(layout.dtype, &layout.sizes, &layout.strides)?;
+    let copy = Tensor::empty_on(result.device(), layout.dtype, &layout.sizes, &layout.strides)?;
     copy.get().copy_from(result)?;
     Ok(copy)
 }

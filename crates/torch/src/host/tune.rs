@@ -3,6 +3,7 @@
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Arg, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 use firesteel_runtime::{Layout, Operand};
@@ -72,7 +73,7 @@ fn race(
         Operand { owner: Some(&tensors[position - 1]), data: pointers[position - 1], layout: Layout::of(meta, &[]) }
     };
     let operands: Vec<_> = args.iter().map(|arg| arg.map(&mut operand)).collect();
-    let operator = Operator::find(py, name)?;
+    let operator = Operator::find(py, name, Device::CPU)?;
 
     let mut best = [Duration::MAX; 2];
     for _ in 0..ROUNDS {

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use firesteel_capture::counters;
-use firesteel_capture::trace::Stop;
+use firesteel_capture::trace::{Device, Stop};
 use firesteel_ir::events::Phase;
-use firesteel_ir::{Fault, Graph};
+use firesteel_ir::{Fault, Foreign, Graph};
 use pyo3::exceptions::{PyException, PyRuntimeWarning};
 use pyo3::prelude::*;
 
@@ -23,9 +23,22 @@ pub struct Options {
     pub freezing: bool,
     /// The share of the usual saved activations that a forward may keep for its backward.
     pub memory_budget: f64,
+    /// Whether tensors on the CPU get Triton's kernels too, for its interpreter to run.
+    pub always_triton: bool,
+    pub cuda_graphs: bool,
+    /// That of the region that is being compiled.
+    pub device: Device,
 }
 
+/// The operators whose checks are device-side assertions in eager's CUDA kernels too.
+const ASSERTING: [&str; 8] =
+    ["index", "embedding", "gather", "scatter", "take", "put", "nll_loss", "binary_cross_entropy"];
+
 impl Options {
+    pub(super) fn is_for_gpu(&self) -> bool {
+        self.device != Device::CPU || self.always_triton
+    }
+
     /// Keeps inputs, outputs and writes by position.
     pub(super) fn optimise(&self, graph: Graph) -> Result<Graph, Fault> {
         counters::IR_NODES.add(graph.nodes.len());
@@ -33,16 +46,27 @@ impl Options {
             return Ok(graph);
         }
         let _phase = Phase::begin("optimise", "decompose and simplify", graph.nodes.len());
-        let graph = firesteel_passes::simplify(&firesteel_passes::decompose(&graph)?);
+        // A failed check ends the process's use of a GPU. Other calls fail there in their own ways, or not at all.
+        let stays = |op: &Foreign| self.is_for_gpu() && op.may_fail && !ASSERTING.iter().any(|it| op.name.contains(it));
+        let graph = firesteel_passes::simplify(&firesteel_passes::decompose_except(&graph, stays)?);
         counters::IR_NODES.add(graph.nodes.len());
-        Ok(firesteel_passes::choose_layouts(&graph))
+        Ok(if self.is_for_gpu() { graph } else { firesteel_passes::choose_layouts(&graph) })
     }
 
     pub(super) fn build(&self, py: Python<'_>, graph: &Graph) -> Result<Compiled, Fault> {
         log::debug!(target: "post_grad_graphs", "{graph}");
         let _phase = Phase::begin("fuse", "fuse and emit", graph.nodes.len());
-        let schedule = if self.native { firesteel_fuse::schedule(graph)? } else { firesteel_fuse::unfused(graph)? };
-        Compiled::new(py, schedule, self.routines)
+        let schedule = match (self.native, self.is_for_gpu()) {
+            (false, _) => firesteel_fuse::unfused(graph)?,
+            (true, false) => firesteel_fuse::schedule(graph)?,
+            (true, true) => {
+                firesteel_fuse::schedule_with(graph, firesteel_gpu::LONGEST_HELD_ROW * size_of::<f32>() as i64)?
+            }
+        };
+        match self.is_for_gpu() {
+            true => Compiled::for_gpu(py, schedule, self.device, self.cuda_graphs),
+            false => Compiled::new(py, schedule, self.routines),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use firesteel_capture::trace::Device;
 use firesteel_ir::{TensorMeta, Value};
 use firesteel_passes::functional::{Functional, Place, Storage};
 use firesteel_passes::partition::Port;
@@ -36,7 +37,7 @@ pub enum Recipe {
     Wrapper(Nested<Parcel>),
     Float(Port),
     /// A tensor that exists only to receive a gradient of this form.
-    Placeholder(TensorMeta),
+    Placeholder(TensorMeta, Device),
 }
 
 pub type Recipes = PrimaryMap<Parcel, Recipe>;
@@ -172,7 +173,8 @@ impl<'a, 'py> Unpacker<'a, 'py> {
             Recipe::Data(port, meta) => tensors::window(self.port(*port), meta, symbols)?,
             Recipe::View(parent, viewing) => {
                 let parent = self.get(*parent)?;
-                let view = || viewing.schema.call(py, &viewing.args, symbols, &mut |_| Ok(parent.clone()));
+                let device = tensors::borrow(&parent)?.device();
+                let view = || viewing.schema.call(py, &viewing.args, symbols, device, &mut |_| Ok(parent.clone()));
                 tensors::with_grad(viewing.grad, view)?
             }
             Recipe::Item(list, position) => self.get(*list)?.get_item(position)?,
@@ -180,9 +182,9 @@ impl<'a, 'py> Unpacker<'a, 'py> {
                 tensors::with_grad(false, || nested.assemble(py, &mut |inner, _| self.get(*inner)))?
             }
             Recipe::Float(port) => self.port(*port).call_method0(intern!(py, "item"))?,
-            Recipe::Placeholder(meta) => {
+            Recipe::Placeholder(meta, device) => {
                 let sizes = tensors::evaluate(&meta.sizes, symbols);
-                Tensor::empty(meta.dtype, &sizes, &vec![0; sizes.len()])?.get().to_python(py)?
+                Tensor::empty_on(*device, meta.dtype, &sizes, &vec![0; sizes.len()])?.get().to_python(py)?
             }
         };
         self.replace(parcel, object.clone());

@@ -1,5 +1,6 @@
 //! Learns the results of an operator that has no shape rule, by running it on tensors of zeros, or else of ones.
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Arg, Size, TensorMeta};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -11,7 +12,17 @@ use crate::private::lower as private;
 use crate::private::shim::{self, TensorRef};
 
 /// The layouts of its fresh results or views. The sizes in `args` must be constants.
-pub fn learn(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyResult<Vec<Option<TensorMeta>>> {
+pub fn learn(
+    py: Python<'_>,
+    schema: &Schema,
+    args: &[Arg<TensorMeta>],
+    device: Device,
+) -> PyResult<Vec<Option<TensorMeta>>> {
+    let mut has_indices = false;
+    args.iter().for_each(|arg| arg.visit(&mut |meta| has_indices |= meta.dtype.is_integer()));
+    if device != Device::CPU && (schema.is_random || has_indices && !schema.name.contains("backward")) {
+        return Err(refuse("it has no shape rule, and made-up arguments could fail an assertion on the device"));
+    }
     let generator = private::default_generator(py)?;
     let state = schema.is_random.then(|| generator.call_method0("get_state")).transpose()?;
     let mut examples = Vec::new();
@@ -19,14 +30,14 @@ pub fn learn(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyRes
         examples.clear();
         let mut example = |arg: &Arg<TensorMeta>| {
             let Arg::Tensor(meta) = arg else { return 0.5.into_bound_py_any(py) };
-            let tensor = tensors::zeros(py, meta, &[])?;
+            let tensor = tensors::zeros(py, meta, &[], device)?;
             if fill != 0 {
                 tensor.call_method1("fill_", (fill,))?;
             }
             examples.push(tensor.clone());
             Ok(tensor)
         };
-        shim::below_autograd(|| schema.call(py, args, &[], &mut example))
+        shim::below_autograd(|| schema.call(py, args, &[], device, &mut example))
     };
     // Some operators refuse zeros, as for pivots that count from one.
     let result = run(0).or_else(|_| run(1));
@@ -47,7 +58,8 @@ pub fn learn(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyRes
             layouts.push(None);
             continue;
         }
-        let tensor = TensorRef::plain(result).ok_or_else(|| refuse("it gives a tensor that is not plain"))?;
+        let tensor = TensorRef::plain(result).filter(|tensor| tensor.device() == device);
+        let tensor = tensor.ok_or_else(|| refuse("it gives a tensor that is not plain, or is on another device"))?;
         let dtype = tensor.dtype().ok_or_else(|| refuse("it gives a dtype that kernels lack"))?;
         let offset = match (kind, args.first()) {
             (Some(Returned::View), Some(Arg::Tensor(base))) if storages[0] == tensor.storage() => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
-use firesteel_capture::trace::Call;
+use firesteel_capture::trace::{Call, Device};
 use firesteel_ir::{Arg, DType, Effect, Float, Foreign, Origin, Size, TensorMeta};
 use firesteel_ops::Operator;
 use firesteel_passes::functional::{Functional, Place};
@@ -58,6 +58,8 @@ pub struct Tracer {
     /// Tensor subclasses from outside, by address, with the positions of the inputs that stand for them.
     pub wrappers: FxHashMap<usize, usize>,
     pub overrides: Arc<Overrides>,
+    /// The device of all its fakes, once a call has shown it.
+    pub settled: Option<Device>,
     by_address: FxHashMap<usize, Fake>,
     /// For each call in grad mode, the sequence number of the first autograd node that it can have made.
     node_origins: Vec<(u64, Origin)>,
@@ -107,6 +109,7 @@ impl Tracer {
             constants: Vec::new(),
             calls: 0,
             may_fix_sizes: false,
+            settled: None,
             by_address: FxHashMap::default(),
             node_origins: Vec::new(),
             learnt: FxHashMap::default(),
@@ -178,7 +181,11 @@ impl Tracer {
         place: Place,
         viewing: Option<(Arc<Viewing>, usize)>,
     ) -> PyResult<Object<'py>> {
-        let object = private::make_fake(self.symbols.layout(py, &place.meta)?, dtype_object(py, place.meta.dtype)?)?;
+        let object = private::make_fake(
+            self.symbols.layout(py, &place.meta)?,
+            dtype_object(py, place.meta.dtype)?,
+            self.device(),
+        )?;
         let fake = self.fakes.push(FakeInfo { object: object.clone().unbind(), place, viewing, keeps_layout: false });
         self.by_address.insert(object.as_ptr() as usize, fake);
         Ok(object)
@@ -196,6 +203,7 @@ impl Tracer {
         } else if self.overrides.has_overload(&schema.name) {
             return Err(refuse("its kernel has been replaced"));
         }
+        self.check_device(schema, objects, kwargs)?;
         let is_lift = matches!(schema.rule, Rule::Lift);
         let args = schema.parse(objects, kwargs, &mut |object| match self.find(object) {
             Ok(fake) => Ok(self.fakes[fake].place.clone()),
@@ -277,7 +285,7 @@ impl Tracer {
         } else if let Some(layouts) = self.learnt.get(&key) {
             return Ok(layouts.clone());
         }
-        let layouts = example::learn(py, schema, &key.1)?;
+        let layouts = example::learn(py, schema, &key.1, self.device())?;
         self.learnt.insert(key, layouts.clone());
         Ok(layouts)
     }
@@ -387,7 +395,9 @@ impl Tracer {
         let tensor = TensorRef::plain(object).filter(|it| !it.requires_grad() && (is_lifted || it.sizes().is_empty()));
         let (tensor, dtype) =
             tensor.and_then(|it| Some((it, it.dtype()?))).ok_or_else(|| refuse("it takes a real tensor"))?;
-        if !tensor.sizes().is_empty() {
+        if tensor.device() != self.device() && (tensor.device() != Device::CPU || !tensor.sizes().is_empty()) {
+            return Err(refuse("it takes a tensor from another device"));
+        } else if !tensor.sizes().is_empty() {
             let sizes: Vec<Size> = tensor.sizes().iter().map(|&size| size.into()).collect();
             self.constants.push((self.builder.graph.inputs.len(), object.call_method0("contiguous")?.unbind()));
             return Ok(self.builder.input(TensorMeta::contiguous(dtype, &sizes)));

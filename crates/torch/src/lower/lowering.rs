@@ -193,6 +193,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         if is_arithmetic(self.trace, call) {
             return self.arithmetic(index, call, &name);
         }
+        self.settle_device(call)?;
         self.inference = Some(call.modes.inference);
         // Composite operators are split up only outside inference mode.
         let modes = Modes { inference: false, grad: call.modes.grad && !call.modes.inference, ..call.modes };

@@ -13,6 +13,7 @@ mod import;
 mod lowering;
 mod numbers;
 mod overrides;
+mod placement;
 mod region;
 mod schema;
 mod symbolic;
@@ -26,6 +27,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 pub use compile::Options;
+pub(crate) use compile::fall_back;
 use cranelift_entity::SecondaryMap;
 use firesteel_capture::counters;
 use firesteel_capture::trace::{Backend, Executable, Objects, Slot, Stop, Trace};

@@ -3,7 +3,7 @@
 //! Integer arithmetic becomes symbolic. Floats that come from tensor data are computed in the Graph. All else is left
 //! to Python, in the checks before the Graph runs.
 
-use firesteel_capture::trace::{Call, Observed, Pattern, Slot, Term};
+use firesteel_capture::trace::{Call, Device, Observed, Pattern, Slot, Term};
 use firesteel_ir::{Arg, Condition, DType, Float, Foreign, Size, TensorMeta};
 use firesteel_passes::functional::Place;
 use pyo3::prelude::*;
@@ -191,6 +191,9 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         let found = FLOAT_OPERATIONS.iter().find(|operation| (operation.0, operation.2) == (name, operands.len()));
         let &(_, operator, _, may_raise) = found.ok_or_else(|| refuse("Graphs lack this operation on floats"))?;
         let mut tracer = self.tracer.borrow_mut();
+        if may_raise && tracer.device() != Device::CPU {
+            return Err(refuse("it may raise, which a kernel on this device cannot"));
+        }
         let operand = |number| match number {
             Number::Varying(place, _) => Ok(Arg::Tensor(place)),
             Number::Float(value) => Ok(Arg::Tensor(tracer.scalar(Arg::Float(Float(value)), DType::F64))),

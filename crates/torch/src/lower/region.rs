@@ -46,10 +46,15 @@ pub type Declined = Option<PyErr>;
 
 impl Region {
     pub fn new(lowering: &mut Lowering<'_, '_, '_, '_>, steps: Range<usize>) -> Result<Region, Failure> {
-        let (py, options) = (lowering.py, lowering.plan.options);
+        let (py, options) = (lowering.py, lowering.options());
         lowering.check_histories()?;
         lowering.require_finite_floats();
-        lowering.witness.replay.modes.set(Modes { grad: true, inference: false, autocast: None })?;
+        lowering.witness.replay.modes.set(Modes {
+            grad: true,
+            inference: false,
+            autocast: None,
+            accelerator_autocast: None,
+        })?;
 
         let (mut packer, mut bindings, mut results) = (Packer::default(), Vec::new(), Vec::new());
         let escapes = |slot: &Slot| lowering.plan.last_use[*slot] >= steps.end && !lowering.imported.contains(*slot);
@@ -147,7 +152,8 @@ impl Region {
             inputs.push(input.fetch(py, replay)?);
         }
         let overlap = !self.written.is_empty() && tensors::overlap(&inputs, &self.written);
-        if overlap || self.training.is_some() && private::is_inside_checkpoint(py)? {
+        let is_ready = self.program.as_ref().map_or(Ok(true), |program| program.is_ready(py))?;
+        if overlap || !is_ready || self.training.is_some() && private::is_inside_checkpoint(py)? {
             return Ok(Err(None));
         }
         replay.modes.set(Modes { inference: self.inference, ..shim::modes() })?;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Arg, DType, Float, MemoryFormat};
 use firesteel_ops::Operator;
 use firesteel_passes::functional::Place;
@@ -56,6 +57,8 @@ pub struct Schema {
     pub returns: Vec<Returned>,
     pub returns_list: bool,
     pub is_random: bool,
+    /// The position of the parameter that names a device.
+    pub device_at: Option<usize>,
     callable: Py<PyAny>,
     /// Kept so that its address, which is the cache's key, stays its own.
     _overload: Py<PyAny>,
@@ -95,9 +98,11 @@ impl Schema {
             returns,
             returns_list: kinds == ["List[Tensor]"],
             is_random: has_tag("nondeterministic_seeded"),
+            device_at: None,
             callable: operators::entry_point(overload)?.unbind(),
             _overload: overload.clone().unbind(),
         };
+        schema.device_at = schema.parameters.iter().position(|parameter| parameter.kind.contains("Device"));
         let name = schema.name.strip_prefix("aten::").map(|name| name.split('.').next().unwrap_or(name));
         schema.rule = match (name, firesteel_ops::find(&schema.name)) {
             (None, _) => Rule::Refuse("it is not an ATen operator"),
@@ -187,6 +192,7 @@ impl Schema {
         py: Python<'py>,
         args: &[Arg<T>],
         symbols: &[i64],
+        device: Device,
         object: &mut impl FnMut(&Arg<T>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (mut positional, mut named) = (Vec::with_capacity(args.len()), None);
@@ -197,6 +203,7 @@ impl Schema {
                 false => positional.push(object),
             }
         }
+        host::place(named.as_ref(), device)?;
         self.callable.bind(py).call(PyTuple::new(py, positional)?, named.as_ref())
     }
 }
@@ -246,6 +253,8 @@ fn parse<'py>(
     }
     match object.str()?.to_str()? {
         "cpu" | "torch.strided" => Ok(Arg::None),
+        // The tracer has checked that it is the region's.
+        _ if object.is_instance(&object.py().import("torch")?.getattr("device")?)? => Ok(Arg::None),
         "torch.contiguous_format" => Ok(Arg::MemoryFormat(MemoryFormat::Contiguous)),
         "torch.preserve_format" => Ok(Arg::MemoryFormat(MemoryFormat::Preserve)),
         "torch.channels_last" => Ok(Arg::MemoryFormat(MemoryFormat::ChannelsLast)),

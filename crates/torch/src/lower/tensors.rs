@@ -1,5 +1,6 @@
 //! Small operations on real tensors, with layouts given in symbols.
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Size, TensorMeta};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -30,9 +31,9 @@ pub fn has_strides(tensor: TensorRef<'_>, meta: &TensorMeta, symbols: &[i64]) ->
     dimensions.all(|((&size, &stride), wanted)| size <= 1 || stride == wanted.eval(symbols))
 }
 
-pub fn zeros<'py>(py: Python<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyResult<Object<'py>> {
+pub fn zeros<'py>(py: Python<'py>, meta: &TensorMeta, symbols: &[i64], device: Device) -> PyResult<Object<'py>> {
     let (sizes, strides) = (evaluate(&meta.sizes, symbols), evaluate(&meta.strides, symbols));
-    let memory = Tensor::empty(meta.dtype, &[firesteel_runtime::span(&sizes, &strides)], &[1])?;
+    let memory = Tensor::empty_on(device, meta.dtype, &[firesteel_runtime::span(&sizes, &strides)], &[1])?;
     memory.get().to_python(py)?.call_method0(intern!(py, "zero_"))?;
     memory.get().window(&sizes, &strides, 0)?.get().to_python(py)
 }
@@ -45,7 +46,7 @@ pub fn has_layout(object: &Object<'_>, meta: &TensorMeta, symbols: &[i64]) -> bo
 pub fn copy<'py>(object: &Object<'py>, strides: &[i64]) -> PyResult<Object<'py>> {
     let tensor = borrow(object)?;
     let dtype = tensor.dtype().ok_or_else(|| refuse("a dtype that kernels lack"))?;
-    let copy = Tensor::empty(dtype, tensor.sizes(), strides)?;
+    let copy = Tensor::empty_on(tensor.device(), dtype, tensor.sizes(), strides)?;
     let distinct =
         tensor.sizes().iter().zip(strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
     let distinct: SmallVec<[i64; 6]> = distinct.collect();

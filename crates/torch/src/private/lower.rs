@@ -1,9 +1,12 @@
 //! The private PyTorch names behind fake tensors, dispatch modes and the autograd engine.
 
+use firesteel_capture::trace::Device;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyCFunction, PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyCFunction, PyDict, PyTuple};
+
+use crate::device;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -21,7 +24,7 @@ macro_rules! objects {
 objects! {
     pub sym_int = "SymInt";
     pub sym_float = "SymFloat";
-    pub default_generator = "default_generator";
+    cpu_generator = "default_generator";
     pub gradient_edge = "autograd.graph.GradientEdge";
     pub run_backward = "autograd.Variable._execution_engine.run_backward";
     core = "_C";
@@ -42,6 +45,15 @@ objects! {
     packet_type = "_ops.OpOverloadPacket";
 }
 
+/// It also stands for the generators of the accelerators in use.
+pub fn default_generator(py: Python<'_>) -> PyResult<&Object<'_>> {
+    static ALL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if !device::has_accelerators() {
+        return cpu_generator(py);
+    }
+    Ok(ALL.get_or_try_init(py, || Py::new(py, device::Generators).map(Py::into_any))?.bind(py))
+}
+
 pub fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
     static TYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let define = || -> PyResult<_> {
@@ -56,9 +68,11 @@ pub fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
 }
 
 /// A tensor with no memory. Code that reaches for its elements raises, where it would otherwise read address zero.
-pub fn make_fake<'py>(layout: [Object<'py>; 3], dtype: Object<'py>) -> PyResult<Object<'py>> {
+pub fn make_fake<'py>(layout: [Object<'py>; 3], dtype: Object<'py>, device: Device) -> PyResult<Object<'py>> {
     let (py, [sizes, strides, offset]) = (dtype.py(), layout);
-    let fake = make_wrapper(py)?.call1((fake_type(py)?, sizes, strides, offset, py.None(), dtype))?;
+    let place = |device| [("device", device)].into_py_dict(py);
+    let place = (device != Device::CPU).then(|| device::object(py, device).and_then(place)).transpose()?;
+    let fake = make_wrapper(py)?.call((fake_type(py)?, sizes, strides, offset, py.None(), dtype), place.as_ref())?;
     let storage = fake.call_method0(intern!(py, "untyped_storage"))?;
     forbid_data(py)?.call1((storage.getattr(intern!(py, "_cdata"))?, intern!(py, "a fake tensor has no memory")))?;
     Ok(fake)
@@ -90,11 +104,13 @@ impl Drop for Intercept<'_> {
     }
 }
 
-/// While it lives, autograd runs without saved-tensor hooks, autocast's cache or a compiler of backward passes.
+/// While it lives, autograd runs without saved-tensor hooks, autocast's cache, a compiler of backward passes, or
+/// the threads that it keeps for accelerators.
 pub struct Seclusion<'py> {
     was_tracing: Object<'py>,
     was_caching: Object<'py>,
     compiler: Object<'py>,
+    had_threads: Option<Object<'py>>,
 }
 
 impl<'py> Seclusion<'py> {
@@ -103,10 +119,18 @@ impl<'py> Seclusion<'py> {
         core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (false,))?;
         let was_tracing = autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (true,))?;
         let compiler = set_compiler(py)?.call1((py.None(), false))?;
-        Ok(Seclusion { was_tracing, was_caching, compiler })
+        let had_threads = device::has_accelerators().then(|| core(py)?.call_method0("_is_multithreading_enabled"));
+        let had_threads = had_threads.transpose()?;
+        had_threads
+            .iter()
+            .try_for_each(|_| core(py)?.call_method1("_set_multithreading_enabled", (false,)).map(drop))?;
+        Ok(Seclusion { was_tracing, was_caching, compiler, had_threads })
     }
 
     fn restore(&self, py: Python<'py>) -> PyResult<()> {
+        self.had_threads
+            .iter()
+            .try_for_each(|had| core(py)?.call_method1("_set_multithreading_enabled", (had,)).map(drop))?;
         set_compiler(py)?.call1(self.compiler.cast::<PyTuple>()?)?;
         core(py)?.call_method1(intern!(py, "set_autocast_cache_enabled"), (&self.was_caching,))?;
         autograd(py)?.call_method1(intern!(py, "_saved_tensors_hooks_set_tracing"), (&self.was_tracing,)).map(drop)

@@ -16,6 +16,7 @@ DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_
 STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
 ALLOWED_IN_GRAPH = {}
 sequence_number = torch._C._autograd._get_sequence_nr
+current_device = torch.accelerator.current_device_index
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 ENGINE = torch.autograd.Variable._execution_engine.run_backward
 
@@ -120,7 +121,8 @@ def check_with(error, condition, message):
 
 def check_all_with(error, condition, message=None):
     try:
-        torch._assert_async(condition.all())
+        # On an accelerator, a failed assertion would end the process's use of it.
+        torch._assert_async(condition.all() if condition.is_cpu else condition.all().cpu())
     except RuntimeError:
         pass
     else:
@@ -314,6 +316,7 @@ PYTHON_ROLES = {
     "torch.overrides handle_torch_function": "refused",
     "torch.nn.modules.lazy LazyModuleMixin._infer_parameters": "setup",
     "torch.random manual_seed": "refused",
+    "triton.runtime.jit KernelInterface.__getitem__.<locals>.<lambda>": "refused",
     "torch._functorch.vmap vmap_impl": "refused",
     "torch._higher_order_ops.associative_scan associative_scan": "refused",
     "torch._functorch.eager_transforms grad_and_value_impl": "refused",

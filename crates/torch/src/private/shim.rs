@@ -8,12 +8,14 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use firesteel_capture::trace::{Modes, TensorFacts};
+use firesteel_capture::trace::{Device, Modes, TensorFacts};
 use firesteel_ir::DType;
 use firesteel_ir::machine::Threads;
 use libloading::Library;
 use pyo3::exceptions::{PyImportError, PyRuntimeError};
 use pyo3::prelude::*;
+
+use crate::device::{self, KINDS};
 
 /// A pointer to an `at::Tensor`, which is itself one pointer to a `TensorImpl`.
 type Handle = *mut *mut u8;
@@ -41,6 +43,8 @@ entry_points! {
     aoti_torch_get_storage_offset: fn(Handle, *mut i64) -> Status;
     aoti_torch_get_storage_size: fn(Handle, *mut i64) -> Status;
     aoti_torch_get_dtype: fn(Handle, *mut i32) -> Status;
+    aoti_torch_get_device_type: fn(Handle, *mut i32) -> Status;
+    aoti_torch_get_device_index: fn(Handle, *mut i32) -> Status;
     aoti_torch_get_data_ptr: fn(Handle, *mut *mut u8) -> Status;
     aoti_torch_empty_strided: fn(i64, *const i64, *const i64, i32, i32, i32, *mut Handle) -> Status;
     reinterpret = "aoti_torch__reinterpret_tensor": fn(Handle, i64, *const i64, *const i64, i64, *mut Handle) -> Status;
@@ -67,7 +71,6 @@ const STORAGE_AT: usize = 16;
 const VERSION_COUNTER_AT: usize = 40;
 const VERSION_AT: usize = 16;
 const TENSOR_IMPL_WORDS: usize = 24;
-const CPU: i32 = 0;
 
 /// `c10::ScalarType` for each of [`DType::ALL`].
 const SCALAR_TYPES: [i32; 10] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7];
@@ -81,7 +84,11 @@ struct Torch {
     keys_at: usize,
     plain_keys: u64,
     inference_keys: u64,
-    autocast_key: u64,
+    /// The keys in which plain tensors differ from one kind of device to another.
+    device_keys: u64,
+    /// For each of [`KINDS`], and for all of them.
+    autocast_keys: [u64; KINDS.len()],
+    any_autocast_key: u64,
 }
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
@@ -115,13 +122,13 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
         inference_keys = torch._C._dispatch_keys(torch.zeros(2, device='cpu')).raw_repr()
     facts = (
         probe._cdata, probe.untyped_storage()._cdata, probe._version, torch._C._dispatch_keys(probe).raw_repr(),
-        inference_keys, torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).raw_repr(),
+        inference_keys,
     )
 ";
     let scope = pyo3::types::PyDict::new(py);
     py.run(probes, Some(&scope), None)?;
     let probe = scope.as_any().get_item("probe")?;
-    let (address, storage, writes, plain_keys, inference_keys, autocast_key): (usize, usize, u32, u64, u64, u64) =
+    let (address, storage, writes, plain_keys, inference_keys): (usize, usize, u32, u64, u64) =
         scope.as_any().get_item("facts")?.extract()?;
     let tensor = TensorRef::in_object(&probe);
     let layout_differs = || refuse(&"its tensors are laid out in another way");
@@ -133,7 +140,34 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
     let keys_at = keys_at.filter(|_| tensor.version() == Some(writes)).ok_or_else(layout_differs)?;
     let tensor_type = module.getattr("Tensor")?.unbind();
     let parameter_type = module.getattr("nn")?.getattr("Parameter")?.unbind();
-    let found = Torch { library, call, tensor_type, parameter_type, keys_at, plain_keys, inference_keys, autocast_key };
+    let key = |name: String| -> PyResult<u64> {
+        let key = private.call_method1("_parse_dispatch_key", (name,))?;
+        if key.is_none() {
+            Ok(0)
+        } else {
+            private.call_method1("DispatchKeySet", (key,))?.call_method0("raw_repr")?.extract()
+        }
+    };
+    let (mut autocast_keys, mut in_any, mut in_all) = ([0; KINDS.len()], 0, u64::MAX);
+    for ((.., name), autocast_key) in KINDS.iter().zip(&mut autocast_keys) {
+        let dense = key((*name).into())?;
+        (*autocast_key, in_any, in_all) = (key(format!("Autocast{name}"))?, in_any | dense, in_all & dense);
+    }
+    let any_autocast_key = autocast_keys.iter().fold(0, |any, key| any | key);
+    let device_keys = in_any & !in_all | any_autocast_key;
+    let [plain_keys, inference_keys] = [plain_keys, inference_keys].map(|keys| keys & !device_keys);
+    let found = Torch {
+        library,
+        call,
+        tensor_type,
+        parameter_type,
+        keys_at,
+        plain_keys,
+        inference_keys,
+        device_keys,
+        autocast_keys,
+        any_autocast_key,
+    };
     TORCH.get_or_init(|| found);
     find_local_keys().map(drop).map_err(|error| refuse(&error))
 }
@@ -164,12 +198,14 @@ impl<'a> TensorRef<'a> {
         (is_tensor != 0).then(|| Self::in_object(object))
     }
 
-    /// An exact `Tensor` or `Parameter` that is strided, on the CPU, and has no lazy bit or wrapper.
+    /// An exact `Tensor` or `Parameter` that is strided and has no lazy bit or wrapper. It need not be on the CPU.
     pub fn plain(object: &'a Bound<'_, PyAny>) -> Option<Self> {
         let (torch, class) = (torch(), object.get_type_ptr().cast());
         let exact = class == torch.tensor_type.as_ptr() || class == torch.parameter_type.as_ptr();
         let tensor = exact.then(|| Self::in_object(object))?;
-        [torch.plain_keys, torch.inference_keys].contains(&tensor.dispatch_keys()).then_some(tensor)
+        [torch.plain_keys, torch.inference_keys]
+            .contains(&(tensor.dispatch_keys() & !torch.device_keys))
+            .then_some(tensor)
     }
 
     pub fn is_parameter(object: &Bound<'_, PyAny>) -> bool {
@@ -199,6 +235,13 @@ impl<'a> TensorRef<'a> {
     /// Equal for tensors that the dispatcher treats alike: device type, layout, lazy bits and wrappers.
     pub fn dispatch_keys(self) -> u64 {
         self.word(torch().keys_at * 8) as u64
+    }
+
+    pub fn device(self) -> Device {
+        match fetch!(aoti_torch_get_device_type(self.0) or 0).unwrap_or(-1) as i8 {
+            0 => Device::CPU,
+            kind => Device { kind, index: fetch!(aoti_torch_get_device_index(self.0) or 0).unwrap_or(-1) as i8 },
+        }
     }
 
     /// `c10::ScalarType`, for any dtype.
@@ -301,8 +344,17 @@ impl<'a> TensorRef<'a> {
     }
 
     pub fn copy_from(self, source: TensorRef<'_>) -> PyResult<()> {
+        self.copy(source, false)
+    }
+
+    /// A copy from the CPU that does not wait for the device.
+    pub fn send_from(self, source: TensorRef<'_>) -> PyResult<()> {
+        self.copy(source, true)
+    }
+
+    fn copy(self, source: TensorRef<'_>, non_blocking: bool) -> PyResult<()> {
         // SAFETY: both handles are live.
-        let status = unsafe { (torch().call.aoti_torch_copy_)(self.0, source.0, 0) };
+        let status = unsafe { (torch().call.aoti_torch_copy_)(self.0, source.0, non_blocking.into()) };
         if status == 0 { Ok(()) } else { Err(PyRuntimeError::new_err("could not copy a tensor")) }
     }
 
@@ -315,7 +367,10 @@ impl<'a> TensorRef<'a> {
 /// What a Trace keeps of a tensor. Layouts are left empty for tensors that are not plain.
 pub fn facts(object: &Bound<'_, PyAny>) -> Option<TensorFacts> {
     let (tensor, plain) = (TensorRef::of(object)?, TensorRef::plain(object));
+    let device = plain.map_or(Device::CPU, TensorRef::device);
+    device::note(device);
     Some(TensorFacts {
+        device,
         dtype: plain.and_then(TensorRef::dtype),
         sizes: plain.map_or(&[][..], TensorRef::sizes).into(),
         strides: plain.map_or(&[][..], TensorRef::strides).into(),
@@ -338,9 +393,14 @@ impl Tensor {
     }
 
     pub fn empty(dtype: DType, sizes: &[i64], strides: &[i64]) -> PyResult<Self> {
+        Self::empty_on(Device::CPU, dtype, sizes, strides)
+    }
+
+    pub fn empty_on(device: Device, dtype: DType, sizes: &[i64], strides: &[i64]) -> PyResult<Self> {
+        let (kind, index) = (device.kind.into(), device.index.into());
         let (rank, sizes, strides) = (sizes.len() as i64, sizes.as_ptr(), strides.as_ptr());
         let dtype = SCALAR_TYPES[dtype as usize];
-        Tensor::new(fetch!(aoti_torch_empty_strided(rank, sizes, strides, dtype, CPU, -1) or null_mut()))
+        Tensor::new(fetch!(aoti_torch_empty_strided(rank, sizes, strides, dtype, kind, index) or null_mut()))
     }
 
     pub fn get(&self) -> TensorRef<'_> {
@@ -411,14 +471,19 @@ impl ThreadState {
 }
 
 pub fn modes() -> Modes {
-    let Torch { call, autocast_key, .. } = torch();
+    let Torch { call, autocast_keys, any_autocast_key, .. } = torch();
     // SAFETY: these only read the thread's own state.
     unsafe {
-        let autocast = (*LOCAL_KEYS.with(|keys| *keys))[1] & autocast_key != 0;
+        let enabled = (*LOCAL_KEYS.with(|keys| *keys))[1] & any_autocast_key;
+        let autocast = |at: usize| {
+            let kind = (enabled & autocast_keys[at] != 0).then_some(KINDS[at].0)?;
+            Some((kind, dtype_of((call.autocast_dtype)(kind).into())?))
+        };
         Modes {
             grad: (call.aoti_torch_grad_mode_is_enabled)(),
             inference: (call.inference_mode)(),
-            autocast: if autocast { dtype_of((call.autocast_dtype)(CPU as i8).into()) } else { None },
+            autocast: autocast(0).map(|(_, dtype)| dtype),
+            accelerator_autocast: if enabled == 0 { None } else { (1..KINDS.len()).find_map(autocast) },
         }
     }
 }
@@ -433,12 +498,12 @@ pub fn set_grad_mode(enabled: bool) {
     unsafe { (torch().call.aoti_torch_grad_mode_set_enabled)(enabled) }
 }
 
-/// Runs `f` with gradients and CPU autocast off, as the operators of a Graph expect.
+/// Runs `f` with gradients and autocast off, as the operators of a Graph expect.
 pub fn below_autograd<R>(f: impl FnOnce() -> R) -> R {
     let (grad, keys) = (modes().grad, LOCAL_KEYS.with(|keys| *keys));
     set_grad_mode(false);
     // SAFETY: the keys are this thread's own, and no reference to them is held across `f`.
-    let excluded = unsafe { std::ptr::replace(&raw mut (*keys)[1], (*keys)[1] & !torch().autocast_key) };
+    let excluded = unsafe { std::ptr::replace(&raw mut (*keys)[1], (*keys)[1] & !torch().any_autocast_key) };
     let result = f();
     // SAFETY: as above.
     unsafe { (*keys)[1] = excluded };

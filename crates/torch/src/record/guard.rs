@@ -3,7 +3,7 @@
 use std::fmt;
 
 use firesteel_capture::object::{self, Obj, items};
-use firesteel_capture::trace::TensorFacts;
+use firesteel_capture::trace::{Device, TensorFacts};
 use firesteel_capture::{TensorGuard, prelude};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -13,6 +13,8 @@ use crate::private::shim::TensorRef;
 
 pub struct Metadata {
     keys: u64,
+    /// Unless it is the CPU, which the keys show.
+    device: Option<Device>,
     scalar_type: i32,
     dtype: String,
     requires_grad: bool,
@@ -47,6 +49,7 @@ impl Metadata {
         let (tensor, plain) = (TensorRef::of(object), TensorRef::plain(object));
         Metadata {
             keys: tensor.map_or(0, TensorRef::dispatch_keys),
+            device: plain.map(TensorRef::device).filter(|device| *device != Device::CPU),
             scalar_type: tensor.map_or(0, TensorRef::scalar_type),
             dtype: plain
                 .and_then(|_| object.getattr(pyo3::intern!(object.py(), "dtype")).ok())
@@ -83,6 +86,7 @@ impl TensorGuard for Metadata {
         let Some([sizes, strides]) = &self.layout else { return true };
         tensor.scalar_type() == self.scalar_type
             && tensor.requires_grad() == self.requires_grad
+            && self.device.is_none_or(|device| tensor.device() == device)
             && self.has_sizes(sizes, tensor.sizes())
             && (self.varying != 0 || tensor.strides() == &strides[..])
     }
@@ -95,7 +99,9 @@ impl TensorGuard for Metadata {
     fn complaint(&self, object: &Obj<'_>) -> String {
         let now = Metadata::of(object, 0);
         match (&self.layout, &now.layout) {
-            (Some([sizes, strides]), Some([new_sizes, new_strides])) if self.keys == now.keys => {
+            (Some([sizes, strides]), Some([new_sizes, new_strides]))
+                if (self.keys, self.device) == (now.keys, now.device) =>
+            {
                 if self.scalar_type != now.scalar_type {
                     format!("dtype was {}, is {}", self.dtype, now.dtype)
                 } else if self.requires_grad != now.requires_grad {

@@ -15,6 +15,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyType};
 
+use crate::device::KINDS;
 use crate::lower::wrapper::is_traceable;
 pub use crate::private::record::prepare;
 use crate::private::record::{Role, roles};
@@ -34,7 +35,8 @@ fn is_allowed_in_graph(callee: &Obj<'_>) -> bool {
 }
 
 /// The parts of the first word of an [`Ambient`], a byte each.
-const SETTINGS: [&str; 4] = ["grad mode", "inference mode", "autocast", "the default dtype"];
+const SETTINGS: [&str; 5] =
+    ["grad mode", "inference mode", "autocast", "the default dtype", "the accelerator's autocast"];
 
 impl Library for Torch {
     fn ambient(&self, py: Python<'_>) -> Option<Ambient> {
@@ -42,9 +44,19 @@ impl Library for Torch {
         // Inference mode and autocast account for all the dispatch keys that a thread can differ in and be compiled.
         let is_intercepted = dispatch_modes + function_modes > 0 || local_keys[0] != 0 && !modes.inference;
         let code = |dtype: Option<DType>| dtype.map_or(0, |dtype| dtype as u8 + 2);
-        let settings = [modes.grad.into(), modes.inference.into(), code(modes.autocast), code(default_dtype)];
+        let accelerator = code(modes.accelerator_autocast.map(|(_, dtype)| dtype));
+        let settings = [
+            modes.grad.into(),
+            modes.inference.into(),
+            code(modes.autocast),
+            code(default_dtype),
+            accelerator,
+            0,
+            0,
+            0,
+        ];
         (!is_intercepted && !roles(py).in_forward_mode(py))
-            .then(|| [u32::from_le_bytes(settings).into(), local_keys[0], local_keys[1]])
+            .then(|| [u64::from_le_bytes(settings), local_keys[0], local_keys[1]])
     }
 
     fn describe_change(&self, was: Ambient, now: Ambient) -> String {
@@ -80,7 +92,7 @@ impl Library for Torch {
 
     fn is_elsewhere(&self, tensor: &Obj<'_>) -> bool {
         let is_plain_class = matches!(object::class_name(&tensor.get_type()), "Tensor" | "Parameter");
-        is_plain_class && tensor.getattr("is_cpu").is_ok_and(|is_cpu| !is_cpu.is_truthy().unwrap_or(true))
+        is_plain_class && TensorRef::of(tensor).is_some_and(|it| KINDS.iter().all(|kind| kind.0 != it.device().kind))
     }
 
     fn varying_sizes(&self, tensor: &Obj<'_>, seen: u64, all: bool) -> u64 {

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::conduct::{self, Name, is_among};
+use crate::device::is_accelerator;
 use crate::lower::wrapper::is_traceable;
 use crate::private::shim::TensorRef;
 use crate::private::tape;
@@ -175,7 +176,17 @@ pub fn emit<'py>(
     if reshapes || arguments.keyword("out").is_some() {
         conduct.writes.iter().for_each(|slot| recorder.vary(*slot, variation));
     }
+    // A device that is named without an index is the thread's current one.
+    let device = |tensor: &Obj<'py>| TensorRef::plain(tensor).map(TensorRef::device);
+    let is_placed = device(&result).is_some_and(is_accelerator)
+        && (first.as_ref().and_then(|first| device(&first.0)) != device(&result)
+            || arguments.keyword("device").is_some()
+            || is_among(name.stem, "to cuda type"));
     let result = recorder.commit(callee, pending, result, conduct, variation)?;
+    if is_placed {
+        let current = recorder.read_call(&prelude::get(recorder.py, "current_device"), &Arguments::default())?;
+        recorder.pin(&current)?;
+    }
     // Guards take ranks to be fixed, but which dimensions are squeezed depends on their sizes.
     if name.stem == "squeeze" && variation != Variation::Fixed {
         let rank = read(

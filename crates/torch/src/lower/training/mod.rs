@@ -121,7 +121,7 @@ impl Differentiation {
                 }
                 None => {
                     let meta = hidden_form(edge)?;
-                    (packer.recipes.push(Recipe::Placeholder(meta.clone())), Nested::Plain(meta))
+                    (packer.recipes.push(Recipe::Placeholder(meta.clone(), tracer.device())), Nested::Plain(meta))
                 }
             };
             layouts.insert(*end, layout);
@@ -187,7 +187,7 @@ impl Differentiation {
     ) -> Result<(Graph, Training), Failure> {
         log::debug!(target: "aot_joint_graph", "{graph}");
         let Differentiation { mut parts, primals, visible, inputs, results, weights } = self;
-        let options = lowering.plan.options;
+        let options = lowering.options();
         let feeds = lowering.feeds.iter().filter(|feed| graph.writes.iter().any(|write| write.0 == feed.position));
         let slot = |feed: &Feed<'_>| feed.path.is_empty().then_some(feed.slot);
         let written = feeds.map(slot).collect::<Option<_>>().ok_or_else(|| refuse("it writes to a tensor subclass"))?;

@@ -131,6 +131,14 @@ impl Memory {
         let Some((backward, program)) = backward.as_ref().and_then(|it| Some((it, it.program.as_ref()?))) else {
             return snapshot.ok_or_else(freed)?.pull_back(py, &self.training, self.part, tangents);
         };
+        // Where eager autograd cannot stand in, the run below waits for its kernels.
+        if !program.is_ready(py)? {
+            match snapshot.as_ref().map(|snapshot| snapshot.pull_back(py, &self.training, self.part, tangents)) {
+                Some(Err(error)) if error.is_instance_of::<PyRuntimeError>(py) => {}
+                Some(gradients) => return gradients,
+                None => {}
+            }
+        }
         drop(snapshot);
         private::release_saved(context)?;
 
@@ -140,7 +148,7 @@ impl Memory {
             let object = match source {
                 Source::Saved(port) => saved.remove(port),
                 Source::Tangent(position) => plain.remove(position),
-                Source::Zeros(meta) => Some(tensors::zeros(py, meta, symbols)?),
+                Source::Zeros(meta) => Some(tensors::zeros(py, meta, symbols, self.training.options.device)?),
             };
             inputs.push(conform(object.ok_or_else(freed)?, meta, symbols)?);
         }

@@ -1,7 +1,7 @@
 //! Questions about the statements of a Kernel.
 
-use firesteel_ir::kernel::{Address, Affine, Array, Axis, Expr, Fold, Kernel, Loop, Statement, Var};
-use firesteel_ir::{Binary, Size, Unary};
+use crate::kernel::{Address, Affine, Array, Axis, Expr, Fold, Kernel, Loop, Statement, Var};
+use crate::{Binary, Size, Unary};
 
 /// The loops directly in `body`.
 pub fn loops(body: &[Statement]) -> impl Iterator<Item = &Loop> {

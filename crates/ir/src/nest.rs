@@ -2,9 +2,9 @@
 //!
 //! This lets threads share a few long rows, and lets a reduction down columns read memory a few rows at a time.
 
+use crate::kernel::{Address, Affine, Array, ArrayInfo, Axis, Expr, Fold, Kernel, Loop, Statement, Var};
+use crate::{Binary, Combine, DType, Float, Literal, Reduce, Size, Unary};
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::kernel::{Address, Affine, Array, ArrayInfo, Axis, Expr, Fold, Kernel, Loop, Statement, Var};
-use firesteel_ir::{Binary, Combine, DType, Float, Literal, Reduce, Size, Unary};
 
 use crate::walk::{points, results, step, visit_indices};
 

@@ -1,0 +1,141 @@
+//! Reductions. Each lane of a tile gathers the elements that come its way, and the lanes are joined after the loop.
+
+use firesteel_ir::kernel::{Fold, Kernel, Var};
+use firesteel_ir::{Binary, DType, Reduce};
+
+use crate::scalar::{binary, cast, float, integer};
+
+/// What `Reduce::Prod` needs beside the kernel.
+pub const MULTIPLY: &str = "@triton.jit\ndef multiply(a, b):\n    return a * b\n\n\n";
+
+/// The lines of one fold.
+#[derive(Default)]
+pub struct Lines {
+    pub before: Vec<String>,
+    pub inside: Vec<String>,
+    pub after: Vec<String>,
+}
+
+/// The loop that a fold belongs to.
+pub struct Site<'a> {
+    pub kernel: &'a Kernel,
+    /// Of a tile.
+    pub shape: &'a str,
+    pub mask: Option<&'a str>,
+    /// Whether the loop takes several turns. Otherwise a lane meets one element.
+    pub repeats: bool,
+}
+
+impl Site<'_> {
+    /// `tile` gives the expression that has a variable's value in each lane.
+    pub fn lines(&self, fold: &Fold, tile: impl Fn(Var) -> String) -> Lines {
+        let (op, value, result) = match *fold {
+            Fold::Reduce { op, value, result } | Fold::Position { op, value, result, .. } => (op, value, result),
+            Fold::MaxAndSumExp { value, max, .. } => (Reduce::Max, value, max),
+        };
+        let given = self.kernel.vars[value];
+        let dtype = match given {
+            _ if given.bytes() >= 4 => given,
+            _ if given.is_float() => DType::F32,
+            _ => DType::I32,
+        };
+        let [new, all] = ["new", "all"].map(|part| format!("{result}_{part}"));
+        let mut lines = Lines::default();
+        self.gather(&mut lines, [&new, &all], &cast(&tile(value), given, dtype), &identity(op, given, dtype));
+        match *fold {
+            Fold::Reduce { .. } => {
+                self.update(&mut lines, &all, binary(joining(op), &all, &new, dtype));
+                let total = format!("{result}_total");
+                join(&mut lines.after, &total, op, &all, dtype);
+                lines.after.push(format!("{result} = {}", cast(&total, dtype, given)));
+            }
+            Fold::Position { position, .. } => {
+                let [new_at, all_at, wins, best] = ["new_at", "at", "wins", "best"].map(|it| format!("{result}_{it}"));
+                let nowhere = integer(i64::MAX, DType::I64);
+                self.gather(&mut lines, [&new_at, &all_at], &tile(position), &nowhere);
+                let (sign, is_nan, was_nan) = (
+                    if op == Reduce::ArgMax { ">" } else { "<" },
+                    format!("({new} != {new})"),
+                    format!("({all} != {all})"),
+                );
+                let beats = format!("({new} {sign} {all}) | ({is_nan} & ({all} == {all}))");
+                let ties = format!("({new} == {all}) | ({is_nan} & {was_nan})");
+                self.update(&mut lines, &wins, format!("{beats} | (({ties}) & ({new_at} < {all_at}))"));
+                self.update(&mut lines, &all, format!("tl.where({wins}, {new}, {all})"));
+                self.update(&mut lines, &all_at, format!("tl.where({wins}, {new_at}, {all_at})"));
+                join(&mut lines.after, &best, op, &all, dtype);
+                let candidates = format!("tl.where(({all} == {best}) | {was_nan}, {all_at}, {nowhere})");
+                lines.after.push(format!("{result} = tl.min({candidates}, 1)[:, None]"));
+            }
+            Fold::MaxAndSumExp { max, sum, .. } => {
+                let least = float(f64::NEG_INFINITY, dtype);
+                let term = |x: &str, peak: &str| format!("tl.where({x} == {least}, 0.0, libdevice.exp({x} - {peak}))");
+                let [peak, sums] = [format!("{max}_peak"), format!("{sum}_all")];
+                let start = format!("{sums} = tl.broadcast_to({}, {})", float(1.0, dtype), self.shape);
+                lines.before.push(start);
+                self.update(&mut lines, &peak, binary(Binary::Max, &all, &new, dtype));
+                self.update(&mut lines, &sums, format!("{sums} * {} + {}", term(&all, &peak), term(&new, &peak)));
+                self.update(&mut lines, &all, peak);
+                join(&mut lines.after, &max.to_string(), op, &all, dtype);
+                let total = format!("tl.sum({sums} * {}, 1)[:, None]", term(&all, &max.to_string()));
+                // Two passes would give NaN for a row that is all -∞.
+                lines.after.push(format!("{sum} = tl.where({max} == {least}, {}, {total})", float(f64::NAN, dtype)));
+            }
+        }
+        lines
+    }
+
+    /// Sets `new` to each turn's elements and starts `all`, or sets `all` at once where there is only one turn.
+    fn gather(&self, lines: &mut Lines, [new, all]: [&str; 2], value: &str, identity: &str) {
+        let value = self.mask.map_or(value.into(), |mask| format!("tl.where({mask}, {value}, {identity})"));
+        lines.inside.push(format!("{} = {value}", if self.repeats { new } else { all }));
+        lines.before.extend(self.repeats.then(|| format!("{all} = tl.broadcast_to({identity}, {})", self.shape)));
+    }
+
+    fn update(&self, lines: &mut Lines, name: &str, value: String) {
+        lines.inside.extend(self.repeats.then(|| format!("{name} = {value}")));
+    }
+}
+
+/// Sets `result` to the reduction of each row of `lanes`.
+fn join(lines: &mut Vec<String>, result: &str, op: Reduce, lanes: &str, dtype: DType) {
+    let reduction = match joining(op) {
+        Binary::Add => format!("tl.sum({lanes}, 1)"),
+        Binary::Mul => format!("tl.reduce({lanes}, 1, multiply)"),
+        Binary::Max => format!("tl.max({lanes}, 1)"),
+        _ => format!("tl.min({lanes}, 1)"),
+    };
+    lines.push(format!("{result} = {reduction}[:, None]"));
+    // Triton's extremes pass over NaN.
+    if dtype.is_float() && !matches!(op, Reduce::Sum | Reduce::Prod) {
+        let has_nan = format!("tl.max(({lanes} != {lanes}).to(tl.int32), 1)[:, None] != 0");
+        lines.push(format!("{result} = tl.where({has_nan}, {}, {result})", float(f64::NAN, dtype)));
+    }
+}
+
+fn joining(op: Reduce) -> Binary {
+    match op {
+        Reduce::Sum => Binary::Add,
+        Reduce::Prod => Binary::Mul,
+        Reduce::Max | Reduce::ArgMax => Binary::Max,
+        Reduce::Min | Reduce::ArgMin => Binary::Min,
+    }
+}
+
+/// The result of reducing no elements of dtype `given`, in the wider `dtype`.
+fn identity(op: Reduce, given: DType, dtype: DType) -> String {
+    let excess = 64 - 8 * given.bytes();
+    let (least, greatest) = match given {
+        DType::Bool => (0, 1),
+        DType::U8 => (0, 255),
+        _ => (i64::MIN >> excess, i64::MAX >> excess),
+    };
+    match joining(op) {
+        Binary::Add => integer(0, dtype),
+        Binary::Mul => integer(1, dtype),
+        Binary::Max if dtype.is_float() => float(f64::NEG_INFINITY, dtype),
+        Binary::Max => integer(least, dtype),
+        _ if dtype.is_float() => float(f64::INFINITY, dtype),
+        _ => integer(greatest, dtype),
+    }
+}

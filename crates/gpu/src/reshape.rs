@@ -1,0 +1,89 @@
+//! Changes to a kernel's loops that give a GPU enough to do at once.
+
+use firesteel_ir::kernel::{Address, Array, Kernel, Loop, Statement};
+use firesteel_ir::nest::Stages;
+use firesteel_ir::walk::{loaded, loops, points, step, stored};
+use firesteel_ir::{Combine, DType, Shapes, Size};
+
+use crate::tile::{ENOUGH_PROGRAMS, Tile, addresses};
+
+/// Sides of a tile that are shorter gain nothing.
+const SHORTEST_SIDE: i64 = 16;
+/// A part of a split loop takes at least this many turns, so that joining the parts costs little.
+const FEWEST_TURNS: i64 = 8;
+
+/// Where element-wise work meets its arrays in two orders, one axis becomes a loop, so that a program has a square tile.
+pub fn with_tiled_transpose(kernel: &Kernel, shapes: &Shapes) -> Kernel {
+    let mut kernel = kernel.clone();
+    let is_long = |axis| shapes.hint(&kernel.axes[axis]) >= SHORTEST_SIDE;
+    let has_rows = loops(&kernel.body).next().is_some() || kernel.arrays.values().any(|info| info.scratch.is_some());
+    let Some((&last, others)) = kernel.grid.split_last().filter(|(last, _)| !has_rows && is_long(**last)) else {
+        return kernel;
+    };
+    let crosses = |address: &&Address| shapes.hint(&step(&address.index, last)).abs() > 1;
+    let crossing: Vec<_> = addresses(&kernel.body).into_iter().filter(crosses).collect();
+    let is_near = |&axis: &_| is_long(axis) && crossing.iter().any(|address| step(&address.index, axis).is(1));
+    let Some(near) = others.iter().position(is_near) else { return kernel };
+    kernel.grid.pop();
+    kernel.grid[near..].rotate_left(1);
+    let body = std::mem::take(&mut kernel.body);
+    kernel.body = vec![Statement::Loop(Loop { axes: vec![last], ordered: false, body, folds: Vec::new() })];
+    kernel
+}
+
+/// Lets scatters run in any order, as eager's do on a GPU. Also gives the arrays that threads then contend for.
+pub fn with_parallel_scatters(mut kernel: Kernel) -> (Kernel, Vec<Array>) {
+    let mut contended = Vec::new();
+    for statement in &mut kernel.body {
+        let Statement::Loop(inner) = statement else { continue };
+        let targets = stored(&inner.body);
+        let may_race = |statement: &Statement| match statement {
+            Statement::Store(address, _, Combine::Add) => {
+                let stores = inner.body.iter().filter_map(|other| match other {
+                    Statement::Store(other, _, how) if other.array == address.array => Some(*how),
+                    _ => None,
+                });
+                use DType::*;
+                matches!(kernel.arrays[address.array].dtype, I32 | I64 | F32 | F64) && { stores }
+                    .all(|it| it == Combine::Add)
+            }
+            // Where a user's indices repeat, any of the values may win.
+            Statement::Store(address, _, Combine::Replace) => {
+                address.indirect.is_some() && targets.iter().filter(|&&array| array == address.array).count() == 1
+            }
+            Statement::Loop(_) => false,
+            other => loaded(other).is_none_or(|address| !targets.contains(&address.array)),
+        };
+        let is_private = targets.iter().any(|&array| kernel.arrays[array].scratch.is_some());
+        if inner.ordered && !is_private && inner.body.iter().all(may_race) {
+            inner.ordered = false;
+            contended.extend(targets);
+        }
+    }
+    (kernel, contended)
+}
+
+/// Shares the long loops of a small grid among more programs.
+pub fn split(kernel: &Kernel, shapes: &Shapes) -> Stages {
+    let tile = Tile::choose(kernel, shapes);
+    let wanted = 2 * ENOUGH_PROGRAMS / shapes.hint(&tile.programs()).max(1);
+    let choose = |inner: &Loop| {
+        let block = tile.iterations(inner);
+        let parts = wanted.min(shapes.hint(&points(kernel, &inner.axes)) / block / FEWEST_TURNS);
+        let extent = |axis| shapes.hint(&kernel.axes[axis]);
+        // Of the axes that are long enough, the outermost.
+        let axis = *inner.axes.iter().rev().max_by_key(|&&axis| extent(axis).min(parts))?;
+        let length = (extent(axis).max(1) as u64).div_ceil(parts.max(1) as u64);
+        let length = if inner.axes.last() == Some(&axis) { length.next_multiple_of(block as u64) } else { length };
+        (parts > 2 && loops(&inner.body).next().is_none()).then(|| (axis, Size::from(length as i64)))
+    };
+    let is_shareable = loops(&kernel.body).all(|inner| !inner.ordered);
+    let Some(mut stages) = is_shareable.then(|| Stages::split(kernel, choose)).flatten() else {
+        return Stages::whole(kernel);
+    };
+    // The axis of parts goes outermost, so that a block of points still lies along memory.
+    for nest in stages.nests.iter_mut().filter(|nest| nest.kernel.grid.len() > kernel.grid.len()) {
+        nest.kernel.grid.rotate_right(1);
+    }
+    stages
+}

@@ -1,0 +1,88 @@
+//! Turns a Schedule into launches of Triton kernels, which the host compiles.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use firesteel_gpu::{ALIGNMENT, Argument, Code, Translation};
+use firesteel_ir::events::Phase;
+use firesteel_ir::kernel::Kernel;
+use firesteel_ir::schedule::{Buffer, Schedule, Work};
+use firesteel_ir::walk::stored;
+use firesteel_ir::{Arg, DType, Size, TensorMeta};
+use rustc_hash::FxHashMap;
+
+use crate::describe::kernel_name;
+use crate::program::{Action, Home, Program};
+
+/// What the host of a Program for a GPU must know.
+pub struct Needs {
+    /// In the order of the indices that [`crate::Host::launch`] is given.
+    pub kernels: Vec<Code>,
+    /// For each input, whether the Program stores to it.
+    pub written: Vec<bool>,
+    /// Why it cannot be recorded as a CUDA graph.
+    pub obstacle: Option<String>,
+}
+
+impl Program {
+    /// All its memory comes from the host, whose allocator knows when the device is done with it. Each input and each
+    /// result of a call must start at a multiple of [`ALIGNMENT`].
+    pub fn for_gpu(schedule: Schedule) -> (Self, Needs) {
+        let _phase = Phase::begin("emit", "write Triton source", schedule.steps.len());
+        let (mut program, shapes, steps) = Program::empty(schedule);
+        let (mut kernels, mut obstacle, mut written, mut calls) = (Vec::new(), None, Vec::new(), 0);
+        let mut translations = FxHashMap::<(Kernel, Vec<Argument>), Rc<Translation>>::default();
+        for step in steps {
+            match step.work {
+                Work::Kernel { kernel, arguments } => {
+                    written.extend(
+                        stored(&kernel.body).iter().filter_map(|it| Some(arguments.get(it.as_u32() as usize)?.0)),
+                    );
+                    let mut arrays = program.in_bytes(arguments);
+                    let argument = |(buffer, start): &(Buffer, Size)| Argument {
+                        span: program.buffers[*buffer].span(),
+                        is_aligned: start.is(0) || start.exact_div(&(ALIGNMENT as i64).into()).is_some(),
+                    };
+                    let translation = translations.entry((kernel, arrays.iter().map(argument).collect()));
+                    let translation = translation.or_insert_with_key(|(kernel, arguments)| {
+                        Rc::new(firesteel_gpu::translate(kernel, &kernel_name(kernel), arguments, &shapes))
+                    });
+                    for bytes in &translation.temporaries {
+                        let meta = TensorMeta::contiguous(DType::U8, std::slice::from_ref(bytes));
+                        arrays.push((program.buffers.push(meta), Size::ZERO));
+                    }
+                    for launch in &translation.launches {
+                        let index = kernels.iter().position(|code| *code == launch.code).unwrap_or_else(|| {
+                            kernels.push(launch.code.clone());
+                            kernels.len() - 1
+                        });
+                        let action = Action::Launch {
+                            index,
+                            name: Arc::from(&*launch.code.name),
+                            arguments: launch.arrays.iter().map(|&position| arrays[position].clone()).collect(),
+                            sizes: launch.sizes.clone(),
+                            programs: launch.programs.clone(),
+                        };
+                        program.push(action, step.origin.clone());
+                    }
+                }
+                Work::Call { op, args, results } => {
+                    op.writes.iter().for_each(|&position| args[position].visit(&mut |it| written.push(it.buffer)));
+                    obstacle = obstacle.or_else(|| firesteel_gpu::graphs::obstacle(&op, args.iter().any(has_number)));
+                    program.push(Action::Call { index: calls, op, args, results }, step.origin);
+                    calls += 1;
+                }
+            }
+        }
+        program.buffers.keys().for_each(|buffer| program.homes[buffer] = Home::Allocated);
+        let written = program.inputs.iter().map(|input| written.contains(input)).collect();
+        (program.finish(&shapes), Needs { kernels, written, obstacle })
+    }
+}
+
+fn has_number<T>(arg: &Arg<T>) -> bool {
+    match arg {
+        Arg::List(items) => items.iter().any(has_number),
+        _ => matches!(arg, Arg::Number(_)),
+    }
+}

@@ -1,0 +1,208 @@
+//! Runs Programs whose kernels are Triton's. The calls of Triton and of CUDA are made by `firesteel._gpu`.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use firesteel_capture::counters;
+use firesteel_capture::trace::Device;
+use firesteel_gpu::ALIGNMENT;
+use firesteel_ir::events::CompileId;
+use firesteel_ir::{DType, Fault};
+use firesteel_runtime::{Binding, Halt, Needs, Source, Watcher, span};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use smallvec::SmallVec;
+
+use super::Compiled;
+use super::graphs::Graphs;
+use crate::device;
+use crate::lower::fall_back;
+use crate::private::shim::{self, Tensor, TensorRef};
+
+pub type Outcome = Result<SmallVec<[Tensor; 4]>, Halt<PyErr>>;
+
+/// The object that runs code on a device, or else the reason why there is none.
+pub fn backend(py: Python<'_>, device: Device, needs_triton: bool) -> PyResult<Result<Bound<'_, PyAny>, String>> {
+    let found = py.import("firesteel._gpu")?.call_method1("backend", (device::object(py, device)?, needs_triton))?;
+    Ok(found.extract().map_or(Ok(found), Err))
+}
+
+pub struct Gpu {
+    pub backend: Py<PyAny>,
+    kernels: Vec<Py<PyAny>>,
+    is_loaded: AtomicBool,
+    is_broken: AtomicBool,
+    has_races: bool,
+    /// For each input.
+    pub written: Vec<bool>,
+    graphs: Option<Graphs>,
+}
+
+impl Gpu {
+    /// Starts to compile the kernels.
+    pub fn new(py: Python<'_>, device: Device, needs: Needs, wants_graphs: bool) -> Result<Self, Fault> {
+        let fault = |error: PyErr| Fault(error.to_string());
+        let backend = backend(py, device, !needs.kernels.is_empty()).map_err(fault)?.map_err(Fault)?;
+        let mut kernels = Vec::new();
+        for code in &needs.kernels {
+            log::debug!(target: "triton_code", "{}", code.source);
+            let arguments = (&code.name, &code.source, &code.parameters, code.warps, CompileId::current().0);
+            let (kernel, is_new): (_, bool) = backend
+                .call_method1("kernel", arguments)
+                .and_then(|found| found.extract().map_err(Into::into))
+                .map_err(fault)?;
+            counters::KERNELS.add(is_new.into());
+            kernels.push(kernel);
+        }
+        let graphs = wants_graphs.then(|| Graphs::new(&backend, needs.obstacle)).transpose().map_err(fault)?;
+        Ok(Gpu {
+            backend: backend.unbind(),
+            kernels,
+            is_loaded: false.into(),
+            is_broken: false.into(),
+            has_races: needs.kernels.iter().any(|code| code.has_races),
+            written: needs.written,
+            graphs: graphs.flatten(),
+        })
+    }
+
+    pub fn is_ready(&self, py: Python<'_>) -> PyResult<bool> {
+        let may_run = || self.backend.bind(py).call_method1(intern!(py, "may_run"), (self.has_races,))?.is_truthy();
+        if self.is_broken.load(Relaxed) || !may_run()? {
+            return Ok(false);
+        }
+        self.load(py, false).or_else(|error| {
+            if !error.is_instance_of::<pyo3::exceptions::PyException>(py) {
+                return Err(error);
+            }
+            self.is_broken.store(true, Relaxed);
+            fall_back(py, &format!("a Triton kernel cannot be used: {error}"));
+            Ok(false)
+        })
+    }
+
+    fn load(&self, py: Python<'_>, wait: bool) -> PyResult<bool> {
+        if !self.is_loaded.load(Relaxed) {
+            let is_loaded = self.backend.bind(py).call_method1("load", (&self.kernels, wait))?.is_truthy()?;
+            self.is_loaded.fetch_or(is_loaded, Relaxed);
+        }
+        Ok(self.is_loaded.load(Relaxed))
+    }
+
+    pub fn launch(&self, index: usize, programs: i64, arrays: &[*mut u8], sizes: &[i64]) -> Result<(), Halt<PyErr>> {
+        let passed = Python::attach(|py| {
+            let arguments: Vec<_> = arrays.iter().map(|&array| array as i64).chain(sizes.iter().copied()).collect();
+            let kernel = self.kernels[index].bind(py);
+            kernel.call_method1(intern!(py, "launch"), (programs, PyTuple::new(py, arguments)?))?.is_truthy()
+        })?;
+        if passed { Ok(()) } else { Err(Halt::Check) }
+    }
+
+    /// Waits for the kernels if it must. `parameters` says which of the inputs are `nn.Parameter`s.
+    ///
+    /// # Safety
+    /// As for [`Compiled::run`].
+    pub unsafe fn run(
+        &self,
+        py: Python<'_>,
+        compiled: &Compiled,
+        binding: &Binding,
+        inputs: impl IntoIterator<Item = (Source<Tensor>, bool)>,
+        watcher: Option<&mut dyn Watcher>,
+    ) -> Outcome {
+        self.load(py, true)?;
+        within(&self.backend.bind(py).call_method0(intern!(py, "on_device"))?, || {
+            let (inputs, parameters): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
+            let inputs = upload_numbers(inputs, compiled.device)?;
+            match &self.graphs {
+                // SAFETY: the caller's promise.
+                Some(graphs) => unsafe { graphs.run(py, compiled, self, binding, inputs, &parameters) },
+                // SAFETY: as above.
+                None => unsafe { self.run_steps(compiled, binding, inputs, watcher) },
+            }
+        })
+    }
+
+    /// # Safety
+    /// As for [`Compiled::run`].
+    pub unsafe fn run_steps(
+        &self,
+        compiled: &Compiled,
+        binding: &Binding,
+        mut inputs: Vec<Tensor>,
+        watcher: Option<&mut dyn Watcher>,
+    ) -> Outcome {
+        let mut returns = Vec::new();
+        for (input, &is_written) in inputs.iter_mut().zip(&self.written) {
+            if !is_aligned(input.get()) {
+                let copy = duplicate(input.get())?;
+                let original = std::mem::replace(input, copy);
+                returns.extend(is_written.then(|| input.get().share().map(|copy| (original, copy))).transpose()?);
+            }
+        }
+        // SAFETY: the caller vouches for the layouts, which the copies have too.
+        let outputs =
+            unsafe { compiled.program.run(compiled, binding, inputs.into_iter().map(Source::Tensor), watcher) }?;
+        returns.iter().try_for_each(|(original, copy)| copy_memory(original.get(), copy.get()))?;
+        Ok(outputs)
+    }
+}
+
+pub fn is_aligned(tensor: TensorRef<'_>) -> bool {
+    (tensor.data() as usize).is_multiple_of(ALIGNMENT)
+}
+
+/// Sends all the Python floats to the device in one copy, which does not wait for its earlier work.
+fn upload_numbers(inputs: Vec<Source<Tensor>>, device: Device) -> PyResult<Vec<Tensor>> {
+    const STEP: usize = ALIGNMENT / size_of::<f64>();
+    let number = |input: &Source<_>| if let Source::Number(number) = input { Some([*number; STEP]) } else { None };
+    let numbers: Vec<f64> = inputs.iter().filter_map(number).flatten().collect();
+    let upload = || -> PyResult<_> {
+        let sizes = [numbers.len() as i64];
+        let (here, there) =
+            (Tensor::empty(DType::F64, &sizes, &[1])?, Tensor::empty_on(device, DType::F64, &sizes, &[1])?);
+        // SAFETY: `here` is fresh memory of the CPU, with room for the numbers.
+        unsafe { here.get().data().cast::<f64>().copy_from_nonoverlapping(numbers.as_ptr(), numbers.len()) };
+        // CUDA stages memory that is not pinned before the call returns.
+        there.get().send_from(here.get()).map(|()| there)
+    };
+    let (there, mut offsets) = ((!numbers.is_empty()).then(upload).transpose()?, (0..).step_by(STEP));
+    let tensor = |input| match (input, &there) {
+        (Source::Tensor(tensor), _) => Ok(tensor),
+        (Source::Number(_), there) => {
+            there.as_ref().expect("there are numbers").get().window(&[], &[], offsets.next().unwrap_or(0))
+        }
+    };
+    inputs.into_iter().map(tensor).collect()
+}
+
+/// Fresh memory for a tensor with the same layout.
+pub fn empty_like(tensor: TensorRef<'_>) -> PyResult<Tensor> {
+    let dtype = tensor.dtype().expect("a Program's tensors have the IR's dtypes");
+    Tensor::empty_on(tensor.device(), dtype, tensor.sizes(), tensor.strides())
+}
+
+fn duplicate(tensor: TensorRef<'_>) -> PyResult<Tensor> {
+    let copy = empty_like(tensor)?;
+    copy_memory(copy.get(), tensor).map(|()| copy)
+}
+
+/// Copies between tensors of one layout, which may repeat elements. Autograd notices nothing.
+pub fn copy_memory(target: TensorRef<'_>, source: TensorRef<'_>) -> PyResult<()> {
+    let (sizes, strides) = (source.sizes(), source.strides());
+    let flat = [span(sizes, strides)];
+    let (sizes, strides) = if flat[0] <= sizes.iter().product() { (&flat[..], &[1][..]) } else { (sizes, strides) };
+    let distinct = sizes.iter().zip(strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+    let distinct: SmallVec<[i64; 6]> = distinct.collect();
+    let (target, source) = (target.window(&distinct, strides, 0)?, source.window(&distinct, strides, 0)?);
+    shim::below_autograd(|| target.get().copy_from(source.get()))
+}
+
+/// Runs `f` inside a Python context manager.
+pub fn within<R>(manager: &Bound<'_, PyAny>, f: impl FnOnce() -> Result<R, Halt<PyErr>>) -> Result<R, Halt<PyErr>> {
+    let py = manager.py();
+    manager.call_method0(intern!(py, "__enter__"))?;
+    let result = f();
+    let left = manager.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()));
+    result.and_then(|result| Ok(left.map(|_| result)?))
+}

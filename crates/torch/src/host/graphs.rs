@@ -1,0 +1,137 @@
+//! Does what the policy for CUDA graphs decides.
+//!
+//! Results are copied out of a graph's memory straight after each replay. So no later call overwrites them, and all the
+//! graphs of a stream can share one pool.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use firesteel_gpu::graphs::{Decision, Input, Policy, Situation};
+use firesteel_ir::events::Phase;
+use firesteel_runtime::{Binding, Halt};
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+
+use super::Compiled;
+use super::gpu::{Gpu, Outcome, copy_memory, empty_like, within};
+use crate::private::shim::Tensor;
+
+pub struct Graphs(Mutex<Policy<Arc<Recording>>>);
+
+struct Recording {
+    graph: Py<PyAny>,
+    /// For each input that is not static, where the graph expects it.
+    places: Vec<Option<Tensor>>,
+    outputs: Vec<Tensor>,
+}
+
+impl Graphs {
+    /// `None` if the Program cannot be recorded.
+    pub fn new(backend: &Bound<'_, PyAny>, obstacle: Option<String>) -> PyResult<Option<Self>> {
+        let obstacle = backend.getattr("graph_obstacle")?.extract::<Option<String>>()?.or(obstacle);
+        obstacle.iter().for_each(|reason| excuse(reason));
+        Ok(obstacle.is_none().then(|| Graphs(Mutex::default())))
+    }
+
+    fn policy(&self, py: Python<'_>) -> MutexGuard<'_, Policy<Arc<Recording>>> {
+        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// As for [`Compiled::run`].
+    pub unsafe fn run(
+        &self,
+        py: Python<'_>,
+        compiled: &Compiled,
+        gpu: &Gpu,
+        binding: &Binding,
+        inputs: Vec<Tensor>,
+        parameters: &[bool],
+    ) -> Outcome {
+        // SAFETY: the caller vouches for the inputs' layouts, which the graph's places have too.
+        let run = |inputs| unsafe { gpu.run_steps(compiled, binding, inputs, None) };
+        let (_scope, lane) = (compiled.id.enter(), gpu.backend.bind(py).call_method0(intern!(py, "lane"))?);
+        let input =
+            |(tensor, &is_parameter): (&Tensor, _)| Input { address: tensor.get().data() as usize, is_parameter };
+        let seen: Vec<_> = inputs.iter().zip(parameters).map(input).collect();
+        let situation = Situation::new(binding.symbols(), lane.as_ptr() as usize, &seen);
+        within(&lane.getattr(intern!(py, "lock"))?, || {
+            let decision = self.policy(py).decide(&situation, &seen);
+            match decision {
+                Decision::Replay(recording) => recording.replay(py, gpu, &inputs),
+                Decision::Without(reason) => {
+                    reason.into_iter().for_each(excuse);
+                    run(inputs)
+                }
+                Decision::WarmUp => {
+                    let _phase = Phase::begin("emit", "warm up for a CUDA graph", inputs.len());
+                    log::debug!(target: "cudagraphs", "warming up, for sizes {:?}", binding.symbols());
+                    // The inputs stay alive until their own stream has waited for the work.
+                    let shares = inputs.iter().map(|input| input.get().share()).collect::<PyResult<_>>()?;
+                    let outputs = within(&lane.call_method0("aside")?, || run(shares))?;
+                    for output in &outputs {
+                        lane.call_method1("adopt", (output.get().to_python(py)?,))?;
+                    }
+                    Ok(outputs)
+                }
+                Decision::Record(statics) => {
+                    log::debug!(target: "cudagraphs", "recording, for sizes {:?}", binding.symbols());
+                    let recording = Recording::new(&lane, &inputs, &statics, &run).map(Arc::new);
+                    self.policy(py).keep(&situation, recording.as_ref().ok().cloned());
+                    match recording {
+                        Ok(recording) => recording.replay(py, gpu, &inputs),
+                        Err(Halt::Host(error)) if error.is_instance_of::<PyException>(py) => {
+                            excuse(&format!("the capture failed: {error}"));
+                            run(inputs)
+                        }
+                        Err(halt) => Err(halt),
+                    }
+                }
+            }
+        })
+    }
+}
+
+fn excuse(reason: &str) {
+    log::warn!(target: "cudagraphs", "Firesteel runs some code without a CUDA graph: {reason}");
+    log::debug!(target: "cudagraphs", "running without a graph: {reason}");
+}
+
+impl Recording {
+    /// Nothing runs yet.
+    fn new(
+        lane: &Bound<'_, PyAny>,
+        inputs: &[Tensor],
+        statics: &[bool],
+        run: &dyn Fn(Vec<Tensor>) -> Outcome,
+    ) -> Result<Self, Halt<PyErr>> {
+        let _phase = Phase::begin("emit", "record a CUDA graph", inputs.len());
+        let positions = |wanted| (0..statics.len()).filter(|&at| statics[at] == wanted).collect::<Vec<_>>();
+        log::debug!(target: "cudagraph_static_inputs", "static: {:?}, copied: {:?}", positions(true), positions(false));
+        let place = |(input, &is_static): (&Tensor, &bool)| (!is_static).then(|| empty_like(input.get())).transpose();
+        let places: Vec<_> = inputs.iter().zip(statics).map(place).collect::<PyResult<_>>()?;
+        let source = |(input, place): (&Tensor, &Option<Tensor>)| place.as_ref().unwrap_or(input).get().share();
+        let sources = inputs.iter().zip(&places).map(source).collect::<PyResult<_>>()?;
+        let graph = lane.call_method0("new_graph")?;
+        let outputs = within(&lane.call_method1("capturing", (&graph,))?, || run(sources))?;
+        Ok(Recording { graph: graph.unbind(), places, outputs: outputs.into_vec() })
+    }
+
+    fn replay(&self, py: Python<'_>, gpu: &Gpu, inputs: &[Tensor]) -> Outcome {
+        let copied = || {
+            self.places
+                .iter()
+                .zip(inputs)
+                .zip(&gpu.written)
+                .filter_map(|((place, input), &is_written)| Some((place.as_ref()?.get(), input.get(), is_written)))
+        };
+        copied().try_for_each(|(place, input, _)| copy_memory(place, input))?;
+        // Memory must not run out once inputs have been written.
+        let outputs: Vec<_> = self.outputs.iter().map(|output| empty_like(output.get())).collect::<PyResult<_>>()?;
+        self.graph.call_method0(py, intern!(py, "replay"))?;
+        copied().filter(|copy| copy.2).try_for_each(|(place, input, _)| copy_memory(input, place))?;
+        outputs.iter().zip(&self.outputs).try_for_each(|(copy, output)| copy_memory(copy.get(), output.get()))?;
+        Ok(outputs.into())
+    }
+}

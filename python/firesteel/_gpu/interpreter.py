@@ -1,0 +1,106 @@
+"""Runs kernels on CPU tensors in Triton's interpreter, with what that lacks of a GPU filled in."""
+
+import contextlib
+import dataclasses
+import math
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from firesteel._gpu.cuda import Parameters
+from firesteel._gpu.source import define
+
+_builder: Any = interpreter.interpreter_builder
+# The interpreter keeps its state in globals.
+_lock = threading.RLock()
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        first = interpreter.interpreter_semantic.broadcast_tensors(*operands)[0]
+        result = function(*(operand.handle.data for operand in operands)).astype(first.handle.data.dtype)
+        return tl.tensor(interpreter.TensorHandle(result, first.dtype), first.type)
+
+    return apply
+
+
+_FUNCTIONS = {
+    name: getattr(np, name) for name in "copysign cos exp expm1 fmod log log1p rint sin sqrt tanh trunc".split()
+}
+_FUNCTIONS |= {"erf": np.vectorize(math.erf, otypes=[float]), "pow": np.power}
+_LIBDEVICE = types.SimpleNamespace(**{name: _elementwise(function) for name, function in _FUNCTIONS.items()})
+
+
+def _cast(source: Any, target: Any) -> Any:
+    """The interpreter's own conversion to bfloat16 does not round."""
+    if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
+        bits = source.data.view(np.uint32)
+        data = np.where(np.isnan(source.data), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    elif (source.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
+        data = (source.data.astype(np.uint32) << 16).view(np.float32)
+    else:
+        return type(_builder).cast_impl(_builder, source, target)
+    return interpreter.TensorHandle(data, target.scalar)
+
+
+@contextlib.contextmanager
+def _like_a_gpu() -> Iterator[None]:
+    with _lock, warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
+        options = _builder.options
+        _builder.options, _builder.cast_impl = dataclasses.replace(options, debug=True, sanitize_overflow=False), _cast
+        try:
+            yield
+        finally:
+            _builder.options = options
+            del _builder.cast_impl
+
+
+class Kernel:
+    def __init__(self, name: str, source: str, parameters: Parameters) -> None:
+        self._function, self._parameters = define(name, source, _LIBDEVICE), parameters
+
+    def launch(self, programs: int, arguments: tuple[int, ...]) -> bool:
+        """False if a check failed."""
+        values = []
+        for argument, (kind, is_aligned) in zip(arguments, self._parameters, strict=True):
+            if is_aligned and argument % 16:
+                raise ValueError(f"a {kind} argument is not aligned as the kernel was promised")
+            dtype = tl.str_to_ty(kind, None)
+            data = np.array([argument], np.uint64 if dtype.is_ptr() else np.int64)
+            values.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
+        try:
+            with _like_a_gpu():
+                self._function[(programs,)](*values)
+        except interpreter.InterpreterError as error:
+            if not isinstance(error.__cause__, AssertionError) or "out of bounds" not in str(error):
+                raise
+            return False
+        return True
+
+
+class Interpreter:
+    graph_obstacle = "its tensors are on the CPU"
+
+    def __init__(self) -> None:
+        self._kernels: dict[object, Kernel] = {}
+
+    def kernel(self, name: str, source: str, parameters: Parameters, warps: int, compile_id: int) -> tuple[Any, bool]:
+        key = source, tuple(parameters)
+        if is_new := key not in self._kernels:
+            self._kernels[key] = Kernel(name, source, parameters)
+        return self._kernels[key], is_new
+
+    def load(self, kernels: Sequence[Kernel], wait: bool) -> bool:
+        return True
+
+    def may_run(self, has_races: bool) -> bool:
+        return True
+
+    def on_device(self) -> Any:
+        return contextlib.nullcontext()
