@@ -30,6 +30,8 @@ STAGES: dict[str, dict[str, str]] = {
     },
     "autograd": {
         "aot_joint_graph": "forward and backward before they are split",
+        "ddp_graphs": "how a backward is divided, so that gradients can be sent early",
+        "overlap": "the gradients that each part of a backward hands over, and the parts still to run",
         "compiled_autograd": "backward passes that are captured from the engine",
         "compiled_autograd_verbose": "why the engine's cache missed",
     },

@@ -127,6 +127,10 @@ impl<'a> Parser<'a> {
             if self.peek_while(|c| c != '"').contains('=') { self.list("=", Self::result)? } else { Vec::new() };
         let (op, ()) = (self.op()?, self.expect("(")?);
         let (is_input, args) = (op == Op::Input, self.list(")", Self::arg)?);
+        // Effects are chained in the order of their lines, so tokens say nothing new and may be left out.
+        if self.peek_word().starts_with("token") {
+            (self.word(), self.expect("->")?, self.word());
+        }
         let id = self.graph.push(op, args, results.iter().map(|result| result.1.clone()), &Origin::default());
         for ((name, _), value) in results.iter().zip(&self.graph.nodes[id].results) {
             self.names.extend(value.map(|value| (*name, value)));

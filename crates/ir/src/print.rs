@@ -6,6 +6,7 @@
 //! v1: f32[3, s0]{1, 3} = view(v0)
 //! v2: f32[3, 1] = reduce<sum, 1>(v1)
 //! v3: f32[3, 1] = aten::add.Tensor(v2, 0.5, 1)
+//! library::log<ordered>(v3) token0 -> token1
 //! return v3
 //! ```
 
@@ -31,6 +32,7 @@ impl Display for Graph {
         for condition in self.shapes.conditions() {
             writeln!(f, "assume {condition}")?;
         }
+        let mut effects = 0;
         for node in self.nodes.values() {
             if !node.results.is_empty() {
                 let results = node.results.iter().map(|result| match result {
@@ -39,7 +41,12 @@ impl Display for Graph {
                 });
                 write!(f, "{} = ", list(results))?;
             }
-            writeln!(f, "{}({})", node.op, list(&node.args))?;
+            write!(f, "{}({})", node.op, list(&node.args))?;
+            if node.effect().is_some() {
+                write!(f, " token{effects} -> token{}", effects + 1)?;
+                effects += 1;
+            }
+            writeln!(f)?;
         }
         for (position, value) in &self.writes {
             writeln!(f, "write {}, {value}", self.inputs[*position])?;

@@ -144,8 +144,8 @@ fn checks_and_effects_outlive_their_results() {
     v5: i64[2] = min(v3, v4)
     v6: bool[2] = eq(v5, v1)
     check(v6)
-    v7: f32[2] = aten::rand<random>([2])
-    v8: f32[2] = aten::rand<random>([2])
+    v7: f32[2] = aten::rand<random>([2]) token0 -> token1
+    v8: f32[2] = aten::rand<random>([2]) token1 -> token2
     return
     ");
 }

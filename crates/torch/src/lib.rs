@@ -2,6 +2,7 @@
 
 mod device;
 pub mod host;
+pub mod journal;
 pub mod lower;
 pub mod modes;
 pub mod private;

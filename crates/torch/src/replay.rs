@@ -1,24 +1,28 @@
 //! Runs the steps of a Trace eagerly. On its own this is the `eager` backend.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cranelift_entity::{EntityRef, SecondaryMap};
-use firesteel_capture::trace::{Backend, Call, Executable, Objects, Pattern, Slot, Step, Stop, Term, Trace};
+use firesteel_capture::trace::{Backend, Call, Executable, Objects, Observed, Pattern, Slot, Step, Stop, Term, Trace};
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
 use rustc_hash::FxHashSet;
 
+use crate::journal::{self, Journal, Ordering};
+use crate::lower::custom::Invocation;
 use crate::modes::ModeSwitch;
-use crate::private::lower::ends_recomputation;
+use crate::private::lower::{ends_recomputation, operator_library};
 use crate::private::shim::TensorRef;
 use crate::undo::UndoLog;
 
 pub struct Eager;
 
 impl Backend for Eager {
-    fn prepare(&self, _: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
-        Box::new(Script::new(trace))
+    fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
+        Box::new(Script::new(py, trace))
     }
 }
 
@@ -29,10 +33,15 @@ pub struct Script {
     dying: Vec<Vec<Slot>>,
     /// No step from here on is expected to fail or miss.
     safe_from: usize,
+    /// The sizes of its tensors may differ from run to run.
+    varies: bool,
+    orderings: Vec<Ordering>,
+    /// It relies on a fake kernel that has turned out to be wrong.
+    is_stale: AtomicBool,
 }
 
 impl Script {
-    pub fn new(trace: Arc<Trace>) -> Self {
+    pub fn new(py: Python<'_>, trace: Arc<Trace>) -> Self {
         let mut last_use = SecondaryMap::<Slot, Option<usize>>::new();
         let (mut varies, mut safe_from) = (trace.inputs.iter().any(|input| input.varying != 0), 0);
         for (index, step) in trace.steps.iter().enumerate() {
@@ -54,7 +63,28 @@ impl Script {
         for (slot, index) in last_use.iter() {
             index.inspect(|index| dying[*index].push(slot));
         }
-        Script { trace, dying, safe_from }
+        let orderings = journal::orderings(py, &trace).unwrap_or_else(|_| vec![Ordering::Hidden; trace.steps.len()]);
+        Script { trace, dying, safe_from, varies, orderings, is_stale: false.into() }
+    }
+
+    /// One run, whose steps `drive` sees to.
+    pub fn perform<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Bound<'py, PyAny>],
+        drive: impl FnOnce(&mut Replay<'_, 'py>) -> Result<(), Stop>,
+    ) -> Result<Objects<'py>, Stop> {
+        if self.is_stale.load(Relaxed) {
+            return Err(Stop::Miss);
+        }
+        let mut replay = Replay::new(py, self, inputs);
+        let outcome = drive(&mut replay).and_then(|()| replay.outputs());
+        match (&outcome, &replay.journal) {
+            (Err(Stop::Miss | Stop::Failed), Some(journal)) => journal.begin_rerun(),
+            _ => journal::settle(py),
+        }
+        .map_err(Stop::Raised)?;
+        outcome
     }
 
     /// Whether step `index` or a later one may fail or miss.
@@ -65,12 +95,7 @@ impl Script {
 
 impl Executable for Script {
     fn run<'py>(&self, py: Python<'py>, inputs: &[Bound<'py, PyAny>]) -> Result<Objects<'py>, Stop> {
-        let mut replay = Replay::new(py, self, inputs);
-        for index in 0..self.trace.steps.len() {
-            replay.step(index)?;
-            replay.release(index);
-        }
-        replay.finish()
+        self.perform(py, inputs, |replay| replay.steps(0..self.trace.steps.len()).map(drop))
     }
 }
 
@@ -82,6 +107,10 @@ pub struct Replay<'a, 'py> {
     slots: Vec<Option<Bound<'py, PyAny>>>,
     pub modes: ModeSwitch<'py>,
     undo: UndoLog<'py>,
+    /// `None` until there has been an ordered effect.
+    pub journal: Option<Journal<'py>>,
+    /// A Program has failed, perhaps because a fake kernel was wrong.
+    pub doubts_fakes: bool,
 }
 
 impl<'a, 'py> Replay<'a, 'py> {
@@ -90,7 +119,13 @@ impl<'a, 'py> Replay<'a, 'py> {
         for (input, object) in script.trace.inputs.iter().zip(inputs) {
             slots[input.slot.index()] = Some(object.clone());
         }
-        Replay { py, script, inputs, slots, modes: ModeSwitch::new(py), undo: UndoLog::default() }
+        let (modes, undo) = (ModeSwitch::new(py), UndoLog::default());
+        Replay { py, script, inputs, slots, modes, undo, journal: None, doubts_fakes: false }
+    }
+
+    pub fn open_journal(&mut self) -> PyResult<Journal<'py>> {
+        let journal = self.journal.take().map_or_else(|| Journal::new(self.py), Ok)?;
+        Ok(self.journal.insert(journal).clone())
     }
 
     pub fn get(&self, slot: Slot) -> PyResult<&Bound<'py, PyAny>> {
@@ -116,10 +151,19 @@ impl<'a, 'py> Replay<'a, 'py> {
         self.script.dying[index].iter().for_each(|slot| self.slots[slot.index()] = None);
     }
 
+    /// Runs these steps, and gives the next.
+    pub fn steps(&mut self, steps: Range<usize>) -> Result<usize, Stop> {
+        for index in steps.clone() {
+            self.step(index)?;
+            self.release(index);
+        }
+        Ok(steps.end)
+    }
+
     pub fn step(&mut self, index: usize) -> Result<(), Stop> {
         let as_recorded = match &self.script.trace.steps[index] {
             Step::Assume(slot, value) => self.get(*slot).and_then(|number| number.eq(value)),
-            Step::Call(call) => self.call(call, self.script.is_risky_from(index)),
+            Step::Call(call) => self.call(index, call),
         };
         match as_recorded {
             Ok(true) => Ok(()),
@@ -128,7 +172,7 @@ impl<'a, 'py> Replay<'a, 'py> {
         }
     }
 
-    pub fn finish(mut self) -> Result<Objects<'py>, Stop> {
+    fn outputs(&mut self) -> Result<Objects<'py>, Stop> {
         let outputs: PyResult<_> = self.script.trace.outputs.iter().map(|slot| self.get(*slot).cloned()).collect();
         outputs.map_err(|error| self.fail(error))
     }
@@ -175,7 +219,8 @@ impl<'a, 'py> Replay<'a, 'py> {
         }
     }
 
-    fn call(&mut self, call: &Call, risky: bool) -> PyResult<bool> {
+    fn call(&mut self, index: usize, call: &Call) -> PyResult<bool> {
+        let risky = self.script.is_risky_from(index);
         for slot in &call.conduct.writes {
             self.before_write(&self.get(*slot)?.clone(), risky)?;
         }
@@ -183,8 +228,35 @@ impl<'a, 'py> Replay<'a, 'py> {
             self.before_draw(risky)?;
         }
         self.modes.set(call.modes)?;
-        let result = invoke(self.py, call, &|slot| self.get(slot).cloned())?;
+        let journal = match self.script.orderings[index] {
+            Ordering::None => None,
+            Ordering::Hidden if self.journal.is_none() && !self.script.is_risky_from(index + 1) => None,
+            _ => Some(self.open_journal()?),
+        };
+        let make = || invoke(self.py, call, &|slot| self.get(slot).cloned());
+        let result = journal.map_or_else(make, |journal| journal.around_call(make))?;
+        let may_be_custom = call.conduct.random && !call.conduct.data_dependent;
+        if may_be_custom && (self.doubts_fakes || !self.script.varies) {
+            return Ok(self.bind(&call.result, result.clone())? && self.keeps_promise(call, &result)?);
+        }
         self.bind(&call.result, result)
+    }
+
+    /// The Trace takes the sizes of a custom operator's results from its fake kernel, which may be wrong only now.
+    fn keeps_promise(&self, call: &Call, result: &Bound<'py, PyAny>) -> PyResult<bool> {
+        let (py, callee, mut is_as_recorded) = (self.py, call.callee.bind(self.py), true);
+        call.result.visit(&mut |slot| {
+            if let (Observed::Tensor(facts), Some(now)) = (&self.script.trace.slots[slot], self.peek(slot)) {
+                is_as_recorded &= TensorRef::plain(now).is_none_or(|it| (it.dtype(), it.sizes()) == (facts.dtype, &facts.sizes[..]));
+            }
+        });
+        if is_as_recorded && !self.doubts_fakes || operator_library(callee)?.is_none_or(|library| library == "aten") {
+            return Ok(true);
+        }
+        let (args, kwargs) = arguments(py, call, &|slot| self.get(slot).cloned())?;
+        let is_kept = Invocation::new(callee, args, kwargs.unwrap_or_else(|| PyDict::new(py)))?.is_predictable(result)?;
+        self.script.is_stale.fetch_or(!is_kept, Relaxed);
+        Ok(is_kept)
     }
 
     fn bind(&mut self, pattern: &Pattern, object: Bound<'py, PyAny>) -> PyResult<bool> {
@@ -213,15 +285,24 @@ pub fn invoke<'py>(
     call: &Call,
     value: &impl Fn(Slot) -> PyResult<Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let (args, kwargs) = arguments(py, call, value)?;
+    call.callee.bind(py).call(args, kwargs.as_ref())
+}
+
+fn arguments<'py>(
+    py: Python<'py>,
+    call: &Call,
+    value: &impl Fn(Slot) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<(Bound<'py, PyTuple>, Option<Bound<'py, PyDict>>)> {
     let args = PyTuple::new(py, build_all(py, &call.args, value)?)?;
     if call.kwargs.is_empty() {
-        return call.callee.bind(py).call1(args);
+        return Ok((args, None));
     }
     let kwargs = PyDict::new(py);
     for (name, term) in &call.kwargs {
         kwargs.set_item(name, build(py, term, value)?)?;
     }
-    call.callee.bind(py).call(args, Some(&kwargs))
+    Ok((args, Some(kwargs)))
 }
 
 fn build_all<'py>(

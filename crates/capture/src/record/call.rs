@@ -293,7 +293,7 @@ impl<'py> Recorder<'py> {
             {
                 return natively(&arguments);
             }
-            ("type", "__subclasses__", _) => {}
+            ("type", "__subclasses__", _) | (_, "__enter__" | "__exit__", _) => {}
             _ if (family.is_atom() || family == Kind::Slice) && self.settle(arguments.values(), Use::Text)? => {
                 return self.pure(method, &arguments);
             }

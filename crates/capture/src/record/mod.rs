@@ -104,7 +104,7 @@ impl<'py> Halt<'py> {
         Self::because(reason, "To keep one graph, leave the value in a tensor and choose with `torch.where` or a mask.")
     }
 
-    pub(crate) fn sequel(reason: &str) -> Self {
+    pub fn sequel(reason: &str) -> Self {
         Halt::Break(Box::new(Break { reason: reason.into(), sequel: true, ..Break::default() }))
     }
 
@@ -267,6 +267,20 @@ impl<'py> Recorder<'py> {
     /// The innermost function that is the user's or a library's.
     pub fn caller(&self) -> &Code {
         &self.caller
+    }
+
+    /// Whether an earlier segment of the same call has ended.
+    pub fn is_continuation(&self) -> bool {
+        self.start.0 > 1
+    }
+
+    /// Whether a run will have Python calls to repeat, other than those that set the library's fields and settings.
+    pub fn has_python_writes(&self) -> bool {
+        let is_own = |callee: &Obj<'py>| {
+            let module = callee.getattr("__module__").map(|module| module.to_string());
+            module.is_ok_and(|module| module.starts_with(self.library.package()))
+        };
+        self.effects.iter().any(|effect| !effect.ambient && effect.field.is_none() && !is_own(&effect.recipe.callee))
     }
 
     /// The steps so far.

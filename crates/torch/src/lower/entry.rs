@@ -43,6 +43,8 @@ pub enum Check {
         requires_grad: bool,
     },
     Overrides(Arc<Overrides>),
+    /// This function says that derivative formulas and all that they read are as they were.
+    Formulas(Py<PyAny>),
     /// The tensor has no autograd history.
     Leaf(Slot),
     Int(Slot, Size),
@@ -84,6 +86,7 @@ pub fn check<'py>(
                     && TensorRef::of(object).map(TensorRef::requires_grad) == Some(*requires_grad)
             }),
             Check::Overrides(overrides) => overrides.are_current(py),
+            Check::Formulas(test) => test.bind(py).call0().and_then(|it| it.is_truthy()).unwrap_or(false),
             Check::Leaf(slot) => replay.peek(*slot).is_some_and(is_leaf),
             Check::Int(slot, size) => replay.peek(*slot).and_then(integer) == Some(size.eval(symbols)),
             Check::Bool(slot, value) => replay.peek(*slot).is_some_and(|object| object.is(PyBool::new(py, *value))),

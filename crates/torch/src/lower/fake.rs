@@ -11,13 +11,16 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
+use super::custom::Invocation;
 use super::overrides::Overrides;
 use super::schema::{Returned, Rule, Schema};
 use super::symbolic::{Number, Symbols};
 use super::tensors::{Object, borrow};
 use super::{example, refuse};
 use crate::host::{dtype_from_object, dtype_object};
+use crate::journal;
 use crate::private::lower::{self as private, Intercept};
 use crate::private::shim::{self, TensorRef};
 
@@ -53,8 +56,9 @@ pub struct Tracer {
     pub constants: Vec<(usize, Py<PyAny>)>,
     /// The number of ATen calls so far.
     pub calls: usize,
-    /// Whether sizes are fixed, rather than the call refused, where an operator has no shape rule.
-    pub may_fix_sizes: bool,
+    /// Whether it traces a backward that is to be split off. No call of that can be left to eager, so sizes are fixed
+    /// where an operator has no shape rule.
+    pub in_backward: bool,
     /// Tensor subclasses from outside, by address, with the positions of the inputs that stand for them.
     pub wrappers: FxHashMap<usize, usize>,
     pub overrides: Arc<Overrides>,
@@ -108,7 +112,7 @@ impl Tracer {
             fakes: PrimaryMap::new(),
             constants: Vec::new(),
             calls: 0,
-            may_fix_sizes: false,
+            in_backward: false,
             settled: None,
             by_address: FxHashMap::default(),
             node_origins: Vec::new(),
@@ -253,10 +257,46 @@ impl Tracer {
                     Foreign { name: schema.name.clone(), writes: positions().collect(), effect, may_fail: true };
                 self.builder.call(foreign, &args, layouts)
             }
+            (Rule::Custom, _) => {
+                let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(py));
+                let invocation = Invocation { overload: schema.overload.bind(py).clone(), args: objects.clone(), kwargs };
+                self.custom(schema, &invocation, &args, positions().collect())?
+            }
+            // A Program's own collectives have finished when they return.
+            (Rule::Wait, [Arg::Tensor(place)]) if self.builder.input_of(place.storage).is_none() => {
+                return objects.get_item(0);
+            }
+            (Rule::Wait, _) => return Err(refuse("it waits for a collective from outside the graph")),
             _ => return Err(refuse("its arguments have an unexpected form")),
         };
         let written = positions().filter_map(|position| schema.given(position, objects, kwargs).transpose());
         self.results(py, schema, places, written.collect::<PyResult<_>>()?)
+    }
+
+    fn custom(
+        &mut self,
+        schema: &Schema,
+        invocation: &Invocation<'_>,
+        args: &[Arg<Place>],
+        writes: SmallVec<[usize; 2]>,
+    ) -> PyResult<Vec<Option<Place>>> {
+        // It is given copies to write to, which would cost too much for a cache, and would not alias as in eager.
+        for &position in &writes {
+            let Arg::Tensor(target) = &args[position] else { return Err(refuse("it writes to a list or to nothing")) };
+            let mut sharers = 0;
+            args.iter().for_each(|arg| arg.visit(&mut |it| sharers += usize::from(it.storage == target.storage)));
+            if sharers > 1 || self.builder.input_of(target.storage).is_some() {
+                return Err(refuse("it writes to a tensor from outside the graph, or to one that it gets twice"));
+            }
+        }
+        let layouts = if schema.returns.contains(&Returned::Fresh) { invocation.predict(&self.symbols)? } else { vec![] };
+        // Any kernel may draw random numbers, so in a forward it keeps its place among those that do.
+        let effect = match journal::is_ordered(&invocation.overload)? {
+            true => Some(Effect::Ordered),
+            false => (schema.is_random || !self.in_backward).then_some(Effect::Random),
+        };
+        let foreign = Foreign { name: schema.name.clone(), writes, effect, may_fail: !self.in_backward };
+        Ok(self.builder.call(foreign, args, layouts.into_iter().map(Some).collect()))
     }
 
     fn infer(&self, operator: &Operator, args: &[Arg<Place>]) -> PyResult<Layouts> {
@@ -274,13 +314,13 @@ impl Tracer {
             return Ok(Vec::new());
         }
         let (args, knowledge) = (metas(args), self.symbols.lock());
-        let fix = |size: &Size| match self.may_fix_sizes {
+        let fix = |size: &Size| match self.in_backward {
             true => knowledge.shapes.specialise(size).into(),
             false => knowledge.shapes.hint(size).into(),
         };
         let key = (schema.name.clone(), args.iter().map(|arg| map_sizes(arg, &fix)).collect::<Vec<_>>());
         drop(knowledge);
-        if key.1 != args && !self.may_fix_sizes {
+        if key.1 != args && !self.in_backward {
             return Err(refuse("it has no shape rule, and its sizes vary"));
         } else if let Some(layouts) = self.learnt.get(&key) {
             return Ok(layouts.clone());

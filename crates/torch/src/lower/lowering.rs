@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_capture::trace::{Call, Modes, Observed, Pattern, Slot, Step, TensorFacts, Term, Trace};
@@ -25,6 +26,7 @@ use super::tensors::{Object, borrow};
 use super::witness::Witness;
 use super::{Plan, Variant, refuse};
 use crate::private::lower::{self as private, Intercept, Seclusion};
+use crate::private::scripts;
 use crate::replay::invoke;
 
 /// The questions about a tensor that a fake answers as the real one would, though they reach no ATen operator.
@@ -64,6 +66,8 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub varying: SecondaryMap<Slot, Option<u64>>,
     /// A call on fakes has run, and was then found wanting.
     is_spoilt: bool,
+    /// The custom operators that have been admitted for differentiation.
+    differentiated: Vec<Object<'py>>,
 }
 
 impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
@@ -99,6 +103,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             checked: BTreeSet::new(),
             by_example: FxHashMap::default(),
             is_spoilt: false,
+            differentiated: Vec::new(),
         })
     }
 
@@ -136,12 +141,18 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         Ok((limit, true))
     }
 
-    pub fn finish(mut self, end: usize) -> Result<Variant, Failure> {
+    /// `None` if the steps should be lowered again, since more of them will now be left to eager.
+    pub fn finish(mut self, end: usize) -> Result<Option<Variant>, Failure> {
         let steps = self.witness.start..end;
         let region = match super::compile::catching_panics(|| Region::new(&mut self, steps.clone())) {
             Ok(region) => Some(region),
             Err(failure) => {
+                let blames_formulas = matches!(failure, Failure::Refused(_)) && !self.differentiated.is_empty();
                 failure.report(self.py, self.witness.replay).map_err(Failure::Stop)?;
+                if blames_formulas {
+                    self.plan.avoids_formulas.store(true, Relaxed);
+                    return Ok(None);
+                }
                 firesteel_capture::counters::OPAQUE_CALLS.add(torch_calls(self.trace, steps.clone()));
                 self.checks.clear();
                 None
@@ -151,7 +162,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             let examples = self.symbols.lock().shapes.hints().to_vec();
             super::entry::log_freedom(self.trace, &self.checks, &examples);
         }
-        Ok(Variant { steps, checks: self.checks, region })
+        Ok(Some(Variant { steps, checks: self.checks, region }))
     }
 
     fn progress(&self) -> [usize; 4] {
@@ -161,7 +172,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
     }
 
     /// Refuses the calls that need not, or must not, be tried on fakes.
-    fn admit(&self, call: &Call) -> PyResult<()> {
+    fn admit(&mut self, call: &Call) -> PyResult<()> {
         if is_arithmetic(self.trace, call) {
             return Ok(());
         }
@@ -170,6 +181,10 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         let gives_float =
             matches!(call.result, Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)));
         let callee = call.callee.bind(self.py);
+        let is_custom = private::operator_library(callee)?.is_some_and(|library| library != "aten");
+        if is_custom {
+            self.admit_custom(call)?;
+        }
         let reason = if !is_plain {
             "it takes or gives something other than tensors and numbers"
         } else if call.conduct.data_dependent && !gives_float {
@@ -178,12 +193,34 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             "inference mode changes"
         } else if RECURRENCES.contains(&&*callee_name(callee)) {
             "it would be unrolled, once for each length of sequence"
+        } else if is_custom {
+            return Ok(());
         } else if runs_users_code(callee)? || self.tracer.borrow().overrides.has_function(&callee_name(callee)) {
             "it may run the user's code"
         } else {
             return Ok(());
         };
         Err(refuse(reason))
+    }
+
+    fn admit_custom(&mut self, call: &Call) -> PyResult<()> {
+        let callee = call.callee.bind(self.py);
+        let requires_grad = |slot: &Slot| matches!(&self.trace.slots[*slot], Observed::Tensor(it) if it.requires_grad);
+        let is_differentiated = call.modes.grad && argument_slots(call).iter().any(requires_grad);
+        let mut has_history = false;
+        call.result.visit(&mut |slot| has_history |= requires_grad(&slot));
+        if call.modes.autocast.is_some() || call.modes.accelerator_autocast.is_some() {
+            return Err(refuse("its kernel may depend on autocast"));
+        } else if has_history && self.plan.avoids_formulas.load(Relaxed) {
+            return Err(refuse("the backward of a custom operator has effects, or cannot run on fakes"));
+        }
+        let arguments = (callee, is_differentiated, !call.conduct.writes.is_empty());
+        let test = scripts::custom(self.py)?.call_method1("admit", arguments)?;
+        if has_history && !self.differentiated.iter().any(|other| other.is(callee)) {
+            self.differentiated.push(callee.clone());
+            self.checks.extend((!test.is_none()).then(|| Check::Formulas(test.unbind())));
+        }
+        Ok(())
     }
 
     fn call(&mut self, index: usize, call: &Call) -> PyResult<()> {
@@ -372,14 +409,17 @@ pub fn torch_calls(trace: &Trace, steps: Range<usize>) -> usize {
 }
 
 fn callee_name(callee: &Object<'_>) -> String {
+    if private::operator_library(callee).is_ok_and(|library| library.is_some_and(|it| it != "aten")) {
+        return callee.to_string().trim_end_matches(".default").replacen('.', "::", 1);
+    }
     callee.getattr(intern!(callee.py(), "__name__")).and_then(|name| name.extract()).unwrap_or_default()
 }
 
 /// Python code could repeat its side effects if it ran on fakes, unless it is PyTorch's own.
 fn runs_users_code(callee: &Object<'_>) -> PyResult<bool> {
     let py = callee.py();
-    if let Some(library) = private::operator_library(callee)? {
-        return Ok(library != "aten");
+    if private::operator_library(callee)?.is_some() {
+        return Ok(false);
     } else if callee.is_instance_of::<PyFunction>() {
         return Ok(!callee.getattr(intern!(py, "__module__"))?.to_string().starts_with("torch."));
     }

@@ -4,6 +4,7 @@
 //! and keeps a few [`Variant`]s, each of which is right for the inputs that pass its checks.
 
 mod compile;
+pub(crate) mod custom;
 mod delivery;
 mod entry;
 mod example;
@@ -39,20 +40,22 @@ use self::entry::{Check, Fit, SymbolValues};
 use self::lowering::Lowering;
 use self::region::Region;
 use self::witness::Witness;
+use crate::journal;
 use crate::replay::{Replay, Script};
 
 /// Inputs that fit none of this many variants are left to eager.
 const VARIANT_LIMIT: usize = 8;
 
 impl Backend for Options {
-    fn prepare(&self, _: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
+    fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
         let mut last_use = SecondaryMap::new();
         for (index, step) in trace.steps.iter().enumerate() {
             step.visit(&mut |slot| last_use[slot] = index);
         }
         trace.outputs.iter().for_each(|&slot| last_use[slot] = usize::MAX);
         let sites = trace.steps.iter().map(|_| OnceLock::new()).collect();
-        Box::new(Plan { script: Arc::new(Script::new(trace)), options: *self, last_use, sites })
+        let script = Arc::new(Script::new(py, trace));
+        Box::new(Plan { script, options: *self, last_use, sites, avoids_formulas: false.into() })
     }
 }
 
@@ -63,6 +66,8 @@ struct Plan {
     last_use: SecondaryMap<Slot, usize>,
     /// For each step.
     sites: Vec<OnceLock<Box<Site>>>,
+    /// A backward through a custom operator could not be compiled, so those that are differentiated run eagerly.
+    avoids_formulas: AtomicBool,
 }
 
 #[derive(Default)]
@@ -81,11 +86,16 @@ struct Variant {
 
 impl Executable for Plan {
     fn run<'py>(&self, py: Python<'py>, inputs: &[Bound<'py, PyAny>]) -> Result<Objects<'py>, Stop> {
-        let (mut replay, mut position) = (Replay::new(py, &self.script, inputs), 0);
-        while position < self.sites.len() {
-            position = self.advance(py, &mut replay, position)?;
+        if journal::is_rerunning() {
+            return self.script.run(py, inputs);
         }
-        replay.finish()
+        self.script.perform(py, inputs, |replay| {
+            let mut position = 0;
+            while position < self.sites.len() {
+                position = self.advance(py, replay, position)?;
+            }
+            Ok(())
+        })
     }
 }
 
@@ -117,7 +127,7 @@ impl Plan {
                 break;
             }
         }
-        run_eagerly(replay, start..end)
+        replay.steps(start..end)
     }
 
     fn enter<'py>(
@@ -128,7 +138,7 @@ impl Plan {
         symbols: &[i64],
     ) -> Result<usize, Stop> {
         let steps = variant.steps.clone();
-        let Some(region) = &variant.region else { return run_eagerly(replay, steps) };
+        let Some(region) = &variant.region else { return replay.steps(steps) };
         match region.run(py, replay, symbols, self.script.is_risky_from(steps.end))? {
             Ok(()) if steps.end == self.sites.len() => Ok(steps.end),
             Ok(()) => {
@@ -136,9 +146,10 @@ impl Plan {
                 Ok(steps.end)
             }
             // Eager either raises what the user should see, or shows the error to be ours.
-            Err(error) => run_eagerly(replay, steps).inspect(|_| {
-                error.inspect(|error| compile::fall_back(py, &error.to_string()));
-            }),
+            Err(error) => {
+                replay.doubts_fakes |= error.is_some();
+                replay.steps(steps).inspect(|_| _ = error.inspect(|error| compile::fall_back(py, &error.to_string())))
+            }
         }
     }
 
@@ -157,7 +168,10 @@ impl Plan {
                 let mut lowering = Lowering::new(py, self, witness, may_fix_floats)?;
                 match lowering.steps(limit)? {
                     (end, _) if end == start => return Ok(None),
-                    (end, true) => return lowering.finish(end).map(Some),
+                    (end, true) => match lowering.finish(end)? {
+                        Some(variant) => return Ok(Some(variant)),
+                        None => limit = end,
+                    },
                     (end, false) => limit = end,
                 }
             }
@@ -170,14 +184,6 @@ impl Plan {
         counters::OPAQUE_CALLS.add(lowering::torch_calls(&self.script.trace, start..end));
         Ok(Variant { steps: start..end, checks: Vec::new(), region: None })
     }
-}
-
-fn run_eagerly(replay: &mut Replay<'_, '_>, steps: Range<usize>) -> Result<usize, Stop> {
-    for index in steps.clone() {
-        replay.step(index)?;
-        replay.release(index);
-    }
-    Ok(steps.end)
 }
 
 /// Keeps Python's cycle collector from running. The many short-lived fakes would otherwise set off full collections,

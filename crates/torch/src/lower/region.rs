@@ -19,6 +19,7 @@ use super::symbolic::Number;
 use super::tensors::{self, Object, borrow};
 use super::training::{self, Differentiation, Snapshot, Training};
 use crate::host::Compiled;
+use crate::journal::Journal;
 use crate::private::{lower as private, shim};
 use crate::replay::Replay;
 
@@ -28,6 +29,7 @@ pub struct Region {
     written: Vec<usize>,
     versioned: Vec<usize>,
     draws: bool,
+    has_ordered_effects: bool,
     inference: bool,
     /// Whether the Program can fail where eager does not.
     is_cautious: bool,
@@ -88,7 +90,8 @@ impl Region {
         let is_versioned = |fake: &Object<'_>| borrow(fake).is_ok_and(|fake| fake.version() != Some(0));
         let versioned = lowering.feeds.iter().filter(|feed| feed.fake.as_ref().is_some_and(is_versioned));
         let versioned = versioned.map(|feed| feed.position).collect();
-        let draws = graph.nodes.values().any(|node| node.effect() == Some(Effect::Random));
+        let draws = graph.nodes.values().any(|node| node.effect().is_some());
+        let has_ordered_effects = graph.nodes.values().any(|node| node.effect() == Some(Effect::Ordered));
         let (mut graph, training) = match differentiation {
             Some(differentiation) => {
                 let (forward, training) = differentiation.split(lowering, graph, steps)?;
@@ -118,6 +121,7 @@ impl Region {
             written,
             versioned,
             draws,
+            has_ordered_effects,
             inference: lowering.inference.unwrap_or(false),
             is_cautious: !lowering.must_be_finite.is_empty(),
             program,
@@ -163,7 +167,9 @@ impl Region {
         let generator = self.draws.then(|| private::default_generator(py)?.call_method0(intern!(py, "get_state")));
         let generator = generator.transpose()?;
         let snapshot = self.training.as_ref().map(|training| Snapshot::take(training, replay, generator.as_ref()));
-        let snapshot = snapshot.transpose()?;
+        let mut snapshot = snapshot.transpose()?;
+        let journal = self.has_ordered_effects.then(|| replay.open_journal()).transpose()?;
+        let first_effect = journal.as_ref().map_or(Ok(0), Journal::position)?;
 
         let argument = |(input, object): (&Input, &Object<'py>)| match input {
             Input::Wrapper(_) => PyFloat::new(py, 0.0).into_any(),
@@ -174,16 +180,21 @@ impl Region {
             let frozen = self.freezer.as_ref().map(|freezer| freezer.results(py, &inputs, symbols)).transpose()?;
             program.run(py, self.inputs.iter().zip(&inputs).map(argument).chain(frozen.into_iter().flatten()), symbols)
         };
-        let outputs = match self.program.as_ref().map_or_else(|| Ok(Objects::new()), run) {
+        let run = || self.program.as_ref().map_or_else(|| Ok(Objects::new()), run);
+        let outputs = match journal.as_ref().map_or_else(run, |journal| journal.around_program(run)) {
             Ok(outputs) => outputs,
             Err(error) if error.is_instance_of::<PyException>(py) => {
                 if let Some(state) = generator {
                     private::default_generator(py)?.call_method1("set_state", (state,))?;
                 }
+                journal.iter().try_for_each(|journal| journal.rewind(first_effect))?;
                 return Ok(Err((!self.is_cautious).then_some(error)));
             }
             Err(error) => return Err(error),
         };
+        if let Some((snapshot, journal)) = snapshot.as_mut().zip(journal) {
+            snapshot.effects = Some(journal.since(first_effect)?.0.unbind());
+        }
         if !may_be_undone {
             self.note_changes(replay, &inputs, false)?;
         }

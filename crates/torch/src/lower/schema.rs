@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::refuse;
 use super::symbolic::Number;
 use crate::host::{self, dtype_from_object, to_python};
-use crate::private::{lower as private, operators, shim::TensorRef};
+use crate::private::{lower as private, operators, scripts, shim::TensorRef};
 
 #[derive(Clone, Copy)]
 pub enum Rule {
@@ -30,6 +30,10 @@ pub enum Rule {
     Composite,
     /// Its results are learnt by running it on examples.
     Example,
+    /// It is not ATen's, and its fake kernel gives the layouts of its results.
+    Custom,
+    /// It gives its argument, once a collective has filled that.
+    Wait,
     Refuse(&'static str),
 }
 
@@ -60,8 +64,8 @@ pub struct Schema {
     /// The position of the parameter that names a device.
     pub device_at: Option<usize>,
     callable: Py<PyAny>,
-    /// Kept so that its address, which is the cache's key, stays its own.
-    _overload: Py<PyAny>,
+    /// Its address is the cache's key.
+    pub overload: Py<PyAny>,
 }
 
 impl Schema {
@@ -100,18 +104,18 @@ impl Schema {
             is_random: has_tag("nondeterministic_seeded"),
             device_at: None,
             callable: operators::entry_point(overload)?.unbind(),
-            _overload: overload.clone().unbind(),
+            overload: overload.clone().unbind(),
         };
         schema.device_at = schema.parameters.iter().position(|parameter| parameter.kind.contains("Device"));
         let name = schema.name.strip_prefix("aten::").map(|name| name.split('.').next().unwrap_or(name));
         schema.rule = match (name, firesteel_ops::find(&schema.name)) {
-            (None, _) => Rule::Refuse("it is not an ATen operator"),
             (Some("copy_"), _) => Rule::Copy,
             (Some("lift_fresh"), _) => Rule::Lift,
             (Some("is_same_size"), _) => Rule::Composite,
             _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
                 Rule::Refuse("it returns something other than tensors")
             }
+            (None | Some("_print"), _) => schema.custom_rule(overload)?,
             (_, Some(operator)) => Rule::Table(operator),
             (Some(name), None) => match schema.functional_twin(overload.py(), name)? {
                 Some(view) if view.is_view() && name != "detach_" => Rule::Restride(view),
@@ -133,6 +137,24 @@ impl Schema {
             },
         };
         Ok(schema)
+    }
+
+    fn custom_rule(&self, overload: &Bound<'_, PyAny>) -> PyResult<Rule> {
+        // The IR takes these for granted, or would lose their defaults.
+        let is_lost = |it: &Parameter| {
+            ["Device", "Layout"].iter().any(|kind| it.kind.contains(kind))
+                || matches!(it.default, Arg::DType(_) | Arg::MemoryFormat(_))
+        };
+        let is_all = |kind: Returned| self.returns.iter().all(|&returned| returned == kind);
+        Ok(if scripts::journal(overload.py())?.call_method1("is_wait", (overload,))?.is_truthy()? {
+            Rule::Wait
+        } else if self.parameters.iter().any(is_lost) {
+            Rule::Refuse("it takes a device or a layout, or has a dtype for a default")
+        } else if is_all(Returned::Fresh) || is_all(Returned::Written) && !self.returns_list {
+            Rule::Custom
+        } else {
+            Rule::Refuse("its results share memory with its arguments")
+        })
     }
 
     /// The table's operator that computes what this one writes.

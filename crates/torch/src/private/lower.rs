@@ -62,6 +62,8 @@ pub fn fake_type(py: Python<'_>) -> PyResult<&Object<'_>> {
         let (tensor, members) = (py.import("torch")?.getattr("Tensor")?, PyDict::new(py));
         members.set_item("__torch_function__", core(py)?.getattr("_disabled_torch_function_impl")?)?;
         members.set_item("__torch_dispatch__", PyCFunction::new_closure(py, None, None, decline)?)?;
+        // PyTorch prints the arguments for each overload that does not fit them.
+        members.set_item("__repr__", py.get_type::<PyAny>().getattr("__repr__")?)?;
         Ok(tensor.get_type().call1(("FakeTensor", (tensor,), members))?.unbind())
     };
     Ok(TYPE.get_or_try_init(py, define)?.bind(py))
@@ -144,6 +146,17 @@ impl Drop for Seclusion<'_> {
     }
 }
 
+/// Runs `f` where the thread's dispatch modes do not see it.
+pub fn unwatched<R>(py: Python<'_>, f: impl FnOnce() -> R) -> PyResult<R> {
+    let mut modes = Vec::new();
+    while has_dispatch_mode(py)? {
+        modes.push(pop_mode(py)?.call1((py.None(),))?);
+    }
+    let result = f();
+    modes.iter().rev().try_for_each(|mode| push_mode(py)?.call1((mode,)).map(drop))?;
+    Ok(result)
+}
+
 pub fn has_dispatch_mode(py: Python<'_>) -> PyResult<bool> {
     core(py)?.call_method0("_len_torch_dispatch_stack")?.is_truthy()
 }
@@ -198,6 +211,11 @@ pub fn operator_library(callee: &Object<'_>) -> PyResult<Option<String>> {
     Ok(callee.str()?.to_str()?.split('.').next().map(String::from))
 }
 
+/// ATen's only ordered operator.
+pub fn is_print(operator: &Object<'_>) -> bool {
+    operator.to_string().starts_with("aten._print")
+}
+
 pub fn schema<'py>(overload: &Object<'py>) -> PyResult<Object<'py>> {
     overload.getattr("_schema")
 }
@@ -237,9 +255,10 @@ pub fn running_sequence_number(py: Python<'_>) -> PyResult<Option<u64>> {
     running_node(py)?.call0().map(|node| (!node.is_none()).then(|| sequence_number(&node)))
 }
 
-/// Whether an autograd node runs an `autograd.Function`.
+/// Whether an autograd node runs an `autograd.Function`, other than one that serves a custom operator's formula.
 pub fn is_python_node(node: &Object<'_>) -> PyResult<bool> {
-    node.is_instance(function_base(node.py())?)
+    let is_formula = || Ok::<_, PyErr>(node.get_type().name()?.to_str()?.starts_with("GeneratedBackwardFor_"));
+    Ok(node.is_instance(function_base(node.py())?)? && !is_formula()?)
 }
 
 /// Whether an autograd node keeps tensors, which its first run frees.

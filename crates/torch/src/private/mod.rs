@@ -3,5 +3,5 @@
 pub mod lower;
 pub mod operators;
 pub mod record;
+pub mod scripts;
 pub mod shim;
-pub mod tape;

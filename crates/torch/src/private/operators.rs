@@ -3,8 +3,11 @@
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-/// The C callable behind the overload's Python `__call__`.
+/// The C callable behind the overload's Python `__call__`, or for an ordered operator one that keeps a journal.
 pub fn entry_point<'py>(overload: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    if crate::journal::is_ordered(overload)? {
+        return super::scripts::journal(overload.py())?.call_method1("for_programs", (overload,));
+    }
     overload.getattr("_op")
 }
 

@@ -144,7 +144,9 @@ def accumulate_gradients(outputs, gradients, keep_graph, leaves):
     with torch.no_grad():
         for leaf, gradient in zip(leaves, found):
             if gradient is not None and leaf.grad is None:
-                leaf.grad = torch.empty_like(leaf).copy_(gradient)
+                leaf.grad = gradient.clone() if gradient.is_sparse else torch.empty_like(leaf).copy_(gradient)
+            elif gradient is not None and leaf.grad.is_sparse and not gradient.is_sparse:
+                leaf.grad = gradient + leaf.grad
             elif gradient is not None:
                 leaf.grad.add_(gradient)
 
@@ -260,19 +262,34 @@ def attach_backward(cls, inputs, *done):
         HANDED_OVER.reset(token)
 
 
-def operator_facts(callee):
-    """The name of an operator of `torch.ops`, and whether the sizes of its results follow from its arguments'."""
+def aten_name(callee):
+    """The name of an operator of `torch.ops`, or nothing if it is not ATen's."""
     space, name = getattr(callee, "_overloadpacket", callee)._qualified_op_name.split("::")
-    if space == "aten":
-        return name, True
-    overload = getattr(callee, "_name", None) or f"{space}::{name}"
-    definition = torch._library.custom_ops.OPDEFS.get(overload)
-    registered = torch._library.simple_registry.singleton.find(overload).fake_impl.kernel
-    return "", (registered if definition is None else definition._abstract_fn) is not None
+    return name if space == "aten" and name != "_print" else ""
+
+
+def awaited(tensor):
+    """A collective's result is waited for at once, since the lazy tensor that eager gives would run eagerly."""
+    return torch.ops._c10d_functional.wait_tensor.default(tensor)
 
 
 def choose(pred, true_fn, false_fn, operands=()):
     return true_fn(*operands) if pred else false_fn(*operands)
+
+
+def name_range(self, name, args=None):
+    self.name, self.args, self.record, self._cuspy_external_id = name, args, None, None
+    self.run_callbacks_on_exit = True
+
+
+def skip_range(self):
+    """The profiler's range is left out. After a graph break, the real `__exit__` may be the one that runs."""
+    self.run_callbacks_on_exit = False
+    return self
+
+
+def leave_range(self, *exception):
+    self.run_callbacks_on_exit = True
 
 
 def do_nothing(*args, **kwargs):
@@ -315,6 +332,7 @@ PYTHON_ROLES = {
     "torch.utils.hooks BackwardHook._apply_on_tensors": "refused",
     "torch.overrides handle_torch_function": "refused",
     "torch.nn.modules.lazy LazyModuleMixin._infer_parameters": "setup",
+    "torch.distributed._functional_collectives _maybe_wrap_tensor": awaited,
     "torch.random manual_seed": "refused",
     "triton.runtime.jit KernelInterface.__getitem__.<locals>.<lambda>": "refused",
     "torch._functorch.vmap vmap_impl": "refused",
@@ -326,9 +344,11 @@ PYTHON_ROLES = {
     "torch._higher_order_ops.while_loop while_loop": "refused",
     "torch _check_with": check_with,
     "torch _check_tensor_all_with": check_all_with,
-    "torch.autograd.profiler record_function.__init__": do_nothing,
-    "torch.autograd.profiler record_function.__enter__": lambda self: self,
-    "torch.autograd.profiler record_function.__exit__": do_nothing,
+    "torch.autograd.profiler record_function.__init__": name_range,
+    "torch.autograd.profiler record_function.__enter__": skip_range,
+    "torch.autograd.profiler record_function.__exit__": leave_range,
+    "torch.autograd.forward_ad enter_dual_level": "refused",
+    "torch.autograd.forward_ad exit_dual_level": "refused",
     "torch.optim.optimizer Optimizer._accelerator_graph_capture_health_check": do_nothing,
 }
 CONSTANT_RESULT_MARKS = ("_firesteel_constant", "_dynamo_marked_constant")

@@ -6,7 +6,11 @@ use pyo3::prelude::*;
 
 use crate::private::shim::TensorRef;
 
-pub fn apart<'py>() -> Halt<'py> {
+pub fn apart<'py>(recorder: &Recorder<'py>) -> Halt<'py> {
+    // Where breaks are errors, only a cut of our own can have left the forward in an earlier segment.
+    if recorder.options.fullgraph && recorder.is_continuation() {
+        return Halt::sequel("a backward pass follows the end of a segment");
+    }
     let reason = "a backward pass meets hooks, or work from outside the graph, and is compiled on its own";
     Halt::because(reason, "To keep one graph, run the forward pass in the same graph, and set no hooks on its tensors.")
 }

@@ -106,7 +106,7 @@ impl Library for Torch {
     fn call<'py>(&self, recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
         match roles(recorder.py).of(callee) {
             Some(role) => play(recorder, role, callee, arguments),
-            None if is_allowed_in_graph(callee) => tensor::foreign(recorder, callee, arguments, true).map(Some),
+            None if is_allowed_in_graph(callee) => tensor::foreign(recorder, callee, arguments).map(Some),
             None => Ok(None),
         }
     }
@@ -183,8 +183,8 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
         Role::StandIn(function) => return recorder.call(function.bind(py), arguments.clone()).map(Some),
         Role::Pure => return recorder.pure(callee, arguments).map(Some),
         Role::Backward => return autograd::backward(recorder, callee, arguments).map(Some),
-        Role::BackwardApart => return Err(autograd::apart()),
-        Role::Foreign => return tensor::foreign(recorder, callee, arguments, true).map(Some),
+        Role::BackwardApart => return Err(autograd::apart(recorder)),
+        Role::Foreign => return tensor::foreign(recorder, callee, arguments).map(Some),
         Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
         Role::Setup => return Err(Halt::at_setup("a lazy module makes its parameters")),
         Role::Refused => return Err(recorder.residual(callee)),

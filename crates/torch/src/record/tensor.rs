@@ -10,9 +10,11 @@ use pyo3::types::PyType;
 
 use super::conduct::{self, Name, is_among};
 use crate::device::is_accelerator;
+use crate::journal;
+use crate::lower::custom::Invocation;
 use crate::lower::wrapper::is_traceable;
+use crate::private::scripts;
 use crate::private::shim::TensorRef;
-use crate::private::tape;
 
 /// What guards fix of every tensor, as methods and as attributes.
 const FIXED_METHODS: &str = "dim ndimension element_size is_floating_point is_complex is_signed get_device is_conj is_neg \
@@ -77,26 +79,56 @@ pub fn call<'py>(
 pub fn call_object<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
     let mut arguments = arguments.clone();
     let callee = arguments.positional.remove(0);
-    let (name, has_rule): (String, bool) = prelude::get(recorder.py, "operator_facts").call1((&callee,))?.extract()?;
-    if name.is_empty() {
-        foreign(recorder, &callee, &arguments, has_rule)
-    } else {
-        emit(recorder, &callee, &name, &arguments).map(Flow::Value)
+    match chars(&prelude::get(recorder.py, "aten_name").call1((&callee,))?) {
+        "" => custom(recorder, &callee, &arguments),
+        name => emit(recorder, &callee, name, &arguments).map(Flow::Value),
     }
 }
 
-/// Records a call of an operator that is not PyTorch's. If it `has_rule`, its results' sizes follow from its arguments.
+/// Records a call of a custom operator.
+fn custom<'py>(recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+    let pending = recorder.prepare(arguments)?;
+    // A run repeats Python's writes last, which an effect could tell. A collective cannot.
+    let is_collective = callee.to_string().starts_with("_c10d");
+    if recorder.has_python_writes() && !is_collective && journal::is_ordered(callee)? {
+        return Err(Halt::sequel("an ordered operator follows a write of Python's"));
+    }
+    let (result, mut conduct) = perform(callee, arguments, &pending, unknown_conduct())?;
+    let invocation = Invocation::of(callee, arguments)?;
+    for tensor in invocation.written()? {
+        let slot = recorder.tensor(&tensor)?;
+        conduct.writes.extend((!conduct.writes.contains(&slot)).then_some(slot));
+    }
+    conduct.data_dependent = !invocation.is_predictable(&result)?;
+    commit_foreign(recorder, callee, pending, result, conduct)
+}
+
+/// Records a call of a function whose results' sizes follow from its arguments, and of which no more is known.
 pub fn foreign<'py>(
     recorder: &mut Recorder<'py>,
     callee: &Obj<'py>,
     arguments: &Arguments<'py>,
-    has_rule: bool,
 ) -> Outcome<'py, Flow<'py>> {
     let pending = recorder.prepare(arguments)?;
-    let variation = if has_rule { pending.sizes.max(pending.ints).max(pending.floats) } else { Variation::Data };
-    let conduct = Conduct { writes: Vec::new(), random: true, data_dependent: !has_rule, may_fail: true };
-    let (result, conduct) = perform(callee, arguments, &pending, conduct)?;
-    let variation = if has_numbers(recorder, &result) { Variation::Data } else { variation };
+    let (result, conduct) = perform(callee, arguments, &pending, unknown_conduct())?;
+    commit_foreign(recorder, callee, pending, result, conduct)
+}
+
+fn unknown_conduct() -> Conduct {
+    Conduct { writes: Vec::new(), random: true, data_dependent: false, may_fail: true }
+}
+
+fn commit_foreign<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    pending: Pending<'py>,
+    result: Obj<'py>,
+    conduct: Conduct,
+) -> Outcome<'py, Flow<'py>> {
+    let variation = match conduct.data_dependent || has_numbers(recorder, &result) {
+        true => Variation::Data,
+        false => pending.sizes.max(pending.ints).max(pending.floats),
+    };
     recorder.commit(callee, pending, result, conduct, variation).map(Flow::Value)
 }
 
@@ -110,7 +142,11 @@ fn perform<'py>(
     let versions = || pending.tensors.iter().map(|(tensor, _)| TensorRef::of(tensor).and_then(TensorRef::version));
     let before: Vec<_> = versions().collect();
     let is_frugal = matches!(controls::stance(), Stance::AotEagerThenCompile);
-    let result = if is_frugal { tape::call(callee, arguments) } else { arguments.pass_to(callee) };
+    let result = match is_frugal {
+        true => arguments.clone().after(callee.clone()).pass_to(&scripts::tape(callee.py())?.getattr("call")?),
+        false => arguments.pass_to(callee),
+    };
+    journal::settle(callee.py())?;
     let result = result.map_err(|error| Halt::unknown("a torch call keeps raising").after(Err(error)))?;
     if conduct.writes.is_empty() {
         let changed = versions().zip(before).zip(&pending.tensors).filter(|((now, before), _)| now != before);

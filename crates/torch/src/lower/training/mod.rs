@@ -1,5 +1,6 @@
 //! Ahead-of-time autograd: traces a region's backward with PyTorch's engine, and splits the joint graph.
 
+mod buckets;
 mod node;
 mod parts;
 mod rerun;
@@ -7,7 +8,7 @@ mod rerun;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use firesteel_capture::trace::{Observed, Slot, TensorFacts};
+use firesteel_capture::trace::Slot;
 use firesteel_ir::events::Phase;
 use firesteel_ir::{Graph, Origin, Size, TensorMeta};
 use firesteel_passes::functional::{Place, Storage};
@@ -93,7 +94,7 @@ impl Differentiation {
         let (inputs, input_fakes): (Vec<_>, Vec<_>) =
             feeds.filter_map(|feed| Some((feed.slot, feed.fake.clone()?))).unzip();
         let (results, result_fakes): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-        let weights = communicated_bytes(lowering, &inputs)?;
+        let weights = buckets::communicated_bytes(lowering, &inputs)?;
         let found = lowering.on_fakes(|| parts::find(&result_fakes, &input_fakes, &weights))?;
         if found.is_empty() {
             return Ok(None);
@@ -135,7 +136,7 @@ impl Differentiation {
         let tangents: Vec<_> = outputs.map(|(end, _)| tangent(end)).collect::<PyResult<_>>()?;
         let input_count = tracer.builder.graph.inputs.len();
         tracer.builder.origin = Origin::default();
-        tracer.may_fix_sizes = true;
+        tracer.in_backward = true;
         drop(tracer);
         let mut gradients = lowering.on_fakes(|| parts::pull_back(py, &found, &tangents, false))?.into_iter();
 
@@ -216,27 +217,11 @@ impl Differentiation {
 
         let reads = rerun::reads(lowering.trace, &steps, &inputs);
         let script = lowering.plan.script.clone();
-        Ok((
-            forward,
-            Training { options, parts, split, visible, written, script, steps, reads, inputs, results, weights },
-        ))
+        let training =
+            Training { options, parts, split, visible, written, script, steps, reads, inputs, results, weights };
+        training.log_division();
+        Ok((forward, training))
     }
-}
-
-/// For each input, the bytes of its gradient that other processes may be waiting for. Empty in a lone process.
-fn communicated_bytes(lowering: &Lowering<'_, '_, '_, '_>, inputs: &[Slot]) -> PyResult<Vec<u64>> {
-    let distributed = lowering.py.import("torch.distributed")?;
-    let ask = |question: &str| distributed.call_method0(question)?.is_truthy();
-    if !ask("is_available")? || !ask("is_initialized")? {
-        return Ok(Vec::new());
-    }
-    let bytes = |&slot: &Slot| match lowering.witness.observed(slot) {
-        Observed::Tensor(TensorFacts { dtype: Some(dtype), sizes, .. }) if !lowering.witness.is_derived(slot) => {
-            sizes.iter().product::<i64>() as u64 * dtype.bytes() as u64
-        }
-        _ => 0,
-    };
-    Ok(inputs.iter().map(bytes).collect())
 }
 
 /// The layout in which the gradient for such a tensor is likely to arrive.

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Part, Snapshot, Training};
 use crate::host::Compiled;
+use crate::journal;
 use crate::lower::compile::{catching_panics, fall_back};
 use crate::lower::delivery::{Parcel, Unpacker};
 use crate::lower::entry::SymbolValues;
@@ -126,6 +127,7 @@ impl Memory {
         };
         let mut pairs = part.tangents.iter().zip(tangents);
         let is_ordinary = !shim::modes().grad
+            && !journal::is_watched(py)?
             && pairs.all(|(nested, tangent)| tangent.as_ref().is_none_or(|it| nested.fits(it, &mut accept)));
         let backward = is_ordinary.then(|| self.training.program(py, part, defined, symbols)).flatten();
         let Some((backward, program)) = backward.as_ref().and_then(|it| Some((it, it.program.as_ref()?))) else {
@@ -255,6 +257,7 @@ fn backward<'py>(context: &Object<'py>, tangents: &Bound<'py, PyTuple>) -> PyRes
     let py = context.py();
     let memory = context.getattr(intern!(py, "memory"))?.cast_into::<Memory>()?;
     let mut gradients = memory.get().gradients(context, &tangents.extract::<Vec<_>>()?)?;
+    memory.get().training.log_overlap(memory.get().part);
     gradients.insert(0, None);
     PyTuple::new(py, gradients)
 }

@@ -1,7 +1,8 @@
 //! Differentiates a region by running its forward again under eager autograd.
 //!
-//! This serves `create_graph=True`, and gradients that kernels cannot read. The second run draws the same random
-//! numbers as the first, and its writes go to copies.
+//! This serves `create_graph=True`, dispatch modes, and gradients that kernels cannot read.
+//! The second run draws the same random
+//! numbers as the first, its writes go to copies, and its ordered effects are answered from a journal.
 
 use std::ops::Range;
 
@@ -12,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::parts::{self, End};
 use super::{Parcel, Training};
+use crate::journal::Journal;
 use crate::lower::lowering::argument_slots;
 use crate::lower::tensors::{self, Object};
 use crate::private::lower::{self as private, Seclusion};
@@ -54,6 +56,8 @@ pub struct Snapshot {
     /// The earlier elements of the inputs that it overwrote.
     earlier: Vec<(Slot, Py<PyAny>)>,
     generator: Option<Py<PyAny>>,
+    /// The journal of its ordered effects.
+    pub effects: Option<Py<PyAny>>,
 }
 
 impl Snapshot {
@@ -71,6 +75,7 @@ impl Snapshot {
             reads: training.reads.iter().map(read).collect::<PyResult<_>>()?,
             earlier: training.written.iter().map(copy).collect::<PyResult<_>>()?,
             generator: generator.map(|state| state.clone().unbind()),
+            effects: None,
         })
     }
 
@@ -84,8 +89,9 @@ impl Snapshot {
     ) -> PyResult<Vec<Option<Object<'py>>>> {
         let (create_graph, _seclusion) = (shim::modes().grad, Seclusion::new(py)?);
         let mut replay = Replay::new(py, &training.script, &[]);
+        replay.journal = self.effects.as_ref().map(|it| Journal(it.bind(py).clone()).since(0)).transpose()?;
         for (&(slot, _), (object, recorded)) in training.reads.iter().zip(&self.reads) {
-            replay.set(slot, self.stand_in(slot, object.bind(py), *recorded)?);
+            replay.set(slot, private::unwatched(py, || self.stand_in(slot, object.bind(py), *recorded))??);
         }
         let objects =
             |replay: &Replay<'_, 'py>, slots: &[Slot]| slots.iter().map(|&slot| replay.get(slot).cloned()).collect();
@@ -94,7 +100,7 @@ impl Snapshot {
         let generator = private::default_generator(py)?;
         let present = generator.call_method0("get_state")?;
         self.generator.iter().try_for_each(|state| generator.call_method1("set_state", (state,)).map(drop))?;
-        let finished = training.steps.clone().try_for_each(|index| replay.step(index));
+        let finished = private::unwatched(py, || training.steps.clone().try_for_each(|index| replay.step(index)))?;
         generator.call_method1("set_state", (present,))?;
         let results: PyResult<Vec<_>> = objects(&replay, &training.results);
         drop(replay);
