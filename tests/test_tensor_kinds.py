@@ -199,7 +199,9 @@ def assert_sees_the_same(experiment, fn):
     assert want[1]
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x.as_subclass(Announced), Logged, Duck], ids=["function", "dispatch", "duck"])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x.as_subclass(Announced), Logged, Duck], ids=["function", "dispatch", "duck"]
+)
 def test_a_subclass_sees_every_call(wrap):
     def fn(tensor, x):
         y = nn.functional.relu(torch.mul(tensor, x.sin()))

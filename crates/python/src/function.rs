@@ -62,10 +62,10 @@ impl Compiled {
         }));
         // The stages catch their own panics, and go on eagerly. Here it is not known how far the call has come.
         firesteel_torch::journal::scoped(py, || {
-        catch_unwind(AssertUnwindSafe(|| self.function.call(py, &roots))).unwrap_or_else(|panic| {
-            Err(PyRuntimeError::new_err(format!("Firesteel met an internal error: {}", panic_text(&*panic))))
+            catch_unwind(AssertUnwindSafe(|| self.function.call(py, &roots))).unwrap_or_else(|panic| {
+                Err(PyRuntimeError::new_err(format!("Firesteel met an internal error: {}", panic_text(&*panic))))
+            })
         })
-})
     }
 
     /// Binds as a method, if what it compiles would.

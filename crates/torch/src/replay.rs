@@ -247,14 +247,16 @@ impl<'a, 'py> Replay<'a, 'py> {
         let (py, callee, mut is_as_recorded) = (self.py, call.callee.bind(self.py), true);
         call.result.visit(&mut |slot| {
             if let (Observed::Tensor(facts), Some(now)) = (&self.script.trace.slots[slot], self.peek(slot)) {
-                is_as_recorded &= TensorRef::plain(now).is_none_or(|it| (it.dtype(), it.sizes()) == (facts.dtype, &facts.sizes[..]));
+                is_as_recorded &=
+                    TensorRef::plain(now).is_none_or(|it| (it.dtype(), it.sizes()) == (facts.dtype, &facts.sizes[..]));
             }
         });
         if is_as_recorded && !self.doubts_fakes || operator_library(callee)?.is_none_or(|library| library == "aten") {
             return Ok(true);
         }
         let (args, kwargs) = arguments(py, call, &|slot| self.get(slot).cloned())?;
-        let is_kept = Invocation::new(callee, args, kwargs.unwrap_or_else(|| PyDict::new(py)))?.is_predictable(result)?;
+        let is_kept =
+            Invocation::new(callee, args, kwargs.unwrap_or_else(|| PyDict::new(py)))?.is_predictable(result)?;
         self.script.is_stale.fetch_or(!is_kept, Relaxed);
         Ok(is_kept)
     }

@@ -69,7 +69,12 @@ impl<'py> Invocation<'py> {
             return Ok(false);
         }
         let results = tensors_in(result)?;
-        let both = || Ok::<_, PyErr>((self.predict(&Symbols::default())?, results.iter().map(layout).collect::<PyResult<Vec<_>>>()?));
+        let both = || {
+            Ok::<_, PyErr>((
+                self.predict(&Symbols::default())?,
+                results.iter().map(layout).collect::<PyResult<Vec<_>>>()?,
+            ))
+        };
         let (fake, real) = match both() {
             Ok(layouts) => layouts,
             Err(error) if error.is_instance_of::<PyException>(py) => return Ok(false),

@@ -259,7 +259,8 @@ impl Tracer {
             }
             (Rule::Custom, _) => {
                 let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(py));
-                let invocation = Invocation { overload: schema.overload.bind(py).clone(), args: objects.clone(), kwargs };
+                let invocation =
+                    Invocation { overload: schema.overload.bind(py).clone(), args: objects.clone(), kwargs };
                 self.custom(schema, &invocation, &args, positions().collect())?
             }
             // A Program's own collectives have finished when they return.
@@ -289,7 +290,8 @@ impl Tracer {
                 return Err(refuse("it writes to a tensor from outside the graph, or to one that it gets twice"));
             }
         }
-        let layouts = if schema.returns.contains(&Returned::Fresh) { invocation.predict(&self.symbols)? } else { vec![] };
+        let layouts =
+            if schema.returns.contains(&Returned::Fresh) { invocation.predict(&self.symbols)? } else { vec![] };
         // Any kernel may draw random numbers, so in a forward it keeps its place among those that do.
         let effect = match journal::is_ordered(&invocation.overload)? {
             true => Some(Effect::Ordered),
