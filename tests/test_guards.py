@@ -39,7 +39,37 @@ CHANGES = {
     "dictionary": lambda net: setattr(net[5][1], "__dict__", vars(nn.LeakyReLU(-2.0))),
     "hook": lambda net: net[5].register_forward_hook(lambda module, args, out: out + 1),
     "requires_grad": lambda net: net.requires_grad_(False),
+    "strides in place": lambda net: setattr(net[5][0].weight, "data", net[5][0].weight.data.t()),
+    "swapped tensor": lambda net: torch.utils.swap_tensors(net[5][0].bias, nn.Parameter(torch.ones(1))),
 }
+
+
+def test_changes_to_the_classes_and_dtypes_of_a_warm_model_are_seen():
+    class Base(nn.Module):
+        gain = 2
+
+        def forward(self, x):
+            return x * self.gain * self.weight
+
+    class Scale(Base):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3))
+
+    net = deep_model().append(Scale())
+    compiled = firesteel.compile(net)
+    changes = [
+        lambda: setattr(Base, "gain", 3),
+        lambda: setattr(Scale, "gain", 5),
+        lambda: delattr(Scale, "gain"),
+        lambda: setattr(Base, "forward", lambda self, x: x + self.weight),
+        lambda: net[-1].double(),
+    ]
+    for change in changes:
+        warm(compiled, torch.ones(3)), warm(compiled, torch.ones(3))
+        change()
+        torch.testing.assert_close(compiled(torch.ones(3)), net(torch.ones(3)))
+    assert count("compiled_runs") > 20
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -84,8 +84,9 @@ pub trait TensorGuard: std::fmt::Display + Send + Sync {
     /// The object's class has been checked already.
     fn admits(&self, tensor: &Obj<'_>) -> bool;
 
-    /// Loads the memory that [`Self::admits`] reads and decides nothing, so that many tensors' cache misses overlap.
-    fn touch(&self, tensor: &Obj<'_>);
+    /// Adds the addresses and values of words such that a tensor that it admits stays admitted while they are unchanged.
+    /// Each is valid while the object lives and those before it are unchanged. False, with none added, if it cannot.
+    fn words(&self, tensor: &Obj<'_>, words: &mut Vec<(usize, usize)>) -> bool;
 
     /// Says what differs in a tensor that it does not admit, as in `dtype was float32, is float64`.
     fn complaint(&self, tensor: &Obj<'_>) -> String;

@@ -230,6 +230,14 @@ pub fn dict_version(object: &Obj<'_>) -> Option<usize> {
     (minor < 13 || values == 0).then_some(version)
 }
 
+/// The address and value of a word that no other class has, nor this one after a change to it or to a base. A lookup
+/// in the class gives it one, unless CPython has run out of them.
+pub fn class_version(class: &Bound<'_, PyType>) -> Option<(usize, usize)> {
+    let place = id(class) + std::mem::offset_of!(ffi::PyTypeObject, tp_version_tag);
+    // SAFETY: the tag follows a pointer, and only padding lies between it and the next.
+    (slots(class).tp_version_tag != 0).then(|| (place, unsafe { *(place as *const usize) }))
+}
+
 pub fn set_instance_dict(object: &Obj<'_>, dict: &Obj<'_>) -> PyResult<()> {
     let (py, name) = (object.py(), pyo3::intern!(object.py(), "__dict__"));
     // In Python 3.13.0, `PyObject_GenericSetDict` leaves in force the attributes that are stored inside the object.

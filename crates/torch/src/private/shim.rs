@@ -68,9 +68,11 @@ entry_points! {
 
 // Byte offsets in `TensorImpl`, and in the objects that it points to.
 const STORAGE_AT: usize = 16;
+const AUTOGRAD_AT: usize = 24;
 const VERSION_COUNTER_AT: usize = 40;
 const VERSION_AT: usize = 16;
 const TENSOR_IMPL_WORDS: usize = 24;
+const AUTOGRAD_WORDS: usize = 18;
 
 /// `c10::ScalarType` for each of [`DType::ALL`].
 const SCALAR_TYPES: [i32; 10] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7];
@@ -82,6 +84,8 @@ struct Torch {
     parameter_type: Py<PyAny>,
     /// Where a `TensorImpl` keeps its dispatch keys, in words.
     keys_at: usize,
+    /// Where an `AutogradMeta` keeps a leaf's `requires_grad`, in bytes.
+    requires_grad_at: Option<usize>,
     plain_keys: u64,
     inference_keys: u64,
     /// The keys in which plain tensors differ from one kind of device to another.
@@ -138,6 +142,7 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
     // SAFETY: the address is that of a live `TensorImpl`, and the search stops at a field of it.
     let keys_at = (0..TENSOR_IMPL_WORDS).find(|word| unsafe { *(address as *const u64).add(*word) } == plain_keys);
     let keys_at = keys_at.filter(|_| tensor.version() == Some(writes)).ok_or_else(layout_differs)?;
+    let requires_grad_at = find_requires_grad(&probe);
     let tensor_type = module.getattr("Tensor")?.unbind();
     let parameter_type = module.getattr("nn")?.getattr("Parameter")?.unbind();
     let key = |name: String| -> PyResult<u64> {
@@ -162,6 +167,7 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
         tensor_type,
         parameter_type,
         keys_at,
+        requires_grad_at,
         plain_keys,
         inference_keys,
         device_keys,
@@ -170,6 +176,19 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
     };
     TORCH.get_or_init(|| found);
     find_local_keys().map(drop).map_err(|error| refuse(&error))
+}
+
+/// The offset of the one word whose first byte follows a leaf's `requires_grad`.
+fn find_requires_grad(leaf: &Bound<'_, PyAny>) -> Option<usize> {
+    let words_with = |flag: bool| {
+        leaf.setattr("requires_grad", flag).ok()?;
+        let autograd = NonNull::new(TensorRef::in_object(leaf).word(AUTOGRAD_AT) as *mut [usize; AUTOGRAD_WORDS])?;
+        // SAFETY: the leaf owns its `AutogradMeta`, which is larger than what is read.
+        Some(unsafe { autograd.read_volatile() })
+    };
+    let (set, clear) = (words_with(true)?, words_with(false)?);
+    let changed: Vec<_> = (0..AUTOGRAD_WORDS).filter(|&word| set[word] != clear[word]).collect();
+    matches!(changed[..], [word] if set[word] == clear[word] + 1).then(|| 8 * changed[0])
 }
 
 fn dtype_of(scalar_type: i32) -> Option<DType> {
@@ -221,10 +240,23 @@ impl<'a> TensorRef<'a> {
         unsafe { *self.0 }
     }
 
-    /// Loads a word of each cache line of its `TensorImpl`.
-    pub fn touch(self) -> usize {
-        let last = torch().keys_at * 8;
-        [0, last / 24 * 8, last / 12 * 8, last].into_iter().fold(0, |all, at| all ^ self.word(at))
+    /// For a plain tensor, the addresses and values of the words that decide its keys, dtype, sizes, strides and
+    /// `requires_grad`. A pointer comes before the words that it leads to.
+    pub fn metadata_words(self) -> Option<Vec<(usize, usize)>> {
+        let (start, autograd) = (self.implementation() as usize, self.word(AUTOGRAD_AT));
+        let (sizes, strides, keys) = (self.sizes(), self.strides(), start + torch().keys_at * 8);
+        // Up to five sizes follow the rank. Then come as many strides, and the offset, count, dtype and keys.
+        let first = Some(sizes.as_ptr() as usize).filter(|first| (start..keys).contains(first))?;
+        let mut places = vec![self.0 as usize, start + AUTOGRAD_AT, first - 8];
+        places.extend(sizes.iter().chain(strides).map(|value| std::ptr::from_ref(value) as usize));
+        places.extend((2 * strides.as_ptr() as usize - first..=keys).step_by(8));
+        if autograd != 0 {
+            let flag = autograd + torch().requires_grad_at?;
+            // SAFETY: `load` found the flag this far into an `AutogradMeta`.
+            places.push((unsafe { *(flag as *const u8) } == 1).then_some(flag)?);
+        }
+        // SAFETY: each lies in the tensor's object, its `TensorImpl` or its `AutogradMeta`.
+        Some(places.into_iter().map(|place| (place, unsafe { *(place as *const usize) })).collect())
     }
 
     fn word(self, at: usize) -> usize {

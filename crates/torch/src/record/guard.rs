@@ -91,9 +91,9 @@ impl TensorGuard for Metadata {
             && (self.varying != 0 || tensor.strides() == &strides[..])
     }
 
-    fn touch(&self, object: &Obj<'_>) {
-        let own = (self.keys, self.varying, self.layout.as_ref().map(|[sizes, strides]| sizes.len() + strides.len()));
-        std::hint::black_box((own, TensorRef::of(object).map(TensorRef::touch)));
+    fn words(&self, object: &Obj<'_>, words: &mut Vec<(usize, usize)>) -> bool {
+        let tensor = TensorRef::plain(object).filter(|_| self.varying == 0 && self.admits(object));
+        tensor.and_then(TensorRef::metadata_words).map(|found| words.extend(found)).is_some()
     }
 
     fn complaint(&self, object: &Obj<'_>) -> String {
