@@ -104,6 +104,7 @@ impl Stage {
             let others = typical(&points(kernel, &kernel.grid), hints) / typical(extent, hints).max(1);
             match extent.as_const() {
                 _ if work.as_const().is_some_and(|work| work < 2 * TASK_WORK) => None,
+                _ if plan.unrolled == Some(axis) => None,
                 _ if plan.transposition.as_ref().is_some_and(|tiles| tiles.along == axis) => Some(16),
                 _ if !plan.vector_axes.contains(&axis) => Some(1),
                 Some(extent) if extent < 2 * VECTOR_GRAIN || others >= 64 => None,

@@ -136,6 +136,9 @@ impl<'b> Lowering<'b> {
         }
         let (builder, access) = (self.builder, self.access(address));
         let is_read_only = !self.stored.contains(&address.array);
+        if !is_read_only {
+            self.store_waiting();
+        }
         let Some(step) = self.step.filter(|_| !access.stride.is(0) || access.offsets.is_some()) else {
             let load = || load_one(builder, access.first, dtype, is_read_only);
             let Some(condition) = condition else { return decode(load(), dtype) };
@@ -184,6 +187,14 @@ impl<'b> Lowering<'b> {
         let (builder, access) = (self.builder, self.access(address));
         let (dtype, bits) = (access.dtype, encode(value, access.dtype));
         let Some(step) = self.step else { return store_one(access.first, dtype, bits, combine) };
+        if let Some(strided) =
+            self.strided(&access, step, true).filter(|_| combine == Combine::Replace && !access.stride.is(1))
+        {
+            return self.store_strided(address.array, strided, bits.spread(step.groups));
+        }
+        if self.waiting.iter().any(|waiting| waiting.array == address.array) {
+            self.store_waiting();
+        }
         if combine == Combine::Replace && self.plan.streamed.contains(address) && step.active.as_splat() == Some(-1) {
             return self.stream(access.first, bits.spread(step.groups));
         }
@@ -193,9 +204,6 @@ impl<'b> Lowering<'b> {
                 Combine::Add => add_bits(load_row(access.first, dtype, step.active, false), bits, dtype),
             };
             return store_row(access.first, dtype, step.active, bits);
-        }
-        if let Some(strided) = self.strided(&access, step, true).filter(|_| combine == Combine::Replace) {
-            return self.store_strided(&strided, step.groups, bits);
         }
         let (buffer, all) = self.lane_buffer(step);
         store_row(buffer, dtype, all, bits);

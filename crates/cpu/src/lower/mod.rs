@@ -45,6 +45,7 @@ pub fn lower(nest: &Nest, plan: &Plan, divisible: &[Axis], target: Target) -> Lo
         values: SecondaryMap::new(),
         step: None,
         tiles: Vec::new(),
+        waiting: Vec::new(),
         passed: builder.variable(Lane::Scalar, builder.integer(1)),
     };
     let scratch_bytes = lowering.find_arrays();
@@ -84,6 +85,8 @@ struct Lowering<'b> {
     step: Option<Step<'b>>,
     /// Loads whose elements wait in a transposed tile, and the tile's row for the step.
     tiles: Vec<(&'b Address, transpose::Tile)>,
+    /// Strided stores of this step that wait for those between their elements.
+    waiting: Vec<strided::Waiting<'b>>,
     passed: Reg,
 }
 
@@ -153,7 +156,8 @@ impl<'b> Lowering<'b> {
     }
 
     fn grid(&mut self) {
-        let axes = self.loop_order(&self.kernel.grid);
+        let mut axes = self.loop_order(&self.kernel.grid);
+        axes.sort_by_key(|&axis| self.plan.unrolled == Some(axis));
         let sweep = Sweep { body: &self.kernel.body, accumulators: &[], settling: None };
         match &self.plan.transposition {
             Some(transposition) => self.sweep_tiles(&axes, transposition, &sweep),
@@ -164,20 +168,31 @@ impl<'b> Lowering<'b> {
     fn sweep(&mut self, axes: &[Axis], sweep: &Sweep<'_, 'b>) {
         let Some((&axis, inner)) = axes.split_first() else {
             self.statements(sweep.body);
+            if self.plan.unrolled.is_none() {
+                self.store_waiting();
+            }
             return sweep.accumulators.iter().for_each(|accumulator| accumulator.add(self));
         };
         let (builder, [start, end]) = (self.builder, self.ranges[axis]);
+        if self.plan.unrolled == Some(axis) {
+            return (0..self.kernel.axes[axis].as_const().unwrap_or(0)).for_each(|position| {
+                self.counters[axis] = builder.integer(position);
+                self.sweep(inner, sweep);
+            });
+        }
         if self.step.is_some() || !self.plan.vector_axes.contains(&axis) {
             return self.walk(axis, [start, end], 1, sweep, &mut |this| this.sweep(inner, sweep));
         }
 
         let (lanes, groups) = (builder.target.lanes(), groups(self.kernel, sweep.body, builder.target));
+        let groups = if self.plan.unrolled.is_some() { 1 } else { groups };
         let stride = (groups * lanes) as i64;
         let step = |this: &mut Self, groups: usize, count: Reg| {
             let active = Value::iota(builder, Lane::I32, groups).lt(Value::splat(builder, Lane::I32, count));
             this.step = Some(Step { axis, groups, active, count });
             this.prefetch(axis, groups * lanes);
             this.sweep(inner, sweep);
+            this.store_waiting();
             this.step = None;
         };
         let masked_steps = |this: &mut Self, [start, end]: [Reg; 2]| {
@@ -239,6 +254,7 @@ impl<'b> Lowering<'b> {
     }
 
     fn run_loop(&mut self, this: &'b Loop) {
+        self.store_waiting();
         let builder = self.builder;
         let axes = if self.step.is_some() { this.axes.clone() } else { self.loop_order(&this.axes) };
         let across_lanes = self.step.is_none() && self.plan.vector_axis(&axes).is_some();

@@ -1,5 +1,6 @@
 //! Elements that lie a few apart are moved as whole rows and shuffled, which is much quicker than lane by lane.
 
+use firesteel_ir::kernel::Array;
 use firesteel_ir::{Binary, DType};
 
 use super::memory::{Access, load_row, raw_lane, store_row};
@@ -20,7 +21,18 @@ pub(super) struct Strided {
     words: usize,
 }
 
+pub(super) struct Waiting<'b> {
+    pub array: Array,
+    strided: Strided,
+    bits: Value<'b>,
+}
+
 impl Strided {
+    /// Whether this is `other`, `elements` further on.
+    fn follows(&self, other: &Strided, elements: i64) -> bool {
+        self.first == self.after(other.first, elements) && (self.stride, self.count) == (other.stride, other.count)
+    }
+
     /// The elements that a register's lanes address, counted from the lowest of them, and where that lies.
     fn elements(&self, register: usize) -> (Vec<i64>, Memory) {
         let first = register as i64 * self.lanes;
@@ -105,8 +117,50 @@ impl<'b> Lowering<'b> {
         })
     }
 
-    pub(super) fn store_strided(&self, strided: &Strided, groups: usize, bits: Value<'b>) {
-        for (register, &reg) in bits.spread(groups).regs().iter().enumerate() {
+    /// Masked stores are slow on some processors, so a store waits for those that fill the gaps between its elements.
+    pub(super) fn store_strided(&mut self, array: Array, strided: Strided, bits: Value<'b>) {
+        let earlier: Vec<_> = self.waiting.iter().filter(|waiting| waiting.array == array).collect();
+        let mut count = earlier.len() as i64;
+        if earlier.first().is_some_and(|first| !strided.follows(&first.strided, count)) {
+            self.store_waiting();
+            count = 0;
+        }
+        if strided.reach.is_some() || strided.count % strided.lanes != 0 || strided.stride < 0 {
+            return self.store_masked(&strided, bits);
+        }
+        let is_complete = count + 1 == strided.stride;
+        self.waiting.push(Waiting { array, strided, bits });
+        if is_complete {
+            let parts: Vec<_> = self.waiting.extract_if(.., |waiting| waiting.array == array).collect();
+            self.store_interleaved(&parts);
+        }
+    }
+
+    pub(super) fn store_waiting(&mut self) {
+        std::mem::take(&mut self.waiting).iter().for_each(|waiting| self.store_masked(&waiting.strided, waiting.bits));
+    }
+
+    fn store_interleaved(&self, parts: &[Waiting<'b>]) {
+        let Waiting { strided: strided @ Strided { stride, lanes, .. }, bits, .. } = &parts[0];
+        for start in (0..strided.count * stride).step_by(*lanes as usize) {
+            let part = |index: i64| parts[index as usize].bits.reg((start / lanes / stride) as usize);
+            let mut row = part(0);
+            for index in 1..*stride {
+                let source = |lane: usize| match start + lane as i64 {
+                    element if element % stride == index => lanes + element / stride % lanes,
+                    element if index == 1 => element / stride % lanes,
+                    _ => lane as i64,
+                };
+                row = self.builder.shuffle(row, part(index), strided.table(source));
+            }
+            let place = strided.after(strided.first, start);
+            let row = Value::uniform(self.builder, bits.lane, row);
+            store_row(place, strided.dtype, self.row_mask(strided, place, |_| true), row);
+        }
+    }
+
+    fn store_masked(&self, strided: &Strided, bits: Value<'b>) {
+        for (register, &reg) in bits.regs().iter().enumerate() {
             let (elements, lowest) = strided.elements(register);
             for start in (0..Strided::span(&elements)).step_by(strided.lanes as usize) {
                 let source = |lane: i64| elements.iter().position(|&element| element == start + lane);

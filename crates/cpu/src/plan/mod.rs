@@ -25,6 +25,7 @@ const SCATTER_COST: f64 = 4.0;
 /// What it costs to bring one vector through a transposed tile.
 const TRANSPOSE_COST: f64 = 8.0;
 const MAX_TILES: usize = 4;
+const MAX_UNROLLED: i64 = 4;
 /// Up to this stride, lanes are moved as whole rows.
 pub const NEAR_STRIDE: u64 = 8;
 
@@ -32,6 +33,8 @@ pub const NEAR_STRIDE: u64 = 8;
 pub struct Plan {
     pub vector_axes: Vec<Axis>,
     pub transposition: Option<Transposition>,
+    /// A short axis of the grid that is written out within each step, so that its stores together fill whole rows.
+    pub unrolled: Option<Axis>,
     /// Stores that go around the caches, because what they write would be gone before it is read.
     pub streamed: Vec<Address>,
     pub lookahead: Option<Lookahead>,
@@ -51,8 +54,9 @@ impl Plan {
         let candidates: Vec<_> = kernel.grid.iter().copied().filter(|&axis| !counts_parts(axis)).collect();
         let (_, vector_axes) = planner.best(&kernel.grid, &candidates, &kernel.body, 0);
         let transposition = vector_axes.first().and_then(|&axis| planner.transposition(axis));
-        let mut plan = Self { vector_axes, transposition, ..Self::default() };
-        if target.has_cache_control() && plan.transposition.is_none() {
+        let unrolled = vector_axes.first().and_then(|&axis| planner.unrolled(axis)).filter(|_| transposition.is_none());
+        let mut plan = Self { vector_axes, transposition, unrolled, ..Self::default() };
+        if target.has_cache_control() && plan.transposition.is_none() && plan.unrolled.is_none() {
             plan.plan_streams(&planner, &kernel.grid, &kernel.body);
         }
         plan
@@ -178,6 +182,17 @@ impl Planner<'_> {
             costs[usize::from(changes)] += cost;
         }
         costs
+    }
+
+    fn unrolled(&self, vector_axis: Axis) -> Option<Axis> {
+        let Kernel { grid, body, axes, .. } = self.kernel;
+        let last = *grid.last().filter(|&&last| last != vector_axis && grid.contains(&vector_axis))?;
+        let extent = axes[last].as_const().filter(|extent| (2..=MAX_UNROLLED).contains(extent))?;
+        let interleaves = |statement: &Statement| {
+            matches!(statement, Statement::Store(Address { index, .. }, ..)
+                if step(index, last).is(1) && step(index, vector_axis).is(extent))
+        };
+        (loops(body).next().is_none() && body.iter().any(interleaves)).then_some(last)
     }
 
     fn transposition(&self, vector_axis: Axis) -> Option<Transposition> {

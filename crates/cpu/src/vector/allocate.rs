@@ -1,6 +1,11 @@
-//! Linear-scan register allocation. A value keeps one place for its whole life, and the least used are left in memory.
+//! Register allocation. A value keeps one place for its whole life, and those that are used most for the length of
+//! their lives choose first.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use cranelift_entity::SecondaryMap;
+use smallvec::SmallVec;
 
 use super::{Function, Lane, Op, Reg};
 use crate::Target;
@@ -82,29 +87,36 @@ pub fn allocate(function: &Function, target: Target, registers: Registers) -> Al
         _ => 1,
     };
     let mut homes = SecondaryMap::with_capacity(function.regs.len());
-    let mut holders = [[None::<Reg>; 32]; 3];
-    let mut spilled = Vec::new();
+    let mut partners = SecondaryMap::<Reg, SmallVec<[Reg; 3]>>::with_capacity(function.regs.len());
+    let mut waiting = Vec::new();
     for (position, instruction) in function.instructions.iter().enumerate() {
         let Some(reg) = instruction.result.filter(|&reg| lives[reg].start == Some(position)) else { continue };
-        if matches!(instruction.op, Op::Integer(_)) {
-            continue;
+        if !matches!(instruction.op, Op::Integer(_)) {
+            waiting.push((reg, position..lives[reg].end.max(position + 1)));
         }
-        let holders = &mut holders[class(reg)];
         // Taking over the register of an operand that ends here saves a move on two-address instructions.
-        let inherited = instruction
-            .args
+        for &arg in instruction.args.iter().filter(|&&arg| class(arg) == class(reg) && lives[arg].end == position) {
+            partners[reg].push(arg);
+            partners[arg].push(reg);
+        }
+    }
+    let merit = |(reg, span): &(Reg, Range<usize>)| lives[*reg].cost / span.len() as f32;
+    waiting.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
+
+    // For each register, the ends of the spans in which it is taken, by their starts.
+    let mut taken: [[BTreeMap<usize, usize>; 32]; 3] = Default::default();
+    let mut spilled = Vec::new();
+    for (reg, span) in waiting {
+        let taken = &mut taken[class(reg)];
+        let inherited = partners[reg]
             .iter()
-            .filter(|&&arg| class(arg) == class(reg))
-            .filter_map(|&arg| if let Home::Register(register) = homes[arg] { Some(register) } else { None });
-        let all = registers[class(reg)].iter().copied();
-        let holder = |register: u8| holders[usize::from(register)].filter(|&holder| lives[holder].end > position);
-        let cost = |register: u8| holder(register).map_or(0.0, |holder| lives[holder].cost);
-        let free = inherited.chain(all.clone()).find(|&register| holder(register).is_none());
-        let chosen = free.or_else(|| all.min_by(|&a, &b| cost(a).total_cmp(&cost(b))));
-        match chosen.filter(|&register| cost(register) < lives[reg].cost) {
+            .filter_map(|&partner| if let Home::Register(register) = homes[partner] { Some(register) } else { None });
+        let is_free = |register: &u8| {
+            taken[usize::from(*register)].range(..span.end).next_back().is_none_or(|(_, end)| *end <= span.start)
+        };
+        match inherited.chain(registers[class(reg)].iter().copied()).find(is_free) {
             Some(register) => {
-                spilled.extend(holder(register));
-                holders[usize::from(register)] = Some(reg);
+                taken[usize::from(register)].insert(span.start, span.end);
                 homes[reg] = Home::Register(register);
             }
             None => spilled.push(reg),
