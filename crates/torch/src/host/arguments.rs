@@ -45,7 +45,7 @@ pub fn operator<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>>
 }
 
 pub struct Operator {
-    name: String,
+    pub name: String,
     callable: Py<PyAny>,
     /// For each argument of the schema, its name if it must be passed by name.
     keywords: Vec<Option<Py<PyAny>>>,

@@ -3,6 +3,7 @@
 mod arguments;
 mod gpu;
 mod graphs;
+mod coins;
 mod recycle;
 mod tune;
 mod watch;
@@ -185,6 +186,9 @@ impl Host for Compiled {
     ) -> PyResult<Vec<Option<Tensor>>> {
         Python::attach(|py| {
             shim::below_autograd(|| {
+                if self.operators[index].name == coins::OPERATOR && coins::toss(py, args)? {
+                    return Ok(Vec::new());
+                }
                 let mut results = Vec::new();
                 flatten(self.operators[index].call(py, args, symbols)?, &mut results);
                 let mut borrowed = SmallVec::<[usize; 8]>::new();
