@@ -67,6 +67,14 @@ impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
         self
     }
 
+    /// `count` elements along `dim` that lie `step` apart, of which there is at least one.
+    #[inline]
+    pub fn stepped(self, dim: usize, first: usize, count: usize, step: usize) -> Self {
+        let mut view = self.narrow(dim, first..first + (count - 1) * step + 1);
+        (view.sizes[dim], view.strides[dim]) = (count, view.strides[dim] * step);
+        view
+    }
+
     /// Fixes the leading dimensions.
     #[inline]
     pub fn at<const K: usize, const M: usize>(self, index: [usize; K]) -> Strided<'a, M, Access, T> {

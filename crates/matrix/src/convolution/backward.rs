@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::forward::Convolution;
 use firesteel_ir::DType;
 
+use super::depthwise_backward::DepthwiseGradients;
+use super::forward::Convolution;
 use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, offsets};
 use crate::Routine;
@@ -28,25 +29,38 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let geometry = Geometry::parse(call, 2, 4)?;
     let inputs = call.shapes.hint(&call.meta(2)?.sizes[1]) as usize;
     let suits = geometry.suits_products(call, call.meta(0)?, 2) && (geometry.groups == 1 || inputs >= FEWEST_CHANNELS);
-    if !suits || call.output(2).is_some() != for_bias.is_some() {
+    let depthwise = geometry.is_depthwise(call, 2);
+    if !(suits || depthwise) || call.output(2).is_some() != for_bias.is_some() {
         return None;
     }
     call.routine(DType::F32, 4, move |tensors, kernels, threads| {
-        let (machine, mut scratch) = (Machine { kernels, threads }, Scratch::default());
-        let out_gradient = geometry.images(tensors.read(out_gradient));
+        let machine = Machine { kernels, threads };
+        let [scratch, for_channels, for_input]: &mut [Scratch; 3] = &mut Default::default();
+        let out_gradient = machine.padded(geometry.images(tensors.read(out_gradient)), [0, 0], depthwise, for_channels);
         let gradients = Gradients {
             machine,
             geometry,
             images: geometry.images(tensors.read(images)),
             filters: geometry.filters(tensors.read(filters)),
             out_sizes: out_gradient.sizes(),
-            out_gradient: machine.read_as_matrix(out_gradient, 3, &mut scratch),
+            out_gradient: machine.read_as_matrix(out_gradient, 3, scratch),
         };
+        let by_channel =
+            depthwise.then_some(DepthwiseGradients { machine, geometry, filters: gradients.filters, out_gradient });
         if let Some(result) = for_images {
-            machine.write_as_matrix(geometry.images(tensors.write(result)), 3, &|out| gradients.of_images(out));
+            machine.write_as_matrix(geometry.images(tensors.write(result)), 3, &|out| match &by_channel {
+                Some(by_channel) => by_channel.of_images(out.unflatten(gradients.images.sizes())),
+                None => gradients.of_images(out),
+            });
         }
         if let Some(result) = for_filters {
-            machine.write_as_matrix(geometry.filters(tensors.write(result)), 1, &|out| gradients.of_filters(out));
+            let out = geometry.filters(tensors.write(result));
+            match &by_channel {
+                Some(by_channel) => {
+                    by_channel.of_filters(machine.padded(gradients.images, [0, 0], true, for_input), out)
+                }
+                None => machine.write_as_matrix(out, 1, &|out| gradients.of_filters(out)),
+            }
         }
         if let Some(result) = for_bias {
             let ones = View::filled(&1.0, [1, gradients.out_gradient.sizes()[0]]);

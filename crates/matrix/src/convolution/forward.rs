@@ -5,7 +5,7 @@ use std::ops::Range;
 use firesteel_ir::DType;
 
 use super::images::Machine;
-use super::{FEWEST_CHANNELS, Geometry, offsets};
+use super::{Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
 use crate::kernels::DEPTHWISE_PIXELS;
@@ -15,7 +15,7 @@ use crate::scratch::{Scratch, pitch};
 use crate::view::{Gathered, View, ViewMut};
 
 /// A tap of a depthwise filter needs a load, so it costs about as much as this many multiply-adds of a product.
-const TAP_WORK: usize = 4;
+pub const TAP_WORK: usize = 4;
 
 /// The elements of the images that are padded at a time, so that a large batch needs no large copy.
 const PADDED_AT_ONCE: usize = 1 << 20;
@@ -23,8 +23,7 @@ const PADDED_AT_ONCE: usize = 1 << 20;
 pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let (images, filters, bias, out) = (call.input(0)?, call.input(1)?, call.input(2), call.output(0)?);
     let geometry = Geometry::parse(call, 1, 3)?;
-    let sizes = &call.meta(1)?.sizes;
-    let depthwise = geometry.groups >= FEWEST_CHANNELS && sizes[0].is(geometry.groups as i64) && sizes[1].is(1);
+    let depthwise = geometry.is_depthwise(call, 1);
     if !depthwise && !geometry.suits_products(call, call.results.first()?.as_ref()?, 1) {
         return None;
     }

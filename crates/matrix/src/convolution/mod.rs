@@ -4,6 +4,7 @@
 //! column. Any strides will do, but channels-last images and contiguous filters need no copies.
 
 mod backward;
+mod depthwise_backward;
 mod forward;
 mod images;
 mod winograd;
@@ -47,6 +48,12 @@ impl Geometry {
         let (transposed, groups) = (call.flag(first + 3)?, *call.counts(first + 5)?.first()?);
         let has_weights = meta.sizes.iter().all(|size| size.surely_ge(&1.into()));
         (!transposed && has_weights).then_some(Geometry { stride, padding, dilation, groups, one_dimensional })
+    }
+
+    /// Whether each of many channels has a filter of its own, among the filters at this position.
+    fn is_depthwise(&self, call: &Call, filters: usize) -> bool {
+        let has_one_each = |meta: &TensorMeta| meta.sizes[0].is(self.groups as i64) && meta.sizes[1].is(1);
+        self.groups >= FEWEST_CHANNELS && call.meta(filters).is_some_and(has_one_each)
     }
 
     /// Whether matrix products beat ATen, for the convolution with this output and the filters at this position.

@@ -38,7 +38,7 @@ use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
 pub use vector::Real;
 pub use window::DEPTHWISE_PIXELS;
-use window::{Depthwise, Scatter};
+use window::{Accumulation, Depthwise, Scatter};
 pub use winograd::Square;
 use winograd::Transform;
 use x86::prefetch;
@@ -64,6 +64,7 @@ pub struct Kernels {
     softmax: unsafe fn(&mut Softmax),
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
     depthwise: unsafe fn(&mut Depthwise),
+    accumulate: [unsafe fn(&mut Accumulation); 2],
     scatter: unsafe fn(&mut Scatter),
     transform: unsafe fn(&mut Transform),
 }

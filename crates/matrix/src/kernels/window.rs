@@ -51,6 +51,36 @@ pub unsafe fn depthwise<V: Single>(job: &mut Depthwise) {
     depthwise_groups::<V, 1>(*job, done);
 }
 
+/// Two operands and a result by pixel and channel, of which one has the same row for every pixel.
+pub struct Accumulation<'a> {
+    left: View<'a, 2>,
+    right: (*const f32, usize),
+    out: (*mut f32, usize),
+}
+
+/// Adds `left * right` to `out`. `SUMS` says that `out` is the one with a single row.
+#[inline(always)]
+pub unsafe fn accumulate<V: Single, const SUMS: bool>(job: &mut Accumulation) {
+    let Accumulation { left, right: (right, right_step), out: (out, out_step) } = *job;
+    let [pixels, channels] = left.sizes();
+    for channel in (0..channels).step_by(V::LANES) {
+        let (right, out, count) = (right.add(channel), out.add(channel), (channels - channel).min(V::LANES));
+        let (mut sums, shared) = ([V::zero(); 2], V::load_first(if SUMS { out } else { right }, count));
+        for pixel in 0..pixels {
+            let factor = V::load_first(left.address(pixel, channel), count);
+            if SUMS {
+                sums = [sums[1], V::load_first(right.add(pixel * right_step), count).mul_add(factor, sums[0])];
+            } else {
+                let out = out.add(pixel * out_step);
+                shared.mul_add(factor, V::load_first(out, count)).store_first(out, count);
+            }
+        }
+        if SUMS {
+            shared.add(sums[0].add(sums[1])).store_first(out, count);
+        }
+    }
+}
+
 pub struct Scatter<'a> {
     /// By channel and tap.
     terms: View<'a, 2>,
@@ -108,6 +138,24 @@ impl Kernels {
             // SAFETY: the last tap of the last pixel lies within the image, and channels are contiguous.
             unsafe { (self.depthwise)(&mut Depthwise { image, taps: &taps, bias: bias.first(), out }) }
         }
+    }
+
+    /// Adds each row of `rows`, times `factors`, to that of `out`.
+    pub fn add_scaled(&self, rows: View<2>, factors: View<1>, out: ViewMut<2>) {
+        assert!(rows.sizes() == out.sizes() && factors.sizes()[0] == out.sizes()[1]);
+        assert!(rows.runs_along(1) && factors.runs_along(0) && out.runs_along(1));
+        let mut job = Accumulation { left: rows, right: (factors.first(), 0), out: (out.first(), out.strides()[0]) };
+        // SAFETY: the sizes agree, and rows are contiguous.
+        unsafe { (self.accumulate[0])(&mut job) }
+    }
+
+    /// Adds the product of each pair of rows to `out`.
+    pub fn add_products(&self, left: View<2>, right: View<2>, out: ViewMut<1>) {
+        assert!(left.sizes() == right.sizes() && out.sizes()[0] == left.sizes()[1]);
+        assert!(left.runs_along(1) && right.runs_along(1) && out.runs_along(0));
+        let mut job = Accumulation { left, right: (right.first(), right.strides()[0]), out: (out.first(), 0) };
+        // SAFETY: as above.
+        unsafe { (self.accumulate[1])(&mut job) }
     }
 
     /// Adds each column of `terms` to the row of `out` that its target names.

@@ -186,7 +186,8 @@ fn convolutions() {
 #[test]
 fn gradients_of_convolutions() {
     for_cases(100, |case| {
-        let convolution = Convolution::new(&mut case.random, false);
+        let depthwise = case.random.one_in(4);
+        let convolution = Convolution::new(&mut case.random, depthwise);
         let Convolution { images, filters, out_sizes, .. } = &convolution;
         let gradient = case.random.input(out_sizes);
         let results = [&images.sizes, &filters.sizes, &out_sizes[1..2]]
