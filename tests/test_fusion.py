@@ -110,3 +110,46 @@ def test_inputs_can_be_swapped_and_shifted():
     for _ in range(4):
         torch.testing.assert_close((compiled(*ours), ours), (f(*eagers), eagers), rtol=1e-4, atol=1e-3)
     assert count("compiled_runs") > 0
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+IMAGE_PROGRAMS = {
+    "group norm": lambda x: F.silu(F.group_norm(channels_last(x), 6, x[0, :, 0, 0], x[1, :, 0, 0])),
+    "nearest": lambda x: F.interpolate(x, scale_factor=2).tanh(),
+    "nearest of rows": lambda x: F.interpolate(x[0], scale_factor=2).tanh(),
+    "average": lambda x: F.avg_pool2d(x.relu(), 2),
+    "shuffle": lambda x: F.pixel_shuffle(x.sin(), 2),
+    "stack": lambda x: torch.stack([x, x * 2, x.cos()], -1),
+    "repeat": lambda x: x.repeat_interleave(3, -1).exp(),
+    "depthwise": lambda x: F.conv2d(x, x[0, :, None, :3, :4], x[1, :, 0, 0], 2, 1, groups=24),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", IMAGE_PROGRAMS)
+def test_short_inner_dimensions_and_their_gradients(name, dtype):
+    fn, compiled = IMAGE_PROGRAMS[name], firesteel.compile(IMAGE_PROGRAMS[name], fullgraph=True)
+    for width in (32, 32, 32, 22, 22, 22):
+        x = torch.randn(2, 24, 10, width, dtype=dtype, requires_grad=True)
+        got, want = compiled(x), fn(x)
+        tangent = torch.randn_like(want)
+        torch.testing.assert_close(
+            *((y, torch.autograd.grad(y, x, tangent)) for y in (got, want)), rtol=1e-4, atol=1e-4
+        )
+    assert count("compiled_runs") == 4 and count("opaque_calls") == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_large_dropout_draws_eagers_numbers_and_leaves_eagers_state(dtype):
+    def fn(x):
+        return F.dropout(x, 0.3), torch.rand(3), F.dropout(x.t(), 0.5), torch.empty_like(x).bernoulli_(1.0)
+
+    def history(fn):
+        torch.manual_seed(5)
+        return [(fn(torch.ones(78, 40, dtype=dtype)), torch.get_rng_state()) for _ in range(5)]
+
+    torch.testing.assert_close(history(firesteel.compile(fn, fullgraph=True)), history(fn))
+    assert count("compiled_runs") == 4

@@ -14,6 +14,7 @@ const MAX_DEPTH: u32 = 96;
 const MAX_RECOMPUTED_COST: u32 = 12;
 /// The most work per element in a value that is made from positions and constants wherever it is needed.
 const MAX_FORMULA_COST: u32 = 40;
+const MAX_REPEATED_FORMULA_COST: u32 = 6;
 /// Costly work is inlined only if no more than this is done for each element, counted in evaluations of it.
 const ABOUT_ONCE: f64 = 1.1;
 /// Each part of an inlined concatenation takes a copy of its user's code.
@@ -137,7 +138,7 @@ impl Planner<'_> {
         } else if demand.depth > MAX_DEPTH {
             return Some("the chain is long");
         } else if self.formulas[value].is_some() {
-            return None;
+            return (demand.repeated && self.has_floats(value)).then_some("it is a long formula, and is broadcast");
         } else if demand.repeated {
             return Some("it is broadcast");
         } else if evaluations <= ABOUT_ONCE.max(demand.accepted) {
@@ -149,6 +150,13 @@ impl Planner<'_> {
         // Once it is stored, one user shares its pass. Broadcast operands should not tip the balance.
         let if_stored = read as f64 + (evaluations + 1.0) * self.bytes(value) as f64;
         (evaluations * read as f64 > 1.125 * if_stored).then_some("its users would read more without it")
+    }
+
+    /// Whether a formula is too long to repeat, and passes through floats, which no index can be straightened across.
+    fn has_floats(&self, value: Value) -> bool {
+        self.formulas[value].is_some_and(|cost| cost > MAX_REPEATED_FORMULA_COST)
+            && (self.graph.meta(value).dtype.is_float()
+                || self.graph.producer(value).operands().into_iter().any(|operand| self.has_floats(operand)))
     }
 
     /// The bytes that are read to compute `value` from what is stored, if the work of that is little.

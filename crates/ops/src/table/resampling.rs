@@ -2,8 +2,8 @@
 
 use firesteel_ir::{DType, Size, TensorMeta};
 
-use crate::builder::{Tensor, working_dtype};
-use crate::entry::Exact;
+use crate::builder::{Dims, Tensor, working_dtype};
+use crate::entry::{Exact, IntoOutputs, Outputs};
 use crate::table::creation::fresh;
 use crate::{Result, layout, require};
 
@@ -24,7 +24,9 @@ operators! { b;
     "_upsample_bilinear2d_aa" | "_upsample_bicubic2d_aa" (x, sizes: Vec<Size>) => resized_layout(x, &sizes);
 
     "upsample_nearest1d_backward" | "upsample_nearest2d_backward" | "_upsample_nearest_exact1d_backward"
-        | "_upsample_nearest_exact2d_backward" | "upsample_linear1d_backward" | "upsample_bilinear2d_backward"
+        | "_upsample_nearest_exact2d_backward" (grad, _, sizes: Vec<Size>, h: Factor, w: Factor) =>
+        sum_of_copies(grad, &sizes, [h, w]);
+    "upsample_linear1d_backward" | "upsample_bilinear2d_backward"
         | "upsample_trilinear3d_backward" | "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
         (grad, _, sizes: Vec<Size>) => layout::suggested(b.shapes, &grad, &sizes);
     "upsample_bicubic2d_backward" | "upsample_nearest3d_backward" | "_upsample_nearest_exact3d_backward"
@@ -58,6 +60,20 @@ fn resample<'b>(x: Tensor<'b>, sizes: &[Size], factors: [Factor; 3], method: Met
     require(x.dtype.is_float() || matches!(method, Method::Nearest { .. }), "an interpolation of integers")?;
     let along = |x, dim: usize| resample_along(x, dim, &sizes[dim - 2], factors[dim - 2], method);
     Ok((2..x.rank()).rev().fold(x, along).laid_out(&meta))
+}
+
+/// The gradient of nearest-neighbour interpolation from `sizes`, where that doubled each of them.
+fn sum_of_copies<'b>(grad: Tensor<'b>, sizes: &[Size], factors: [Factor; 2]) -> Result<Outputs<'b>> {
+    let meta = layout::suggested(grad.shapes(), &grad, sizes);
+    let is_doubled =
+        |dim: usize| factors[dim - 2].is_none_or(|factor| factor == 2.0) && grad.sizes[dim] == &sizes[dim] * 2;
+    if !grad.dtype.is_float() || grad.rank() != sizes.len() || sizes.len() > 4 || !(2..sizes.len()).all(is_doubled) {
+        return meta.into_outputs();
+    }
+    let pairs =
+        (2..sizes.len()).rev().fold(grad.widen(), |grad, dim| grad.unflatten(dim, &[sizes[dim].clone(), 2.into()]));
+    let copies: Dims = (3..pairs.rank()).step_by(2).collect();
+    pairs.sum(&copies).squeeze(&copies).laid_out(&meta).into_outputs()
 }
 
 /// Coordinates are computed in eager's dtype and order, since their rounding decides which elements are read.

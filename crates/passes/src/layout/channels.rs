@@ -4,13 +4,11 @@
 //! from such a value follows it. Views are restated against the new layout. Where eager's layout can be seen (outputs,
 //! writes, most foreign calls, and views that cannot be restated) a copy restores it.
 
-use std::cmp::Reverse;
-
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::{Arg, DType, Graph, Node, Op, Shapes, Size, TensorMeta, Value};
 use rustc_hash::FxHashSet;
 
-use super::differs;
+use super::{differs, outermost_first};
 
 /// With fewer channels than this innermost, vectors would be mostly empty.
 const FEWEST_CHANNELS: i64 = 8;
@@ -155,12 +153,6 @@ impl Layouts<'_> {
         let restored = self.new.push_one(op, &[source], self.old.meta(value).clone(), &producer.origin);
         *self.restored[value].insert(restored)
     }
-}
-
-fn outermost_first(meta: &TensorMeta, shapes: &Shapes) -> Vec<usize> {
-    let mut order: Vec<_> = (0..meta.rank()).collect();
-    order.sort_by_key(|&dim| Reverse(shapes.hint(&meta.strides[dim])));
-    order
 }
 
 /// A run of a base's dimensions that is evenly spaced in both of its layouts.
