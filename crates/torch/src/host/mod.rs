@@ -1,9 +1,9 @@
 //! Runs Programs on PyTorch's tensors, threads and operators.
 
 mod arguments;
+mod coins;
 mod gpu;
 mod graphs;
-mod coins;
 mod recycle;
 mod tune;
 mod watch;
@@ -186,7 +186,8 @@ impl Host for Compiled {
     ) -> PyResult<Vec<Option<Tensor>>> {
         Python::attach(|py| {
             shim::below_autograd(|| {
-                if self.operators[index].name == coins::OPERATOR && coins::toss(py, args)? {
+                let tosses_coins = self.device == Device::CPU && self.operators[index].name == coins::OPERATOR;
+                if tosses_coins && coins::toss(py, args)? {
                     return Ok(Vec::new());
                 }
                 let mut results = Vec::new();
