@@ -1,17 +1,18 @@
 """Seeded random tensor programs, run eagerly and compiled, and shrunk where the two differ.
 
-    python tests/tensor_programs.py [--programs 1000] [--first 0] [--backend native]
+    python tests/tensor_programs.py [--programs 1000] [--first 0] [--backend native] [--threads 1]
 
 Inputs are small multiples of 1/4 and special values, so most arithmetic is exact. A value that has been
 through a rounding operator only reaches operators that do not magnify a difference in its last place.
 """
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import math
 import random
 import re
-import string
 import sys
 import warnings
 
@@ -76,8 +77,11 @@ MOST_ELEMENTS = 200_000
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
+@functools.cache
 def templates(text):
-    return [template.strip() for line in text.strip().splitlines() for template in line.split(";")]
+    """Each template of a family, with the tensors that it names."""
+    found = [template.strip() for line in text.strip().splitlines() for template in line.split(";")]
+    return [(template, re.findall("{([xyz])}", template)) for template in found]
 
 
 @dataclasses.dataclass
@@ -148,9 +152,9 @@ def generate(seed):
     rounded, length = set(), rng.randint(2, 14)
     for _ in range(10 * length):
         family = rng.choice([MOVES, MOVES, MOVES, EXACT, EXACT, EXACT, ROUNDED, WRITES])
-        template = rng.choice(templates(family))
+        template, operands = rng.choice(templates(family))
         fields = {field: rng.choice([*values, *list(values)[-2:]]) for field in "xyz"}
-        used = [values[fields[field]] for _, field, _, _ in string.Formatter().parse(template) if field in fields]
+        used = [values[fields[field]] for field in operands]
         x, is_rounded = values[fields["x"]], any(memory(value) in rounded for value in used)
         if is_rounded and family is not MOVES or family is WRITES and 0 in x.stride():
             continue
@@ -181,10 +185,18 @@ def generate(seed):
     return program
 
 
-def observe(function, program, sizes):
-    """All that a caller can see of one call: tensors, and facts that must be equal."""
-    arguments = program.arguments(sizes)
-    torch.manual_seed(0)
+def duplicate(x):
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
+
+
+def observe(function, originals, sizes, calls=1):
+    """All that a caller can see of the last of some calls: tensors, and facts that must be equal."""
+    for _ in range(calls - 1):
+        with contextlib.suppress(Exception):
+            function(*map(duplicate, originals), **numbers(sizes))
+    arguments = [duplicate(x) for x in originals]
+    torch.default_generator.manual_seed(0)
     try:
         results = function(*arguments, **numbers(sizes))
         roots, leaves = ([x for x in tensors if x.requires_grad] for tensors in (results, arguments))
@@ -206,18 +218,22 @@ def difference(program, backend):
     function = namespace["program"]
     compiled = firesteel.compile(function, backend=backend)
     for sizes in program.bindings:
-        expected, facts = observe(function, program, sizes)
-        actual, actual_facts = [observe(compiled, program, sizes) for _ in range(3)][-1]
+        arguments = program.arguments(sizes)
+        expected, facts = observe(function, arguments, sizes)
+        actual, actual_facts = observe(compiled, arguments, sizes, calls=3)
         if firesteel.counters()["fallbacks"]:
             return f"a fallback at sizes {sizes}"
         if actual_facts != facts:
             return f"{actual_facts} instead of {facts} at sizes {sizes}"
         dtypes = {x.dtype for x in expected} | {dtype for dtype in TOLERANCE if str(dtype) in program.source()}
         tolerance = max((TOLERANCE.get(dtype, 2e-4) for dtype in dtypes), default=0)
-        try:
-            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-        except AssertionError as error:
-            return f"{' '.join(str(error).split())} at sizes {sizes}"
+        for position, (got, want) in enumerate(zip(actual, expected, strict=True)):
+            if got.dtype == want.dtype and got.equal(want):
+                continue
+            try:
+                torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+            except AssertionError as error:
+                return f"tensor {position} at sizes {sizes}: {' '.join(str(error).split())}"
     return None
 
 
@@ -243,13 +259,17 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--backend", default="native")
+    parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
     warnings.simplefilter("ignore", UserWarning)
     failures = 0
     for seed in range(args.first, args.first + args.programs):
         if report := failure(seed, args.backend):
             failures += 1
             print(report, end="\n\n", flush=True)
+        if (seed + 1) % 5000 == 0:
+            print(f"{failures} differ up to seed {seed}", file=sys.stderr, flush=True)
     print(f"{failures} of {args.programs} programs differ from eager")
     return int(failures > 0)
 

@@ -21,6 +21,8 @@ pub type Live<'py> = Frame<Obj<'py>>;
 pub enum Until {
     #[default]
     OneInstruction,
+    /// That, and the binding of its result to a variable, so that guards do not see the result unless it is used.
+    Bound,
     /// The next turn of a loop.
     Loop,
     /// That, or the end of the current function.
@@ -146,6 +148,11 @@ impl<'py> Machine<'py> {
             let reached = match (&mut recorder, until) {
                 (Some(recorder), _) => turned && recorder.ends_at_loop(&self.frames),
                 (None, Until::OneInstruction) => true,
+                (None, Until::Bound) => {
+                    let frame = self.top();
+                    let next = frame.code.instructions[frame.pc].instruction;
+                    !matches!(next, Instruction::StoreLocal(_) | Instruction::StoreCell(_))
+                }
                 (None, Until::Loop) => turned,
                 (None, Until::LoopOrReturn) => turned || self.frames.len() < depth,
                 (None, Until::CallOrReturn) => self.frames.len() < depth || self.is_at_python_call(),

@@ -148,6 +148,7 @@ impl Element {
                 DType::F16 => float(pointer.cast::<f16>().read_unaligned().to_f64()),
                 DType::BF16 => float(pointer.cast::<bf16>().read_unaligned().to_f64()),
                 DType::F32 => float(pointer.cast::<f32>().read_unaligned().into()),
+                DType::C64 | DType::C128 => unreachable!("no kernel sees complex numbers"),
             }
         }
     }
@@ -166,6 +167,7 @@ impl Element {
                 DType::F16 => pointer.cast::<f16>().write_unaligned(f16::from_f32(self.float() as f32)),
                 DType::BF16 => pointer.cast::<bf16>().write_unaligned(bf16::from_f32(self.float() as f32)),
                 DType::F32 => pointer.cast::<f32>().write_unaligned(self.float() as f32),
+                DType::C64 | DType::C128 => unreachable!("no kernel sees complex numbers"),
             }
         }
     }

@@ -10,6 +10,7 @@ use crate::inline::{Domain, Inlined, Inliner, Job, Point, buffer_of, nests};
 use crate::nest::{Access, Expr, Nest, Sink};
 use crate::plan::{Plan, unrolled};
 use crate::task::{Action, Buffers, Task, Tasks, same_layout};
+use crate::unfused::copy_call;
 
 pub fn tasks(graph: &Graph, plan: Plan) -> Tasks {
     let buffers = graph.values.values().map(|value| value.meta.clone()).collect();
@@ -36,6 +37,10 @@ struct Builder<'a> {
 
 fn kernels(nests: Vec<Nest>) -> impl Iterator<Item = Action> {
     nests.into_iter().map(|nest| Action::Kernel(vec![nest]))
+}
+
+fn window(graph: &Graph, value: Value) -> Window {
+    Window { buffer: buffer_of(graph.base(value)), meta: graph.meta(value).clone() }
 }
 
 impl Builder<'_> {
@@ -87,6 +92,12 @@ impl Builder<'_> {
         let is_needed = node.results.iter().flatten().any(is_needed);
         let nests = match (&node.op, node.results.first()) {
             (Op::Call(op), _) if is_needed || op.may_fail || op.effect.is_some() => return self.call(node, op),
+            (Op::Cast | Op::Overlay(_), Some(&Some(value))) if is_needed && self.is_complex(value) => {
+                let mut parts = vec![self.graph.meta(value)];
+                parts.extend(if let Op::Overlay(window) = &node.op { Some(window) } else { None });
+                let copy = |(source, meta)| self.copy_by_host(source, buffer_of(value), meta);
+                return node.operands().into_iter().zip(parts).map(copy).collect();
+            }
             (Op::Check, _) => self.check(node.operands()[0]),
             (_, Some(&Some(value))) if is_needed => self.primitive(node, value),
             _ => Vec::new(),
@@ -97,7 +108,7 @@ impl Builder<'_> {
     fn call(&mut self, node: &Node, op: &Foreign) -> Vec<Action> {
         let graph = self.graph;
         let (fresh, written) = node.results.split_at(fresh_results(node, op));
-        let window = |value: Value| Window { buffer: buffer_of(graph.base(value)), meta: graph.meta(value).clone() };
+        let window = |value: Value| window(graph, value);
         let mut args: Vec<_> = node.args.iter().map(|arg| arg.map(&mut |&value| window(value))).collect();
         let (mut actions, mut written) = (Vec::new(), written.iter());
         for &position in &op.writes {
@@ -109,13 +120,26 @@ impl Builder<'_> {
                         Window { buffer: self.buffers.push(meta.clone()), meta }
                     }
                 };
-                actions.extend(kernels(self.initialise(value, copy.buffer, &copy.meta)));
+                if self.is_complex(value) {
+                    actions.push(self.copy_by_host(value, copy.buffer, &copy.meta));
+                } else {
+                    actions.extend(kernels(self.initialise(value, copy.buffer, &copy.meta)));
+                }
                 copy
             });
         }
         let results = fresh.iter().map(|result| result.map(buffer_of)).collect();
         actions.push(Action::Call { op: op.clone(), args, results });
         actions
+    }
+
+    fn is_complex(&self, value: Value) -> bool {
+        self.graph.meta(value).dtype.is_complex()
+    }
+
+    fn copy_by_host(&self, value: Value, buffer: Buffer, meta: &TensorMeta) -> Action {
+        let (op, args) = copy_call(Window { buffer, meta: meta.clone() }, window(self.graph, value));
+        Action::Call { op, args, results: Vec::new() }
     }
 
     fn check(&mut self, ok: Value) -> Vec<Nest> {

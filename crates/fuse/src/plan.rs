@@ -61,6 +61,7 @@ impl Planner<'_> {
         let operands = node.operands();
         let is_stored = match &node.op {
             Op::Input | Op::Call(_) | Op::Scatter(..) => true,
+            Op::Cast | Op::Overlay(_) if graph.meta(operands[0]).dtype.is_complex() => true,
             Op::Reduce(..) => unrolled(graph, node).is_none(),
             Op::Overlay(_) => !is_constant(graph, operands[0]),
             Op::Cat(_) => operands.len() > MAX_INLINED_PARTS,

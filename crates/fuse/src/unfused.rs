@@ -31,6 +31,11 @@ pub fn unfused(graph: &Graph) -> Result<Schedule, Fault> {
     Ok(builder.schedule)
 }
 
+pub(crate) fn copy_call(to: Window, from: Window) -> (Foreign, Vec<Arg<Window>>) {
+    let op = Foreign { writes: [0].into_iter().collect(), ..Foreign::pure("aten::copy_") };
+    (op, vec![Arg::Tensor(to), Arg::Tensor(from), Arg::Bool(false)])
+}
+
 struct Builder<'a> {
     graph: &'a Graph,
     schedule: Schedule,
@@ -49,10 +54,8 @@ impl Builder<'_> {
     }
 
     fn copy(&mut self, to: Window, from: Window, origin: &Origin) {
-        let op =
-            Foreign { name: "aten::copy_".into(), writes: [0].into_iter().collect(), effect: None, may_fail: false };
-        let work = Work::Call { op, args: vec![Arg::Tensor(to), Arg::Tensor(from), Arg::Bool(false)], results: vec![] };
-        self.schedule.steps.push(Step { work, origin: origin.clone() });
+        let (op, args) = copy_call(to, from);
+        self.schedule.steps.push(Step { work: Work::Call { op, args, results: vec![] }, origin: origin.clone() });
     }
 
     /// Defines `value` as a copy of `source`.

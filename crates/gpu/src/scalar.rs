@@ -15,6 +15,7 @@ pub fn type_name(dtype: DType) -> &'static str {
         BF16 => "tl.bfloat16",
         F32 => "tl.float32",
         F64 => "tl.float64",
+        C64 | C128 => unreachable!("no kernel sees complex numbers"),
     }
 }
 

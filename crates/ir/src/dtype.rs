@@ -15,19 +15,23 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    /// A pair of `F32`. Complex values are only viewed, copied and passed to calls: no kernel sees one.
+    C64,
+    C128,
 }
 
 use DType::*;
 
 impl DType {
-    pub const ALL: [DType; 10] = [Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64];
+    pub const ALL: [DType; 12] = [Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128];
 
     pub const fn bytes(self) -> usize {
         match self {
             Bool | U8 | I8 => 1,
             I16 | F16 | BF16 => 2,
             I32 | F32 => 4,
-            I64 | F64 => 8,
+            I64 | F64 | C64 => 8,
+            C128 => 16,
         }
     }
 
@@ -43,8 +47,26 @@ impl DType {
         matches!(self, U8 | I8 | I16 | I32 | I64)
     }
 
+    pub const fn is_complex(self) -> bool {
+        matches!(self, C64 | C128)
+    }
+
+    /// The dtype of a complex number's real part.
+    pub fn part(self) -> Option<DType> {
+        [F32, F64].into_iter().find(|part| part.complex() == Some(self))
+    }
+
+    /// The dtype of a pair of these.
+    pub const fn complex(self) -> Option<DType> {
+        match self {
+            F32 => Some(C64),
+            F64 => Some(C128),
+            _ => None,
+        }
+    }
+
     pub const fn name(self) -> &'static str {
-        ["bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"][self as usize]
+        ["bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128"][self as usize]
     }
 }
 

@@ -60,6 +60,9 @@ impl Graph {
             (_, [Some(result)], _) => self.meta(*result),
             _ => return Err("the wrong number of results"),
         };
+        let only_moves = matches!(node.op, Op::Input | Op::Empty | Op::View | Op::Overlay(_) | Op::Cast)
+            && operands.iter().all(|operand| operand.dtype == result.dtype);
+        ensure(only_moves || !operands.iter().chain([&result]).any(|it| it.dtype.is_complex()), "complex arithmetic")?;
         ensure(node.op == Op::View || result.offset.is(0), "an offset")?;
         if matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast) {
             ensure(operands.iter().all(|operand| self.same_sizes(operand, result)), "operands of other sizes")?;

@@ -43,7 +43,18 @@ pub struct Operator {
 
 /// The entry for a name such as `aten::add.Tensor` or `aten::relu`.
 pub fn find(name: &str) -> Option<&'static Operator> {
-    table::OPERATORS.get(name)
+    // Derivative formulas make zeros that have no memory, which no step could read.
+    table::OPERATORS.get(if name == "aten::_efficientzerotensor" { "aten::zeros" } else { name })
+}
+
+/// Whether a call takes complex numbers or asks for them. Rules know only real ones.
+pub fn is_complex<T>(args: &[Arg<T>], dtype: &impl Fn(&T) -> DType) -> bool {
+    args.iter().any(|arg| match arg {
+        Arg::Tensor(tensor) => dtype(tensor).is_complex(),
+        Arg::DType(dtype) => dtype.is_complex(),
+        Arg::List(items) => is_complex(items, dtype),
+        _ => false,
+    })
 }
 
 impl Operator {
@@ -54,6 +65,7 @@ impl Operator {
         args: &[Arg<TensorMeta>],
         default_dtype: DType,
     ) -> Result<Vec<Option<TensorMeta>>> {
+        require(self.is_view() || !is_complex(args, &|meta| meta.dtype), "complex numbers")?;
         let mut graph = Graph::default();
         let values: Vec<_> = args.iter().map(|arg| arg.map(&mut |meta| graph.input(meta.clone()))).collect();
         let builder = Builder::new(graph, shapes, default_dtype, Origin::default());
@@ -79,6 +91,9 @@ impl Operator {
         results: &[Option<&TensorMeta>],
         origin: &Origin,
     ) -> Option<Vec<Option<Value>>> {
+        if is_complex(args, &|value| graph.meta(*value).dtype) {
+            return None;
+        }
         // Wherever a rule uses the default dtype, that is the dtype of its results.
         let default_dtype = results.iter().flatten().map(|meta| meta.dtype).find(|dtype| dtype.is_float());
         let shapes = mem::take(&mut graph.shapes);

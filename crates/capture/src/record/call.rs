@@ -15,6 +15,7 @@ use crate::generator::{Generator, Input};
 use crate::guard::Check;
 use crate::kind::Kind;
 use crate::machine::Live;
+use crate::machine::Until;
 use crate::message::describe;
 use crate::object::{self, Arguments, Obj, chars, class_name, id, items, none};
 use crate::{decode, prelude};
@@ -93,7 +94,15 @@ impl<'py> Recorder<'py> {
     }
 
     pub fn residual(&self, callee: &Obj<'py>) -> Halt<'py> {
-        Halt::unknown(format!("Firesteel cannot see what `{}` does with these arguments", describe(callee)))
+        let mut halt =
+            Halt::unknown(format!("Firesteel cannot see what `{}` does with these arguments", describe(callee)));
+        // Guards know a class by its identity, and a `class` statement makes a new one every time.
+        if let Halt::Break(cause) = &mut halt
+            && callee.is(prelude::get(self.py, "builtins.__build_class__"))
+        {
+            cause.until = Until::Bound;
+        }
+        halt
     }
 
     /// Splits a bound method of any kind into a function and its first argument.

@@ -16,6 +16,7 @@ pub fn lane(dtype: DType) -> Lane {
         DType::I64 => Lane::I64,
         DType::F16 | DType::BF16 | DType::F32 => Lane::F32,
         DType::F64 => Lane::F64,
+        DType::C64 | DType::C128 => unreachable!("no kernel sees complex numbers"),
     }
 }
 

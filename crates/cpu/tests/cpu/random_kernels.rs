@@ -158,7 +158,7 @@ impl Generator {
     }
 
     fn dtype(&mut self) -> DType {
-        if self.random.one_in(3) { F32 } else { self.random.pick(&DType::ALL) }
+        if self.random.one_in(3) { F32 } else { self.random.pick(&DType::ALL[..=F64 as usize]) }
     }
 
     fn output(&mut self, var: Var) {

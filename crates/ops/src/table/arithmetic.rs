@@ -76,7 +76,7 @@ operators! { b;
             x.is_nan().select(or(nan, 0.0), finite)
         } else {
             x
-        })
+        })?.0.laid_out(&layout::preserved(b.shapes, &x))
     };
 
     "maximum" | "clamp_min" | "clamp_min.Tensor" (x, low) => clamp(x, Some(low), None);

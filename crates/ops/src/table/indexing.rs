@@ -5,7 +5,7 @@ use std::sync::Arc;
 use firesteel_ir::{Combine, DType, Lookup, Size, Sizes, TensorMeta};
 
 use crate::builder::Tensor;
-use crate::entry::{Exact, Output};
+use crate::entry::Output;
 use crate::table::creation::{fresh, like};
 use crate::{Result, Unsupported, layout, require};
 
@@ -228,7 +228,7 @@ fn index_put<'b>(
     indices: &[Option<Tensor<'b>>],
     values: Tensor<'b>,
     accumulate: bool,
-) -> Result<Exact<'b>> {
+) -> Result<Output<'b>> {
     let meta = like(x, None, None)?;
     let masks: Vec<_> = (0..indices.len()).filter_map(|dim| Some((dim, indices[dim]?))).collect();
     let result = match masks[..] {
@@ -239,10 +239,12 @@ fn index_put<'b>(
             mask.placed(dim, x.rank())
                 .select(if accumulate { (x.widen() + value.widen()).cast(x.dtype) } else { value }, x)
         }
+        // Eager rounds after each addition, which can differ widely from rounding the sum.
+        _ if accumulate && x.dtype.is_half() => return Ok(Output::Kept(meta)),
         _ => {
             require(values.dtype == x.dtype, "dtypes that differ")?;
             Places::advanced(x, indices)?.write(x, values, combine(accumulate))
         }
     };
-    Ok(result.laid_out(&meta))
+    Ok(Output::Exact(result.laid_out(&meta).0))
 }

@@ -58,7 +58,7 @@ impl Constant {
             }
             // Out of range, the result depends on the processor.
             (Float(value), _) if (0.0..128.0).contains(&value) => Int(value as i64),
-            (Float(_), _) => return None,
+            (Float(_), _) | (_, DType::C64 | DType::C128) => return None,
         })
     }
 

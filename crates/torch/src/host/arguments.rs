@@ -15,8 +15,8 @@ use crate::private::shim::Tensor;
 
 fn dtype_objects(py: Python<'_>) -> PyResult<&Vec<Py<PyAny>>> {
     static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
-    let names = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"];
-    OBJECTS.get_or_try_init(py, || names.iter().map(|name| Ok(py.import("torch")?.getattr(*name)?.unbind())).collect())
+    let names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split(' ');
+    OBJECTS.get_or_try_init(py, || names.map(|name| Ok(py.import("torch")?.getattr(name)?.unbind())).collect())
 }
 
 pub fn dtype_object(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyAny>> {

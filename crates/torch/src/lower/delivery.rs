@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::fake::{Fake, Tracer, Viewing};
+use super::mirror::Reading;
 use super::refuse;
 use super::tensors::{self, Object};
 use super::wrapper::{Nested, is_wrapper};
@@ -63,7 +64,11 @@ impl Packer {
             return Ok(parcel);
         }
         let (place, viewing) = (tracer.fakes[fake].place.clone(), tracer.fakes[fake].viewing.clone());
-        let recipe = match (private::base(object)?, viewing) {
+        let (base, reading) = (private::base(object)?, tracer.mirrors.reading(place.storage));
+        if reading.is_some_and(|reading| base.is_none() || reading == Reading::Conjugated) {
+            return Err(refuse("a result shares memory with a tensor of other numbers"));
+        }
+        let recipe = match (base, viewing) {
             (Some(_), Some((viewing, position))) => {
                 if viewing.schema.name.starts_with("aten::as_strided")
                     && tracer.builder.input_of(place.storage).is_some()

@@ -60,7 +60,7 @@ pub fn learn(
         }
         let tensor = TensorRef::plain(result).filter(|tensor| tensor.device() == device);
         let tensor = tensor.ok_or_else(|| refuse("it gives a tensor that is not plain, or is on another device"))?;
-        let dtype = tensor.dtype().ok_or_else(|| refuse("it gives a dtype that kernels lack"))?;
+        let dtype = tensor.dtype().ok_or_else(|| refuse("it gives a dtype that Graphs lack"))?;
         let offset = match (kind, args.first()) {
             (Some(Returned::View), Some(Arg::Tensor(base))) if storages[0] == tensor.storage() => {
                 &base.offset + tensor.offset()

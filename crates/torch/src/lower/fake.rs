@@ -14,6 +14,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::custom::Invocation;
+use super::induce::{self, Layouts, map_sizes};
+use super::mirror::Mirrors;
 use super::overrides::Overrides;
 use super::schema::{Returned, Rule, Schema};
 use super::symbolic::{Number, Symbols};
@@ -45,8 +47,6 @@ pub struct FakeInfo {
     keeps_layout: bool,
 }
 
-type Layouts = Vec<Option<TensorMeta>>;
-
 #[pyclass(module = "firesteel")]
 pub struct Tracer {
     pub builder: Functional,
@@ -64,6 +64,11 @@ pub struct Tracer {
     pub overrides: Arc<Overrides>,
     /// The device of all its fakes, once a call has shown it.
     pub settled: Option<Device>,
+    pub mirrors: Mirrors,
+    /// Whether calls that the table does not cover are refused, and whether there has been one. Their derivatives are
+    /// the likeliest to do what a Graph cannot.
+    pub is_wary: bool,
+    pub has_ventured: bool,
     by_address: FxHashMap<usize, Fake>,
     /// For each call in grad mode, the sequence number of the first autograd node that it can have made.
     node_origins: Vec<(u64, Origin)>,
@@ -114,6 +119,9 @@ impl Tracer {
             calls: 0,
             in_backward: false,
             settled: None,
+            mirrors: Mirrors::default(),
+            is_wary: false,
+            has_ventured: false,
             by_address: FxHashMap::default(),
             node_origins: Vec::new(),
             learnt: FxHashMap::default(),
@@ -220,12 +228,15 @@ impl Tracer {
             targets.iter().try_for_each(|target| self.check_writable(target))?;
         }
 
-        let places = match (schema.rule, &args[..]) {
-            (Rule::Table(operator), _) if operator.is_view() => {
-                let layouts = self.infer(operator, &args)?;
-                return self.views(schema, args, objects, layouts);
+        let (rule, layouts) = self.choose_rule(schema, &args)?;
+        let places = match (rule, &args[..]) {
+            (Rule::Table(operator), _) if operator.is_view() => return self.views(schema, args, objects, layouts),
+            (Rule::Table(operator), _) => self.builder.call(operator.foreign(&metas(&args)), &args, layouts),
+            (Rule::Mirror(reading), [Arg::Tensor(of)]) => {
+                let place = self.mirrors.view(&mut self.builder, &self.symbols.lock().shapes, reading, of)?;
+                let viewing = self.viewing(schema, args.clone(), objects)?;
+                return self.make(py, place, Some((viewing, 0)));
             }
-            (Rule::Table(operator), _) => self.call(operator, &args)?,
             (Rule::Store(operator), _) => {
                 let inputs = schema.parameters.iter().take_while(|parameter| !parameter.is_out).count();
                 let results = self.call(operator, &args[..inputs])?;
@@ -301,6 +312,30 @@ impl Tracer {
         Ok(self.builder.call(foreign, args, layouts.into_iter().map(Some).collect()))
     }
 
+    /// The schema's rule if it covers these arguments, with the results' layouts if it is the table's.
+    fn choose_rule(&mut self, schema: &Schema, args: &[Arg<Place>]) -> PyResult<(Rule, Layouts)> {
+        let rule = match schema.rule {
+            Rule::Table(operator) => match self.infer(operator, args) {
+                // Decomposition asks the rule again, and then takes the default dtype for the usual one.
+                Err(_) if schema.is_learnable && !operator.is_view() && self.default_dtype == DType::F32 => {
+                    Rule::Example
+                }
+                layouts => return Ok((schema.rule, layouts?)),
+            },
+            Rule::Store(_) if schema.is_learnable && firesteel_ops::is_complex(args, &|it| it.meta.dtype) => {
+                Rule::Example
+            }
+            rule => rule,
+        };
+        if matches!(rule, Rule::Example | Rule::Mirror(_)) && !self.in_backward {
+            if self.is_wary {
+                return Err(refuse("the table has no rule for it"));
+            }
+            self.has_ventured = true;
+        }
+        Ok((rule, Layouts::new()))
+    }
+
     fn infer(&self, operator: &Operator, args: &[Arg<Place>]) -> PyResult<Layouts> {
         let layouts = operator.infer(&self.symbols.lock().shapes, &metas(args), self.default_dtype);
         layouts.map_err(|unsupported| refuse(unsupported.0))
@@ -315,16 +350,26 @@ impl Tracer {
         if schema.returns.iter().all(|&returned| returned == Returned::Written) {
             return Ok(Vec::new());
         }
-        let (args, knowledge) = (metas(args), self.symbols.lock());
-        let fix = |size: &Size| match self.in_backward {
-            true => knowledge.shapes.specialise(size).into(),
-            false => knowledge.shapes.hint(size).into(),
-        };
-        let key = (schema.name.clone(), args.iter().map(|arg| map_sizes(arg, &fix)).collect::<Vec<_>>());
-        drop(knowledge);
-        if key.1 != args && !self.in_backward {
+        let (args, shapes) = (metas(args), self.symbols.lock().shapes.clone());
+        let examples: Vec<_> = args.iter().map(|arg| map_sizes(arg, &|size| shapes.hint(size).into())).collect();
+        if examples == args {
+            return self.learn_once(py, schema, examples);
+        }
+        let learn = |args| self.learn_once(py, schema, args).ok();
+        let is_fresh = !schema.returns.contains(&Returned::View);
+        if let Some(layouts) = is_fresh.then(|| induce::layouts(&shapes, &args, schema.is_pointwise, learn)).flatten() {
+            self.symbols.lock().shapes = shapes;
+            return Ok(layouts);
+        } else if !self.in_backward {
             return Err(refuse("it has no shape rule, and its sizes vary"));
-        } else if let Some(layouts) = self.learnt.get(&key) {
+        }
+        args.iter().for_each(|arg| _ = map_sizes(arg, &|size| self.symbols.lock().shapes.specialise(size).into()));
+        self.learn_once(py, schema, examples)
+    }
+
+    fn learn_once(&mut self, py: Python<'_>, schema: &Schema, args: Vec<Arg<TensorMeta>>) -> PyResult<Layouts> {
+        let key = (schema.name.clone(), args);
+        if let Some(layouts) = self.learnt.get(&key) {
             return Ok(layouts.clone());
         }
         let layouts = example::learn(py, schema, &key.1, self.device())?;
@@ -356,6 +401,11 @@ impl Tracer {
     }
 
     fn check_writable(&self, place: &Place) -> PyResult<()> {
+        if self.mirrors.involves(place.storage) {
+            return Err(refuse("it writes to memory that is viewed as other numbers"));
+        } else if place.meta.dtype.is_complex() && self.builder.input_of(place.storage).is_some() {
+            return Err(refuse("it writes to a complex input"));
+        }
         let shapes = &self.symbols.lock().shapes;
         let repeats_elements = |meta: &TensorMeta| {
             let mut dimensions: Vec<_> = meta.strides.iter().zip(&meta.sizes).filter(|(_, size)| !size.is(1)).collect();
@@ -374,6 +424,17 @@ impl Tracer {
         }
     }
 
+    fn viewing(
+        &mut self,
+        schema: &Arc<Schema>,
+        args: Vec<Arg<Place>>,
+        objects: &Bound<'_, PyTuple>,
+    ) -> PyResult<Arc<Viewing>> {
+        let parent = self.find(&objects.get_item(0)?)?;
+        self.fakes[parent].keeps_layout = true;
+        Ok(Arc::new(Viewing { schema: schema.clone(), args, parent, grad: shim::modes().grad }))
+    }
+
     fn views<'py>(
         &mut self,
         schema: &Arc<Schema>,
@@ -381,10 +442,8 @@ impl Tracer {
         objects: &Bound<'py, PyTuple>,
         layouts: Layouts,
     ) -> PyResult<Object<'py>> {
-        let (py, parent) = (objects.py(), self.find(&objects.get_item(0)?)?);
-        self.fakes[parent].keeps_layout = true;
-        let Place { storage, meta: TensorMeta { dtype, .. } } = self.fakes[parent].place;
-        let viewing = Arc::new(Viewing { schema: schema.clone(), args, parent, grad: shim::modes().grad });
+        let (py, viewing) = (objects.py(), self.viewing(schema, args, objects)?);
+        let Place { storage, meta: TensorMeta { dtype, .. } } = self.fakes[viewing.parent].place;
         let mut views = Vec::with_capacity(layouts.len());
         for (position, meta) in layouts.into_iter().enumerate() {
             let meta = meta.filter(|meta| meta.dtype == dtype).ok_or_else(|| refuse("it views another dtype"))?;
@@ -464,12 +523,4 @@ fn pack<'py>(py: Python<'py>, mut results: Vec<Object<'py>>) -> PyResult<Object<
 
 fn metas(args: &[Arg<Place>]) -> Vec<Arg<TensorMeta>> {
     args.iter().map(|arg| arg.map(&mut |place| place.meta.clone())).collect()
-}
-
-fn map_sizes(arg: &Arg<TensorMeta>, f: &impl Fn(&Size) -> Size) -> Arg<TensorMeta> {
-    match arg {
-        Arg::Int(size) => Arg::Int(f(size)),
-        Arg::List(items) => Arg::List(items.iter().map(|item| map_sizes(item, f)).collect()),
-        _ => arg.map(&mut |meta| meta.map_sizes(f)),
-    }
 }

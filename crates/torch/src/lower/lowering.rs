@@ -84,6 +84,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         symbols.lock().may_fix_floats = may_fix_floats;
         trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
         let tracer = Tracer::new(py, symbols.clone())?;
+        tracer.borrow_mut().is_wary = plan.avoids_formulas.load(Relaxed);
         let checks = vec![Check::Overrides(tracer.borrow().overrides.clone())];
         Ok(Lowering {
             py,
@@ -147,7 +148,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         let region = match super::compile::catching_panics(|| Region::new(&mut self, steps.clone())) {
             Ok(region) => Some(region),
             Err(failure) => {
-                let blames_formulas = matches!(failure, Failure::Refused(_)) && !self.differentiated.is_empty();
+                let has_ventured = self.tracer.borrow().has_ventured || !self.differentiated.is_empty();
+                let blames_formulas = matches!(failure, Failure::Refused(_)) && has_ventured;
                 failure.report(self.py, self.witness.replay).map_err(Failure::Stop)?;
                 if blames_formulas {
                     self.plan.avoids_formulas.store(true, Relaxed);

@@ -11,7 +11,9 @@ mod example;
 mod fake;
 mod freezing;
 mod import;
+mod induce;
 mod lowering;
+mod mirror;
 mod numbers;
 mod overrides;
 mod placement;
@@ -66,7 +68,7 @@ struct Plan {
     last_use: SecondaryMap<Slot, usize>,
     /// For each step.
     sites: Vec<OnceLock<Box<Site>>>,
-    /// A backward through a custom operator could not be compiled, so those that are differentiated run eagerly.
+    /// A region with an operator that the table lacks was refused, most likely for its derivative, so those run eagerly.
     avoids_formulas: AtomicBool,
 }
 

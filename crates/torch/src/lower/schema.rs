@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use rustc_hash::FxHashMap;
 
+use super::mirror::Reading;
 use super::refuse;
 use super::symbolic::Number;
 use crate::host::{self, dtype_from_object, to_python};
@@ -23,6 +24,8 @@ pub enum Rule {
     Store(&'static Operator),
     /// It gives its first argument the layout that this view would have.
     Restride(&'static Operator),
+    /// It views its argument's memory as other numbers.
+    Mirror(Reading),
     Copy,
     /// It adopts a tensor that was built from Python numbers.
     Lift,
@@ -63,6 +66,9 @@ pub struct Schema {
     pub is_random: bool,
     /// The position of the parameter that names a device.
     pub device_at: Option<usize>,
+    pub is_pointwise: bool,
+    /// Whether examples can stand in for its rule, where that does not cover the arguments.
+    pub is_learnable: bool,
     callable: Py<PyAny>,
     /// Its address is the cache's key.
     pub overload: Py<PyAny>,
@@ -103,14 +109,21 @@ impl Schema {
             returns_list: kinds == ["List[Tensor]"],
             is_random: has_tag("nondeterministic_seeded"),
             device_at: None,
+            is_pointwise: has_tag("pointwise"),
+            is_learnable: !has_tag("dynamic_output_shape") && !has_tag("data_dependent_output"),
             callable: operators::entry_point(overload)?.unbind(),
             overload: overload.clone().unbind(),
         };
         schema.device_at = schema.parameters.iter().position(|parameter| parameter.kind.contains("Device"));
         let name = schema.name.strip_prefix("aten::").map(|name| name.split('.').next().unwrap_or(name));
+        schema.is_learnable &= !["strided", "batch_norm", "arange"].iter().any(|word| schema.name.contains(word))
+            && !schema.parameters.iter().any(|parameter| parameter.is_out);
         schema.rule = match (name, firesteel_ops::find(&schema.name)) {
             (Some("copy_"), _) => Rule::Copy,
             (Some("lift_fresh"), _) => Rule::Lift,
+            (Some("view_as_real"), _) => Rule::Mirror(Reading::AsReal),
+            (Some("view_as_complex"), _) => Rule::Mirror(Reading::AsComplex),
+            (Some("_conj"), _) => Rule::Mirror(Reading::Conjugated),
             (Some("is_same_size"), _) => Rule::Composite,
             _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
                 Rule::Refuse("it returns something other than tensors")

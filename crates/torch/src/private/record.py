@@ -40,12 +40,16 @@ def leave_checkpoint(outer):
     pass
 
 
-def native_roles():
+def native_operators():
+    """Not as a dictionary, in which `mm` would be lost: two names of one C function compare equal."""
     native = torch._C
-    roles = {}
     for space in native._VariableFunctions, native._nn, native._fft, native._linalg, native._special, TENSOR_BASE:
         members = (getattr(space, name) for name in dir(space) if name not in vars(object) or name in COMPARISONS)
-        roles |= {member: "operator" for member in members if isinstance(member, NATIVE_CALLABLES)}
+        yield from ((member, "operator") for member in members if isinstance(member, NATIVE_CALLABLES))
+
+
+def native_roles():
+    native, roles = torch._C, {}
     for name, member in vars(native).items():
         if isinstance(member, types.BuiltinFunctionType) and name.startswith(("_get_", "get_", "_is_", "is_", "_has_")):
             roles[member] = "state"
@@ -271,6 +275,14 @@ def aten_name(callee):
 def awaited(tensor):
     """A collective's result is waited for at once, since the lazy tensor that eager gives would run eagerly."""
     return torch.ops._c10d_functional.wait_tensor.default(tensor)
+
+
+@functools.cache
+def takes_integers(name):
+    """Whether some form of this ATen operator has an integer parameter. That is assumed of an unknown one."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    on_tensors = [schema for schema in schemas if any("Tensor" in str(it.type) for it in schema.arguments)]
+    return not on_tensors or any("int" in str(it.type) for schema in on_tensors for it in schema.arguments)
 
 
 def choose(pred, true_fn, false_fn, operands=()):

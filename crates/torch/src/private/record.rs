@@ -109,9 +109,12 @@ impl Roles {
         prelude::extend(py, c_str!(include_str!("record.py")))?;
         let native = prelude::get(py, "native_roles").call0()?.cast_into::<PyDict>()?;
         let python = prelude::get(py, "PYTHON_ROLES").cast_into::<PyDict>()?;
+        let operators = prelude::get(py, "native_operators").call0()?.try_iter()?.map(|pair| pair?.extract());
+        let operators: Vec<(Obj<'_>, Obj<'_>)> = operators.collect::<PyResult<_>>()?;
         Ok(Roles {
-            by_identity: native
-                .iter()
+            by_identity: operators
+                .into_iter()
+                .chain(native)
                 .map(|(callee, role)| (id(&callee), (Role::parse(&role), callee.unbind())))
                 .collect(),
             by_name: python.iter().map(|(name, role)| (chars(&name).into(), Role::parse(&role))).collect(),

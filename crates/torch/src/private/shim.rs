@@ -75,7 +75,7 @@ const TENSOR_IMPL_WORDS: usize = 24;
 const AUTOGRAD_WORDS: usize = 18;
 
 /// `c10::ScalarType` for each of [`DType::ALL`].
-const SCALAR_TYPES: [i32; 10] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7];
+const SCALAR_TYPES: [i32; 12] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7, 9, 10];
 
 struct Torch {
     library: Library,

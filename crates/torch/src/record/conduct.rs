@@ -2,7 +2,7 @@
 
 use firesteel_capture::object::{Arguments, Obj, id, items};
 use firesteel_capture::trace::{Conduct, Slot};
-use firesteel_capture::{Pending, Variation};
+use firesteel_capture::{Pending, Variation, prelude};
 use firesteel_ir::DType;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PySlice, PyString, PyTuple};
@@ -53,6 +53,9 @@ impl<'a> Name<'a> {
         const AUGMENTED: &str =
             "iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul";
         let name = name.strip_prefix("_foreach_").unwrap_or(name);
+        if is_among(name, "__radd__ __rmul__ __rand__ __ror__ __rxor__") {
+            return Name { stem: &name[3..name.len() - 2], in_place: false };
+        }
         let name = name.strip_prefix("__").and_then(|name| name.strip_suffix("__")).unwrap_or(name);
         match name.strip_suffix('_') {
             _ if is_among(name, AUGMENTED) => Name { stem: &name[1..], in_place: true },
@@ -79,6 +82,10 @@ fn is_scalar(value: &Obj<'_>) -> bool {
     TensorRef::plain(value).is_some_and(|tensor| tensor.sizes().iter().all(|size| *size == 1))
 }
 
+fn takes_integers(py: Python<'_>, stem: &str) -> bool {
+    prelude::get(py, "takes_integers").call1((stem,)).and_then(|answer| answer.is_truthy()).unwrap_or(true)
+}
+
 /// Whether the sizes of the results depend on the elements of tensors.
 fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
     let others = || arguments.values().skip(1).flat_map(parts);
@@ -97,6 +104,7 @@ fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
             arguments.keyword("output_size").is_none_or(|size| size.is_none())
                 && (is_tensor(arguments.get(1, "repeats")) || arguments.values().count() == 1)
         }
+        "linspace" | "logspace" => is_tensor(arguments.get(2, "steps")),
         "tensor_split" => is_tensor(arguments.positional.get(1)),
         _ if is_among(stem, RANGES) => arguments.values().any(|value| is_tensor(Some(value))),
         _ if is_among(stem, POINTWISE) || is_among(stem, INDEXING) => false,
@@ -109,7 +117,8 @@ fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
             is_among(stem, DATA_DEPENDENT)
                 || others()
                     .chain(first.into_iter().flat_map(parts))
-                    .any(|value| is_scalar(&value) && dtype(&value).is_some_and(DType::is_integer))
+                    .find(|value| is_scalar(value) && dtype(value).is_some_and(DType::is_integer))
+                    .is_some_and(|value| takes_integers(value.py(), stem))
         }
     }
 }

@@ -1,0 +1,117 @@
+//! Infers a shape rule for an operator that has none, from its results for a few values of the symbols.
+//!
+//! The rule may still be wrong for other values. Every run checks the sizes that the operator really gives.
+
+use std::cmp::Reverse;
+
+use firesteel_ir::{Arg, Condition, Shapes, Size, Symbol, TensorMeta};
+
+pub type Layouts = Vec<Option<TensorMeta>>;
+
+/// Probes move a symbol by a multiple of this, which shows through a stride and keeps division by 2, 4 or 8 exact.
+const STEP: i64 = 8;
+
+/// `learn` gives the results' layouts for arguments whose sizes are constants. `is_pointwise` promises that no size of
+/// a result is the lesser or the greater of two others.
+pub fn layouts(
+    shapes: &Shapes,
+    args: &[Arg<TensorMeta>],
+    is_pointwise: bool,
+    mut learn: impl FnMut(Vec<Arg<TensorMeta>>) -> Option<Layouts>,
+) -> Option<Layouts> {
+    let (hints, solved) = (shapes.hints(), shapes.solve());
+    let solve = |size: &Size| size.substitute(&|symbol| solved[symbol.index as usize].clone());
+    let args: Vec<_> = args.iter().map(|arg| map_sizes(arg, &solve)).collect();
+    let equalities: Vec<_> = shapes.conditions().into_iter().filter(|it| matches!(it, Condition::Zero(_))).collect();
+    let mut probe = |values: &[i64]| {
+        // An operator need not check what the calls before it have ensured.
+        let holds = |it: &Condition| matches!(it, Condition::Zero(size) if solve(size).eval(values) == 0);
+        let probe: Vec<_> = args.iter().map(|arg| map_sizes(arg, &|size| size.eval(values).into())).collect();
+        let mut is_sound = equalities.iter().all(holds);
+        for arg in &probe {
+            arg.visit(&mut |meta| {
+                is_sound &= meta.sizes.iter().chain(&meta.strides).all(|it| it.surely_ge(&Size::ZERO))
+            });
+        }
+        is_sound.then(|| learn(probe))?
+    };
+
+    let mut given = Vec::new();
+    args.iter().for_each(|arg| collect_sizes(arg, &mut given));
+    given.sort_by_key(|size| (shapes.hint(size), size.clone()));
+    given.dedup();
+    // Only a size's symbol is varied, so any other must play no part.
+    let is_negative = |index: u32| given.iter().any(|size| size.mentions(Symbol { index, at_least_two: false }));
+    if (0..hints.len() as u32).any(is_negative) {
+        return None;
+    }
+    // The probes are small however large the examples are. One keeps the order of the symbols, and one reverses it.
+    let is_used = |&index: &u32| given.iter().any(|size| size.mentions(Symbol { index, at_least_two: true }));
+    let mut used: Vec<_> = (0..hints.len() as u32).filter(is_used).map(|index| index as usize).collect();
+    used.sort_by_key(|&index| hints[index]);
+    let (mut spread, mut reversed, mut floor) = (hints.to_vec(), hints.to_vec(), 0);
+    for (rank, &index) in used.iter().enumerate() {
+        floor += if hints[index] / STEP == floor / STEP + 1 { 2 * STEP } else { STEP };
+        (spread[index], reversed[index]) = (floor + hints[index] % STEP, (1 + used.len() - rank) as i64);
+    }
+    let (first, second) = (probe(hints)?, probe(&spread)?);
+    // Half and one more is the length of a real signal's spectrum.
+    let halves = || given.iter().map(|size| size.floor_div(&2.into()) + 1);
+    let size = |(a, b): (&Size, &Size)| {
+        let mut candidates = [a.clone()].into_iter().chain(given.iter().cloned()).chain(halves());
+        candidates.find(|size| a.is(size.eval(hints)) && b.is(size.eval(&spread)))
+    };
+    let layout = |pair: (&Option<TensorMeta>, &Option<TensorMeta>)| {
+        let (Some(a), Some(b)) = pair else { return Some(None) };
+        let sizes: Vec<_> = a.sizes.iter().zip(&b.sizes).map(size).collect::<Option<_>>()?;
+        let mut order: Vec<_> = (0..sizes.len()).collect();
+        order.sort_by_key(|&dim| Reverse(b.strides[dim].as_const()));
+        Some(Some(TensorMeta::dense(a.dtype, &sizes, order.into_iter())))
+    };
+    let rule: Layouts = first.iter().zip(&second).map(layout).collect::<Option<_>>()?;
+    if !predicts(&rule, hints, &first) || !predicts(&rule, &spread, &second) {
+        return None;
+    }
+
+    if !is_pointwise {
+        // The rule holds only while the sizes keep their order, unless it is seen to hold in the opposite one.
+        let is_free = probe(&reversed).is_some_and(|third| predicts(&rule, &reversed, &third));
+        let matters = |size: &&Size| !is_free || rule.iter().flatten().any(|meta| meta.sizes.contains(size));
+        for varying in given.iter().filter(|size| size.as_const().is_none()).filter(matters) {
+            for other in given.iter().filter(|other| !is_free || other.as_const().is_some_and(|value| value > 2)) {
+                _ = shapes.le(other, varying) || shapes.le(varying, other);
+            }
+        }
+    }
+    Some(rule)
+}
+
+fn predicts(rule: &Layouts, values: &[i64], found: &Layouts) -> bool {
+    let agrees = |pair: (&Option<TensorMeta>, &Option<TensorMeta>)| match pair {
+        (Some(rule), Some(found)) => {
+            let rule = rule.map_sizes(&|size| size.eval(values).into());
+            let lies_alike = |dim: usize| found.sizes[dim].is(1) || rule.strides[dim] == found.strides[dim];
+            (rule.dtype, &rule.sizes) == (found.dtype, &found.sizes)
+                && (found.numel().is(0) || (0..found.rank()).all(lies_alike))
+        }
+        (rule, found) => rule.is_none() && found.is_none(),
+    };
+    rule.len() == found.len() && rule.iter().zip(found).all(agrees)
+}
+
+fn collect_sizes(arg: &Arg<TensorMeta>, sizes: &mut Vec<Size>) {
+    match arg {
+        Arg::Int(size) => sizes.push(size.clone()),
+        Arg::Tensor(meta) => sizes.extend(meta.sizes.iter().cloned()),
+        Arg::List(items) => items.iter().for_each(|item| collect_sizes(item, sizes)),
+        _ => {}
+    }
+}
+
+pub fn map_sizes(arg: &Arg<TensorMeta>, f: &impl Fn(&Size) -> Size) -> Arg<TensorMeta> {
+    match arg {
+        Arg::Int(size) => Arg::Int(f(size)),
+        Arg::List(items) => Arg::List(items.iter().map(|item| map_sizes(item, f)).collect()),
+        _ => arg.map(&mut |meta| meta.map_sizes(f)),
+    }
+}
