@@ -4,7 +4,7 @@ PACKAGES ?= -r requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: fuzz-python test-load test-install test-torch check-platforms
+.PHONY: fuzz fuzz-tensors test-operators fuzz-python test-load test-install test-torch check-platforms
 .PHONY: build demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
@@ -51,7 +51,7 @@ test-torch:
 	.venv-torch-$(TORCH)/bin/python -m pytest -q
 
 test-load: build
-	$(BIN)/python -m pytest -q -s --long tests/test_faults.py tests/test_load.py
+	$(BIN)/python -m pytest -q -s --long tests/test_faults.py tests/test_load.py tests/test_huge_tensors.py
 
 # Installs the last commit from a wheel and from a git URL, and runs the README's first example in each.
 test-install: $(VENV)/installed
@@ -61,6 +61,19 @@ test-install: $(VENV)/installed
 TARGETS ?= aarch64-apple-darwin x86_64-pc-windows-msvc
 check-platforms:
 	PYO3_CROSS_PYTHON_VERSION=3.11 cargo check --workspace --locked $(addprefix --target ,$(TARGETS))
+
+test-operators: build
+	$(BIN)/python tests/operator_database.py --grad --variant plain in-place out strided resized errors
+	$(BIN)/python tests/operator_database.py --grad --dynamic
+	$(BIN)/python tests/operator_database.py --dtype float64 bfloat16 float16 int64 uint8 bool --variant plain in-place out strided
+
+fuzz: fuzz-tensors fuzz-python
+
+TENSOR_PROGRAMS ?= 100000
+fuzz-tensors: build
+	$(BIN)/python tests/tensor_programs.py --programs $(TENSOR_PROGRAMS)
+	FIRESTEEL_TEST_PROGRAMS=2000 $(BIN)/python -m pytest -q tests/test_random_programs.py
+	FIRESTEEL_TEST_SCALE=20 cargo test --locked --quiet -p firesteel-ir -p firesteel-cpu
 
 # ARGS chooses the seeds, as in: make fuzz-python ARGS="--first 500 --count 1"
 fuzz-python: build

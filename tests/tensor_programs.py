@@ -44,12 +44,14 @@ torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} < {y}; {x} == {y}; {x} >= 
 {x}.sum({d}, {k}); {x}.sum(); {x}.sum(({d}, {e})); {x}.any({d}); {x}.all(); {x}.argmax({d}, {k}); {x}.argmin()
 {x}.max({d})[{k}]; {x}.cumsum({d}); {x} @ {x}.mT; {x} @ {y}; {x} + {x}.shape[{d}]; {x} * torch.arange({x}.shape[-1])
 {x}.gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
-{x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x})
+{x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x} * 1)
 F.max_pool2d({x}, {n}, 2, {n} // 2); F.max_pool1d({x}, 2, 1, return_indices=True)[{k}]; {x} - {x}.amax({d}, True)
 F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]; {x} * {x}.sum({d}, True); {x}.prod({d}) == 0
 F.linear({x}, {y}.flatten(0, -2), {y}.flatten(0, -2)[:, 0]); F.embedding(({y} > 0).long(), {x}.flatten(0, -2))
 F.conv2d({x}, {x}[:, :, :{n}, :{n}].nan_to_num(0, 1, 1), None, {k} + 1, {n} // 2); {x}.mT @ {x} + {c}
-{x}.addcmul({y}, {z}, value={i})
+{x}.addcmul({y}, {z}, value={i}); {x}.cummax({d})[{k}]; {x}.nansum({d}); {x}.count_nonzero({d}); {x}.clamp({y}, {z})
+torch.gcd({x}, {y}); {x}.index_fill({d}, torch.tensor([{i}]), {n}); {x}.rot90({i}, ({d}, {e})); F.unfold({x}, {n})
+torch.view_as_real(torch.complex({x}, {y}).flip({d})); (torch.view_as_complex(torch.stack([{x}, {y}], -1)) * 2).imag
 {x} * {y}.flatten()[0].item(); {x} + ({y} > 0).sum().item(); {x} if ({y} > 0).any() else -{x}; {x}.lerp({y}, 0.25)
 """
 ROUNDED = """
@@ -58,9 +60,10 @@ ROUNDED = """
 {x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:])
 F.avg_pool2d({x}, {n}, 1, {n} // 2); F.batch_norm({x}, None, None, training=True, eps=0.1); F.dropout({x}, 0.5)
 F.scaled_dot_product_attention(*[{x}.nan_to_num(0, 1, 1)] * 2, {x}.nan_to_num(0, 1, 1).flip(-2), is_causal={k})
-F.group_norm({x}, {n}, eps=0.1)
+F.group_norm({x}, {n}, eps=0.1); torch.special.i0e({x}); torch.fft.rfft({x}.nan_to_num(0, 1, 1) / 64, dim={d}).real
+F.rms_norm({x}, {x}.shape[-1:], eps=0.1); F.softplus({x}); {x}.erf()
 F.cross_entropy({x}, ({x}[:, 0] > 0).long()); F.mse_loss({x}, {y}.expand_as({x})); {x} + torch.rand({x}.shape)
-F.interpolate({x}, ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
+F.interpolate({x}.nan_to_num(0, 1, 1), ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
 """
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.fill_({n}); {x}.neg_()
@@ -71,6 +74,13 @@ WRITES = """
 """
 DTYPES = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16, torch.bool]
 DTYPES += [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+CHOICES = {
+    "i": [*range(-2, 3), "whole"],
+    "n": [1, 2, 3],
+    "c": [0, 1, 2, -1, 0.5, -1.5, "whole", "real"],
+    "t": DTYPES,
+    "k": [False, True],
+}
 SIZES = [0, 1, 1, *[2, 3, 4, 5] * 4, 7, 8, 9, 16, 17, 33, 70, 131, 1031]
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0]
 MOST_ELEMENTS = 200_000
@@ -149,27 +159,23 @@ def generate(seed):
     dtypes = [torch.float32 if grad else rng.choice(DTYPES) for _ in shapes]
     program = Program(seed, list(zip(dtypes, shapes, strict=True)), bindings, not grad and rng.random() < 0.3, grad)
     values = {f"v{index}": x for index, x in enumerate(program.arguments(bindings[0]))}
-    rounded, length = set(), rng.randint(2, 14)
+    rounded, length, namespace = set(), rng.randint(2, 14), scope() | numbers(bindings[0])
     for _ in range(10 * length):
         family = rng.choice([MOVES, MOVES, MOVES, EXACT, EXACT, EXACT, ROUNDED, WRITES])
         template, operands = rng.choice(templates(family))
-        fields = {field: rng.choice([*values, *list(values)[-2:]]) for field in "xyz"}
+        fields = dict(zip("xyz", rng.choices([*values, *list(values)[-2:]], k=3), strict=True))
         used = [values[fields[field]] for field in operands]
-        x, is_rounded = values[fields["x"]], any(memory(value) in rounded for value in used)
+        x, is_rounded = values[fields["x"]], bool(rounded) and any(memory(value) in rounded for value in used)
         if is_rounded and family is not MOVES or family is WRITES and 0 in x.stride():
             continue
         if family is WRITES and memory(values[fields["y"]]) == memory(x):
             fields["y"] += ".clone()"  # Eager leaves a write that overlaps its source undefined.
         rank = max(x.dim(), 1)
-        fields |= {"d": rng.randrange(-rank, rank), "e": rng.randrange(rank), "i": rng.choice([*range(-2, 3), "whole"])}
-        fields |= {
-            "n": rng.randint(1, 3),
-            "c": rng.choice([0, 1, 2, -1, 0.5, -1.5, "whole", "real"]),
-            "t": rng.choice(DTYPES),
-        }
-        expression, name = template.format(**fields, k=rng.random() < 0.5), f"v{len(values)}"
+        choices = CHOICES | {"d": range(-rank, rank), "e": range(rank)}
+        fields |= {field: rng.choice(options) for field, options in choices.items() if f"{{{field}}}" in template}
+        expression, name = template.format(**fields), f"v{len(values)}"
         try:
-            result = eval(expression, scope() | numbers(bindings[0]), values)
+            result = eval(expression, namespace, values)
         except (AssertionError, RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             continue
         if result.numel() > MOST_ELEMENTS and family is not WRITES:
@@ -206,7 +212,8 @@ def observe(function, originals, sizes, calls=1):
         return [], type(error).__name__
     tensors = [*results, *arguments]
     strides = [[step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1] for x in results if x.numel()]
-    aliases = [[memory(x) for x in tensors].index(memory(x)) for x in tensors if x.numel()]
+    memories = [memory(x) for x in tensors if x.numel()]
+    aliases = [memories.index(place) for place in memories]
     return [*tensors, *grads], {"strides": strides, "aliases": aliases, "grad": [x.requires_grad for x in results]}
 
 

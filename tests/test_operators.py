@@ -1,6 +1,9 @@
 """The operator table against eager: values, dtypes and strides, with no help from ATen's kernels."""
 
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import firesteel
 import pytest
@@ -150,3 +153,109 @@ def test_integer_division_by_zero_raises():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_tensor_programs():
     assert [report for seed in range(200) if (report := failure(seed))] == []
+
+
+def test_a_share_of_the_operator_database():
+    # Importing the database changes PyTorch's settings, so it gets a process of its own.
+    script = Path(__file__).with_name("operator_database.py")
+    options = "--grad --shard 3/16 --variant plain in-place out strided resized errors".split()
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+
+
+def whole(fn, *args, **options):
+    """Checks values, strides and gradients, and that no call is left to eager."""
+    compiled = firesteel.compile(fn, fullgraph=True, **options)
+
+    def step(fn):
+        y = fn(*args)
+        leaves = [x for x in args if x.requires_grad]
+        return y, layout(y), torch.autograd.grad(y, leaves, torch.ones_like(y)) if y.requires_grad else ()
+
+    torch.testing.assert_close(warm(step, compiled), step(fn), rtol=1e-4, atol=1e-4)
+    assert count("compiled_runs") > 0 and count("opaque_calls") == 0
+    return compiled
+
+
+def rotate(x, turns):
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+@torch.no_grad()
+def overwrite_part(x, turns):
+    z = turns * x[0, :4]
+    z[1:3] = turns[:2]
+    return z.add_(turns)
+
+
+ON_COMPLEX = {
+    "rotation": rotate,
+    "filter": lambda x, turns: torch.fft.irfft(torch.fft.rfft(x.relu())[:, :4] * turns).tanh(),
+    "parts": lambda x, turns: torch.complex(x[:, :4], x[:, 4:]).mul(turns).imag,
+    "write": overwrite_part,
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "aot_eager"])
+@pytest.mark.parametrize("name", ON_COMPLEX)
+def test_complex_numbers_stay_in_the_graph(name, backend):
+    x, turns = torch.randn(3, 8, requires_grad=True), torch.randn(4, dtype=torch.complex64, requires_grad=True)
+    whole(ON_COMPLEX[name], x, turns, backend=backend)
+
+
+def test_a_write_shows_through_a_view_as_other_numbers():
+    def fn(x):
+        z = torch.view_as_complex(x)
+        parts = torch.view_as_real(z * 2)
+        x.add_(1)
+        return z, z + 1, parts.mul_(3), z.real.detach()
+
+    compiled = firesteel.compile(fn)
+    for _ in range(3):
+        x, y = torch.ones(3, 2), torch.ones(3, 2)
+        got, want = compiled(x), fn(y)
+        x.neg_(), y.neg_()
+        torch.testing.assert_close(got, want)
+
+
+def test_a_shape_rule_is_inferred_for_any_sizes():
+    def fn(x):
+        return torch.special.i1(torch.linalg.svdvals(x)[:, None] * torch.fft.rfft(x).abs().mean(0) / 99)
+
+    compiled = whole(fn, torch.randn(6, 7), dynamic=True)
+    work = count("ir_nodes")
+    for sizes in [(5, 12), (8, 9)]:
+        torch.testing.assert_close(compiled(x := torch.randn(sizes)), fn(x))
+    assert count("ir_nodes") == work
+    # The number of singular values is now the other size.
+    torch.testing.assert_close(warm(compiled, x := torch.randn(9, 4)), fn(x))
+
+
+def test_a_derivative_that_no_graph_holds_costs_only_its_call():
+    def fn(x):
+        return torch.polar(x.exp(), x).abs().tanh()
+
+    x = torch.randn(9, requires_grad=True)
+    torch.testing.assert_close(
+        torch.autograd.grad(warm(firesteel.compile(fn), x).sum(), x), torch.autograd.grad(fn(x).sum(), x)
+    )
+    assert count("kernels") > 0 and count("opaque_calls") <= 2
+
+
+def test_an_operator_with_several_names():
+    whole(lambda x: torch.mm(x, torch.spmm(x, x)), torch.randn(3, 3))
+
+
+def test_one_integer_is_an_operand_and_not_a_size():
+    whole(lambda x, n: torch.gcd(x, n).__rand__(n), torch.arange(9), torch.tensor(6))
+
+
+def test_a_class_statement_does_not_recompile():
+    def fn(x):
+        class Unused:
+            pass
+
+        return x + 1
+
+    assert warm(firesteel.compile(fn), torch.zeros(2)).tolist() == [1, 1]
+    assert (count("recompiles"), count("compiled_runs")) == (0, 2)

@@ -30,6 +30,11 @@ impl Backend {
         if !["auto", "triton"].contains(&target) {
             return Err(PyValueError::new_err(format!("unknown target {target:?}; the valid ones are: auto, triton")));
         }
+        let verify = match std::env::var_os("FIRESTEEL_VERIFY").unwrap_or_default().to_str() {
+            Some("" | "0") => false,
+            Some("1") => true,
+            _ => return Err(PyValueError::new_err("FIRESTEEL_VERIFY must be 0 or 1")),
+        };
         let lowering = |native, routines| {
             Arc::new(Options {
                 native,
@@ -38,6 +43,7 @@ impl Backend {
                 memory_budget: activation_memory_budget,
                 always_triton: native && target == "triton",
                 cuda_graphs: native && cuda_graphs,
+                verify,
                 device: trace::Device::CPU,
             })
         };

@@ -40,6 +40,9 @@ pub enum Routines {
     ByTiming,
 }
 
+/// Is shown the inputs and symbols of each run before it starts.
+pub type Inspector = Box<dyn for<'py> Fn(Python<'py>, &[Bound<'py, PyAny>], &[i64]) -> PyResult<()> + Send + Sync>;
+
 /// A Program, with the operators that it calls.
 pub struct Compiled {
     program: Program,
@@ -50,6 +53,7 @@ pub struct Compiled {
     results: Mutex<Recycler>,
     id: CompileId,
     logged_runs: AtomicU64,
+    pub inspector: Option<Inspector>,
 }
 
 impl Compiled {
@@ -81,12 +85,17 @@ impl Compiled {
             results: Mutex::default(),
             id: CompileId::current(),
             logged_runs: 0.into(),
+            inspector: None,
         })
     }
 
     /// False where ATen had better do the work this time, above all while a run would have to wait for kernels.
     pub fn is_ready(&self, py: Python<'_>) -> PyResult<bool> {
         self.gpu.as_ref().map_or(Ok(true), |gpu| gpu.is_ready(py))
+    }
+
+    pub fn step_name(&self, step: usize) -> String {
+        self.program.step_name(step)
     }
 
     /// What the symbols of a run must satisfy.
@@ -102,6 +111,20 @@ impl Compiled {
     /// Each input is a plain tensor with its buffer's layout under `symbols`, or a Python float for an `F64` buffer of
     /// no dimensions, and [`Self::conditions`] hold.
     pub unsafe fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: impl IntoIterator<Item = Bound<'py, PyAny>>,
+        symbols: &[i64],
+    ) -> PyResult<Objects<'py>> {
+        // SAFETY: the caller's promise.
+        let Some(inspector) = &self.inspector else { return unsafe { self.execute(py, inputs, symbols) } };
+        let inputs: Vec<_> = inputs.into_iter().collect();
+        inspector(py, &inputs, symbols)?;
+        // SAFETY: as above.
+        unsafe { self.execute(py, inputs, symbols) }
+    }
+
+    unsafe fn execute<'py>(
         &self,
         py: Python<'py>,
         inputs: impl IntoIterator<Item = Bound<'py, PyAny>>,

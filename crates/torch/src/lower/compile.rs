@@ -26,6 +26,8 @@ pub struct Options {
     /// Whether tensors on the CPU get Triton's kernels too, for its interpreter to run.
     pub always_triton: bool,
     pub cuda_graphs: bool,
+    /// Whether each run of machine code is first compared with ATen's.
+    pub verify: bool,
     /// That of the region that is being compiled.
     pub device: Device,
 }
@@ -39,10 +41,15 @@ impl Options {
         self.device != Device::CPU || self.always_triton
     }
 
+    /// Graphs then keep their ATen calls until they are built.
+    fn verifies(&self) -> bool {
+        self.verify && self.native && !self.is_for_gpu()
+    }
+
     /// Keeps inputs, outputs and writes by position.
     pub(super) fn optimise(&self, graph: Graph) -> Result<Graph, Fault> {
         counters::IR_NODES.add(graph.nodes.len());
-        if !self.native {
+        if !self.native || self.verifies() {
             return Ok(graph);
         }
         let _phase = Phase::begin("optimise", "decompose and simplify", graph.nodes.len());
@@ -54,6 +61,9 @@ impl Options {
     }
 
     pub(super) fn build(&self, py: Python<'_>, graph: &Graph) -> Result<Compiled, Fault> {
+        if self.verifies() {
+            return super::verify::build(py, *self, graph);
+        }
         log::debug!(target: "post_grad_graphs", "{graph}");
         let _phase = Phase::begin("fuse", "fuse and emit", graph.nodes.len());
         let schedule = match (self.native, self.is_for_gpu()) {

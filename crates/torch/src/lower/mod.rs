@@ -22,6 +22,7 @@ mod schema;
 mod symbolic;
 mod tensors;
 mod training;
+mod verify;
 mod witness;
 pub(crate) mod wrapper;
 

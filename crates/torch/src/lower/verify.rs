@@ -1,0 +1,207 @@
+//! `FIRESTEEL_VERIFY=1`: runs each Graph both compiled and through ATen, and finds where the two part.
+//!
+//! The trials work on copies and wind the generator back, so the run that follows them is the usual one.
+
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cranelift_entity::EntityRef;
+use firesteel_ir::schedule::{Step, Work};
+use firesteel_ir::{Arg, DType, Effect, Fault, Foreign, Graph, Op, Origin, Value, walk};
+use pyo3::exceptions::{PyRuntimeError, PyRuntimeWarning};
+use pyo3::prelude::*;
+
+use super::compile::Options;
+use super::tensors::{self, Object};
+use crate::host::{Compiled, Routines};
+use crate::private::{lower as private, shim};
+
+/// Elements may differ by a share of their own size, plus that share of their tensor's mean size or else of this.
+const LEAST_SCALE: f64 = 0.01;
+
+/// Compiles a Graph that is not yet decomposed into a Program that checks itself before each run.
+pub fn build(py: Python<'_>, options: Options, graph: &Graph) -> Result<Compiled, Fault> {
+    let (options, graph) = (Options { verify: false, ..options }, with_zeros_for_empty(graph));
+    let mut program = options.build(py, &options.optimise(graph.clone())?)?;
+    let runs_once = |op: &Foreign| op.effect == Some(Effect::Ordered) || !op.name.starts_with("aten::");
+    if let Some(node) = graph.nodes.values().find(|node| matches!(&node.op, Op::Call(op) if runs_once(op))) {
+        let (file, line) = (&node.origin.file, node.origin.line);
+        log::debug!(target: "dispatch", "a graph is not verified, since {} at {file}:{line} may run only once", node.op);
+        return Ok(program);
+    }
+    let (trial, has_warned) = (Trial::new(py, options, graph)?, AtomicBool::new(false));
+    program.inspector = Some(Box::new(move |py, inputs, symbols| {
+        if !has_warned.load(Relaxed)
+            && let Some(difference) = trial.first_difference(py, inputs, symbols)?
+        {
+            has_warned.store(true, Relaxed);
+            let message = CString::new(difference.message).unwrap_or_default();
+            // An exception would be taken for a failure of the run, which eager would then repeat in silence.
+            if let Err(error) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1) {
+                error.write_unraisable(py, None);
+            }
+        }
+        Ok(())
+    }));
+    Ok(program)
+}
+
+/// Memory that nothing has filled would differ by chance.
+fn with_zeros_for_empty(graph: &Graph) -> Graph {
+    let mut graph = graph.clone();
+    for node in graph.nodes.values_mut() {
+        if let (Op::Call(op), &[Some(result)]) = (&node.op, &node.results[..])
+            && ["aten::empty", "aten::new_empty"].iter().any(|name| op.name.starts_with(name))
+        {
+            let meta = &graph.values[result].meta;
+            let sizes = Arg::List(meta.sizes.iter().cloned().map(Arg::Int).collect());
+            node.args = vec![sizes, Arg::DType(meta.dtype), Arg::None, Arg::None, Arg::None];
+            node.op = Op::Call(Foreign::pure("aten::zeros"));
+        }
+    }
+    graph
+}
+
+struct Trial {
+    options: Options,
+    graph: Graph,
+    compiled: Compiled,
+    reference: Compiled,
+}
+
+struct Difference {
+    value: Value,
+    message: String,
+}
+
+impl Trial {
+    fn new(py: Python<'_>, options: Options, graph: Graph) -> Result<Self, Fault> {
+        let compiled = options.build(py, &options.optimise(graph.clone())?)?;
+        let reference = Options { native: false, routines: Routines::Never, ..options }.build(py, &graph)?;
+        Ok(Trial { options, graph, compiled, reference })
+    }
+
+    /// Bisects for the shortest start of the Graph that differs, which keeps the fusion of all that comes before.
+    fn first_difference<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Object<'py>],
+        symbols: &[i64],
+    ) -> PyResult<Option<Difference>> {
+        let Some(mut first) = self.difference(py, inputs, symbols)? else { return Ok(None) };
+        let after = |difference: &Difference| self.graph.values[difference.value].node.index() + 1;
+        let (mut agreeing, mut differing) = (0, after(&first));
+        while agreeing + 1 < differing {
+            let count = (agreeing + differing) / 2;
+            let start = Trial::new(py, self.options, self.start(count, symbols));
+            match start.map_err(|fault| PyRuntimeError::new_err(fault.0))?.difference(py, inputs, symbols)? {
+                Some(earlier) => (differing, first) = (after(&earlier), earlier),
+                None => agreeing = count,
+            }
+        }
+        Ok(Some(first))
+    }
+
+    /// The Graph that gives what its first `count` nodes hand on to the rest.
+    fn start(&self, count: usize, symbols: &[i64]) -> Graph {
+        let mut graph = self.graph.clone();
+        let used = graph.nodes.values().skip(count).flat_map(|node| node.operands());
+        let used = used.chain(graph.outputs.iter().copied()).chain(graph.writes.iter().map(|write| write.1));
+        let is_early = |value: &Value| graph.values[*value].node.index() < count && !graph.inputs.contains(value);
+        let live: BTreeSet<_> = used.map(|value| graph.base(value)).filter(is_early).collect();
+        (graph.outputs, graph.writes) = (live.into_iter().collect(), Vec::new());
+        graph.shapes.set_hints(symbols);
+        graph
+    }
+
+    /// The earliest of the outputs and written inputs that differ.
+    fn difference<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[Object<'py>],
+        symbols: &[i64],
+    ) -> PyResult<Option<Difference>> {
+        let Graph { outputs, writes, values, .. } = &self.graph;
+        let (got, wanted) =
+            (self.run(py, &self.compiled, inputs, symbols)?, self.run(py, &self.reference, inputs, symbols)?);
+        let tolerance = values.values().map(|value| tolerance(value.meta.dtype)).fold(0.0, f64::max);
+        let mut results: Vec<_> = outputs.iter().chain(writes.iter().map(|write| &write.1)).zip(0..).collect();
+        results.sort();
+        for (&value, position) in results {
+            let Some(extent) = shim::below_autograd(|| compare(&got[position], &wanted[position], tolerance))? else {
+                continue;
+            };
+            let kernel = self.last_writer(position).unwrap_or("compiled code".into());
+            let node = self.graph.producer(self.graph.base(value));
+            let Origin { file, line, .. } = &node.origin;
+            let message = format!("{kernel} differs from ATen, first in {} at {file}:{line}: {extent}", node.op);
+            return Ok(Some(Difference { value, message }));
+        }
+        Ok(None)
+    }
+
+    /// The name of the step that completes one of the results of [`Self::run`].
+    fn last_writer(&self, position: usize) -> Option<String> {
+        let schedule = firesteel_fuse::schedule(&self.options.optimise(self.graph.clone()).ok()?).ok()?;
+        let written = self.graph.writes.iter().map(|write| &schedule.inputs[write.0]);
+        let buffer = *schedule.outputs.iter().chain(written).nth(position)?;
+        let writes = |step: &Step| match &step.work {
+            Work::Kernel { kernel, arguments } => walk::stored(&kernel.body)
+                .iter()
+                .any(|array| arguments.get(array.index()).is_some_and(|it| it.0 == buffer)),
+            Work::Call { results, .. } => results.contains(&Some(buffer)),
+        };
+        schedule.steps.iter().rposition(writes).map(|step| self.compiled.step_name(step))
+    }
+
+    /// The outputs, and then the written inputs.
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        program: &Compiled,
+        inputs: &[Object<'py>],
+        symbols: &[i64],
+    ) -> PyResult<Vec<Object<'py>>> {
+        let mut inputs = inputs.to_vec();
+        for &(position, _) in &self.graph.writes {
+            inputs[position] = tensors::duplicate(&inputs[position])?;
+        }
+        let generator = private::default_generator(py)?;
+        let state = generator.call_method0("get_state")?;
+        // SAFETY: the inputs are those of a run of the same Graph, and the conditions were chosen to suit its symbols.
+        let outputs = unsafe { program.run(py, inputs.iter().cloned(), symbols) };
+        generator.call_method1("set_state", (state,))?;
+        Ok(outputs?.into_iter().chain(self.graph.writes.iter().map(|write| inputs[write.0].clone())).collect())
+    }
+}
+
+fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::BF16 => 5e-2,
+        DType::F16 => 1e-2,
+        DType::F32 | DType::C64 => 1e-3,
+        DType::F64 | DType::C128 => 1e-8,
+        _ => 0.0,
+    }
+}
+
+/// How far two tensors differ, if that is more than rounding explains.
+fn compare(got: &Object<'_>, wanted: &Object<'_>, share: f64) -> PyResult<Option<String>> {
+    let agree = if tensors::borrow(wanted)?.dtype().is_some_and(|dtype| tolerance(dtype) > 0.0) {
+        let sizes = wanted.call_method0("abs")?.call_method1("nan_to_num", (0, 0))?.call_method0("double")?;
+        let scale = sizes.call_method0("mean")?.extract::<f64>()?.max(LEAST_SCALE);
+        got.call_method1("isclose", (wanted, share, share * scale, true))?
+    } else {
+        got.call_method1("eq", (wanted,))?
+    };
+    let differ = agree.bitnot()?;
+    let count: i64 = differ.call_method0("sum")?.extract()?;
+    if count == 0 {
+        return Ok(None);
+    }
+    let first =
+        |tensor: &Object<'_>| Ok::<_, PyErr>(tensor.get_item(&differ)?.get_item(0)?.call_method0("item")?.to_string());
+    let total = wanted.call_method0("numel")?;
+    Ok(Some(format!("{count} of {total} elements, such as {} for {}", first(got)?, first(wanted)?)))
+}
