@@ -16,7 +16,12 @@ const BLOCK_COLS: usize = 512;
 impl Product<'_, u16> {
     /// `dtype` says which kind of float the elements are the bits of.
     pub fn run_widened(self, dtype: DType, kernels: &Kernels, threads: &dyn Threads) {
-        self.share(kernels.panel_width(), threads, &|part| part.run_widened_here(dtype, kernels));
+        self.share(kernels.panel_width(), threads, &|mut shares| {
+            let [depth, most_cols] = [self.right.sizes()[0], shares.sizes[1]];
+            while let Some([rows, cols]) = shares.next(most_cols) {
+                self.block(rows, 0..depth, cols).run_widened_here(dtype, kernels);
+            }
+        });
     }
 
     fn run_widened_here(&self, dtype: DType, kernels: &Kernels) {

@@ -5,13 +5,15 @@
 //! arrive from memory behind the arithmetic.
 
 mod halves;
+mod shares;
 
 use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
 
+use self::shares::Shares;
 use crate::kernels::{Finish, Lookahead, MAX_DEPTH, Multiplier, Panels, Real, TILE_ROWS};
-use crate::parallel::{even_length, part, pieces, spread, threads_for};
+use crate::parallel::{even_length, pieces, threads_for};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
 
@@ -62,28 +64,14 @@ impl<'a, T: Copy> Product<'a, T> {
         self
     }
 
-    /// Cuts the result into a block for each thread that the work deserves, and has `run` compute those not empty.
-    fn share(&self, panel_width: usize, threads: &dyn Threads, run: &impl Fn(Self)) {
+    /// Calls `run` on each thread that the work deserves.
+    fn share(&self, panel_width: usize, threads: &dyn Threads, run: &impl Fn(Shares)) {
         let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
-        if self.out.is_empty() {
-            return;
+        if !self.out.is_empty() {
+            let count = threads_for(work([rows, depth, cols]), threads);
+            // SAFETY: both users compute just the blocks that they are given.
+            unsafe { Shares::among(threads, count, [rows, cols], panel_width, run) }
         }
-        let parts = threads_for(work([rows, depth, cols]), threads);
-        if parts == 1 {
-            return run(*self);
-        }
-        let slowest =
-            |down: &usize| (rows.div_ceil(*down) + PACKING_ROWS) * cols.div_ceil(parts / down).max(panel_width);
-        let down = (1..=parts).min_by_key(slowest).unwrap_or(1);
-        let across = parts / down;
-        let task = |index: usize| {
-            let (rows, cols) = (part(rows, 1, down, index / across), part(cols, LINE, across, index % across));
-            if !rows.is_empty() && !cols.is_empty() {
-                run(self.block(rows, 0..depth, cols));
-            }
-        };
-        // SAFETY: each part has its own block of the result.
-        unsafe { spread(threads, down * across, &task) }
     }
 
     /// The part of the work that adds these terms to this block of the result, after the terms before them.
@@ -105,41 +93,46 @@ impl<T: Real> Product<'_, T> {
             let (finish, out) = (self.finish.map(View::transposed), self.out.transposed());
             self = Product { left: self.right.transposed().into(), right: left.transposed(), finish, out };
         }
-        self.share(kernels.panel_width(), threads, &|part| part.run_here(kernels));
-    }
-
-    fn run_here(mut self, kernels: &Multiplier<T>) {
         if let Some(addend) = self.finish.addend.filter(|addend| !addend.runs_along(1)) {
             kernels.copy(addend, self.out);
             self.finish.addend = Some(self.out.view());
         }
-        let Product { left, right, finish, out } = self;
-        let (rows, [depth, cols]) = (out.sizes()[0], right.sizes());
+        self.share(kernels.panel_width(), threads, &|shares| self.run_shares(kernels, shares));
+    }
+
+    fn run_shares(&self, kernels: &Multiplier<T>, mut shares: Shares) {
+        let (right, depth, [rows, cols]) = (self.right, self.right.sizes()[0], shares.sizes);
         let small = depth * cols * size_of::<T>() <= SMALL_OPERAND;
         let by_dots = right.runs_along(0) && depth >= kernels.lanes && (rows <= FEW_ROWS || cols <= 4);
-        if let Some(left) = left.as_strided().filter(|left| by_dots && left.runs_along(1)) {
-            kernels.multiply_by_dots(left, right, finish, out);
+        if let Some(left) = self.left.as_strided().filter(|left| by_dots && left.runs_along(1)) {
+            while let Some([rows, cols]) = shares.next(cols) {
+                let Product { right, finish, out, .. } = self.block(rows.clone(), 0..depth, cols);
+                kernels.multiply_by_dots(left.narrow(0, rows), right, finish, out);
+            }
         } else if depth > 0 && !right.runs_along(1) {
-            self.run_blocks(kernels, MAX_DEPTH, true);
+            self.run_blocks(kernels, shares, MAX_DEPTH, true);
         } else if small && depth <= MAX_DEPTH {
-            kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
+            while let Some([rows, cols]) = shares.next(cols) {
+                let Product { left, right, finish, out } = self.block(rows, 0..depth, cols);
+                kernels.multiply(left, Panels::InPlace(right), finish, out, Lookahead::default());
+            }
         } else if right.strides()[0] <= kernels.panel_width() {
-            self.run_blocks(kernels, 256, false);
+            self.run_blocks(kernels, shares, 256, false);
         } else if rows <= FEW_ROWS {
             // Sweeping along a few rows at once reads memory in long streams.
-            self.run_blocks(kernels, 32, false);
+            self.run_blocks(kernels, shares, 32, false);
         } else if rows <= MANY_ROWS {
             // Rows that lie far apart compete for few sets of the cache, so not many can be prefetched.
             let aligned =
                 [right.first() as usize / size_of::<T>(), right.strides()[0]].iter().all(|at| at % kernels.lanes == 0);
-            self.run_blocks(kernels, 128, !aligned);
+            self.run_blocks(kernels, shares, 128, !aligned);
         } else {
-            self.run_blocks(kernels, 256, true);
+            self.run_blocks(kernels, shares, 256, true);
         }
     }
 
-    fn run_blocks(&self, kernels: &Multiplier<T>, most_terms: usize, pack: bool) {
-        let (rows, [depth, cols], width) = (self.out.sizes()[0], self.right.sizes(), kernels.panel_width());
+    fn run_blocks(&self, kernels: &Multiplier<T>, mut shares: Shares, most_terms: usize, pack: bool) {
+        let ([rows, cols], depth, width) = (shares.sizes, self.right.sizes()[0], kernels.panel_width());
         let block_depth = even_length(depth, most_terms, LINE);
         // Nothing hides the wait for the first block, so blocks are large only where many rows repay it.
         let elements = (rows << 10).clamp(64 << 10, 384 << 10) / size_of::<T>();
@@ -147,11 +140,12 @@ impl<T: Real> Product<'_, T> {
         let mut scratch = Scratch::default();
         let packed = pack.then(|| scratch.view([panels, block_depth, width]));
 
-        let mut blocks = pieces(0..cols, panels * width)
-            .flat_map(|cols| pieces(0..depth, block_depth).map(move |terms| (terms, cols.clone())))
+        let mut blocks = std::iter::from_fn(|| shares.next(panels * width))
+            .flat_map(|block| pieces(0..depth, block_depth).map(move |terms| (terms, block.clone())))
             .peekable();
-        while let Some((terms, cols)) = blocks.next() {
-            let Product { left, right, finish, out } = self.block(0..rows, terms.clone(), cols.clone());
+        while let Some((terms, [rows, cols])) = blocks.next() {
+            let tiles = rows.len().div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
+            let Product { left, right, finish, out } = self.block(rows, terms.clone(), cols.clone());
             let right = packed.map_or(Panels::InPlace(right), |packed| {
                 let packed = packed.narrow(1, 0..terms.len());
                 for (panel, span) in pieces(0..cols.len(), width).enumerate() {
@@ -159,8 +153,7 @@ impl<T: Real> Product<'_, T> {
                 }
                 Panels::Packed(packed.view())
             });
-            let tiles = rows.div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
-            let next = blocks.peek().cloned().map(|(terms, cols)| self.right.block(terms, cols));
+            let next = blocks.peek().cloned().map(|(terms, [_, cols])| self.right.block(terms, cols));
             kernels.multiply(left, right, finish, out, Lookahead::new(next, tiles, terms.len()));
         }
     }
