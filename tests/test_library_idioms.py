@@ -168,3 +168,35 @@ def test_locals_are_passed_on(pause):
         return found, later()
 
     same_as_eager(fn, torch.randn(3), fullgraph=pause is int)
+
+
+def test_distributions_check_their_arguments_without_a_break():
+    def score(logits, scale, action):
+        policy = torch.distributions.Categorical(logits=logits)
+        return (
+            policy.log_prob(action) + policy.entropy() + torch.distributions.Normal(logits[:, 0], scale).log_prob(scale)
+        )
+
+    args = torch.randn(4, 3), torch.ones(4), torch.tensor([0, 1, 2, 1])
+    compiled = firesteel.compile(score, fullgraph=True)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="Expected parameter scale"):
+            compiled(args[0], -args[1], args[2])
+        with pytest.raises(ValueError, match="Expected value argument"):
+            compiled(*args[:2], args[2] + 1)
+        torch.testing.assert_close([compiled(*args) for _ in range(3)][-1], score(*args))
+    assert count("captures") == 1 and count("compiled_runs") == 5
+
+
+def test_a_break_in_a_loop_over_parameters_takes_few_recordings():
+    net = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(20)))
+
+    def total(x):
+        for parameter in net.parameters():
+            if parameter.sum() > 0:
+                x = x + parameter.mean()
+        return x
+
+    compiled = firesteel.compile(total)
+    torch.testing.assert_close([compiled(torch.ones(2)) for _ in range(3)][-1], total(torch.ones(2)))
+    assert count("captures") < 15 and count("compiled_runs") > 100

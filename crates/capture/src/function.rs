@@ -152,6 +152,11 @@ impl Function {
 
     fn segment<'py>(&self, py: Python<'py>, machine: &mut Machine<'py>) -> Course<'py> {
         let Some(ambient) = self.ambient(py) else { return Course::Uncompiled(Until::LoopOrReturn) };
+        // The library's generators walk modules and parameters, which would take a segment for each and gain nothing.
+        let top = machine.top();
+        if top.hidden(Hidden::Generator).is_some() && top.code.belongs_to(self.options.library.package()) {
+            return Course::Uncompiled(Until::LoopOrReturn);
+        }
         let site = self.site_at(&machine.frames);
         let values = |frame: &Live<'py>| {
             frame.locals.iter().cloned().chain(frame.stack.iter().cloned().map(Some)).collect::<Vec<_>>()

@@ -76,6 +76,7 @@ def native_roles():
             attach_backward: "foreign",
             FUNCTION_APPLY: apply_function,
             apply_natively: "refused",
+            torch.distributions.utils._lazy_property_and_property: "constant",
         }
         | NATIVE_STAND_INS
     )
@@ -123,15 +124,18 @@ def check_with(error, condition, message):
         raise error(message() if callable(message) else message or "Expected cond to be True, but got False.")
 
 
-def check_all_with(error, condition, message=None):
+def holds_everywhere(condition, message=None):
+    """For a condition that is followed by a `raise` if it is false. It is checked in the graph, with no break."""
     try:
         # On an accelerator, a failed assertion would end the process's use of it.
         torch._assert_async(condition.all() if condition.is_cpu else condition.all().cpu())
     except RuntimeError:
-        pass
-    else:
-        return
-    check_with(error, False, message)
+        return False
+    return True
+
+
+def check_all_with(error, condition, message=None):
+    check_with(error, holds_everywhere(condition), message)
 
 
 def checkpointed(function, *args, use_reentrant=None, preserve_rng_state=True, early_stop=True, **kwargs):
@@ -356,6 +360,7 @@ PYTHON_ROLES = {
     "torch._higher_order_ops.while_loop while_loop": "refused",
     "torch _check_with": check_with,
     "torch _check_tensor_all_with": check_all_with,
+    "torch.distributions.distribution _all_true_or_runtime_assert": holds_everywhere,
     "torch.autograd.profiler record_function.__init__": name_range,
     "torch.autograd.profiler record_function.__enter__": skip_range,
     "torch.autograd.profiler record_function.__exit__": leave_range,
