@@ -100,6 +100,7 @@ def test_levels_of_a_stage():
         handler, seen = logging.Handler(), set()
         handler.emit = lambda record: seen.add(record.name.removeprefix("firesteel."))
         logging.getLogger("firesteel").addHandler(handler)
+        firesteel.reset()
         firesteel.set_logs(**levels)
         try:
             warm(firesteel.compile(lambda x: x.sin()), torch.randn(3))

@@ -1,6 +1,7 @@
 """A compiler for PyTorch programs."""
 
 from firesteel import _logs, _trace, compiled_autograd, pytree
+from firesteel._artifacts import load_cache_artifacts, save_cache_artifacts
 from firesteel._compile import compile, counters, list_backends, reset, wait_for_kernels
 from firesteel._config import config
 from firesteel._controls import (
@@ -32,11 +33,13 @@ __all__ = [
     "graph_break",
     "install",
     "list_backends",
+    "load_cache_artifacts",
     "mark_dynamic",
     "mark_static",
     "nonstrict_trace",
     "pytree",
     "reset",
+    "save_cache_artifacts",
     "set_logs",
     "set_stance",
     "wait_for_kernels",

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from firesteel import _core
+from firesteel import _artifacts, _core
 from firesteel._module import compile_module
 from firesteel._settings import BACKENDS, Settings
 from firesteel.compiled_autograd._private import forget_graphs
@@ -94,8 +94,9 @@ def wait_for_kernels(timeout: float | None = None) -> bool:
 
 
 def reset() -> None:
-    """Forget all recordings and kernels, free the memory kept for reuse, and zero the counters."""
+    """Forget all recordings, loaded artifacts and kernels, free the memory kept for reuse, and zero the counters."""
     _core.reset()
     if gpu := sys.modules.get("firesteel._gpu"):
         gpu.reset()
+    _artifacts.forget()
     forget_graphs()

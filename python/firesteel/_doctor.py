@@ -6,6 +6,7 @@ import torch
 
 import firesteel
 from firesteel import _core
+from firesteel._saved import folder
 
 
 def _sample(x: torch.Tensor) -> torch.Tensor:
@@ -17,6 +18,7 @@ def _try(backend: str) -> str:
     compiled, x = firesteel.compile(_sample, backend=backend), torch.arange(9.0)
     results = [compiled(x) for _ in range(3)]
     counters = firesteel.counters()
+    firesteel.reset()  # The sample must not reach the disk cache.
     if counters["fallbacks"] or not counters["compiled_runs"]:
         return "not available: a small function was left to eager, for the reason in the warning above"
     return "available" if torch.allclose(results[-1], _sample(x)) else "BROKEN: a small function gave a wrong result"
@@ -31,6 +33,7 @@ def findings() -> dict[str, str]:
         "system": f"{platform.system()} {platform.machine()}",
         "instruction set": _core.instruction_set(),
         "threads": str(torch.get_num_threads()),
+        "cache": folder.summary(),
         **{f"backend {name}": _try(name) for name in ("native", "aot_eager", "eager")},
         "device cpu": "compiled",
         **{

@@ -53,7 +53,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     """`explain(fn)(*args)` calls `fn` twice, once to record it and once compiled, and describes what happened."""
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
-        explanation, compiled = Explanation(), Settings("native").apply(fn)
+        explanation, compiled = Explanation(), Settings("native").apply(fn, shared=False)
         with _logs.listening((*_FIELDS, "benchmarking"), explanation._note):
             compiled(*args, **kwargs)
             compiled(*args, **kwargs)

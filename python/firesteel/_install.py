@@ -15,8 +15,10 @@ CONTROLS = (
     "assume_constant_result",
     "disable",
     "list_backends",
+    "load_cache_artifacts",
     "nonstrict_trace",
     "reset",
+    "save_cache_artifacts",
 )
 
 _mentioned: set[str] = set()

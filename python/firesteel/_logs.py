@@ -20,6 +20,7 @@ STAGES: dict[str, dict[str, str]] = {
         "guard_times": "how long each check of guards takes",
         "graph_breaks": "where and why a graph ends",
         "recompiles": "why a call was recorded again",
+        "cache": "recordings that are shared or restored, and why one is not saved or not used",
     },
     "lower": {
         "dispatch": "torch calls that are left to eager, and why",

@@ -35,11 +35,28 @@ class Settings:
         if self.dynamic not in (None, True, False):
             raise TypeError(f"dynamic must be True, False or None, not {self.dynamic!r}")
 
-    def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _name(self) -> str:
+        """The same for all settings that mean the same."""
+        flags = {
+            "fullgraph": self.fullgraph,
+            self.mode: self.mode != "default",
+            "eager autograd": not self.compiled_autograd,
+        }
+        values = {**self.options, **({} if self.dynamic is None else {"dynamic": bool(self.dynamic)})}
+        parts = [*filter(flags.__getitem__, flags), *(f"{name}={values[name]!r}" for name in sorted(values))]
+        return ", ".join([BACKENDS[self.backend], *parts])
+
+    def apply(self, fn: Callable[..., Any], *, shared: bool = True) -> Callable[..., Any]:
+        """If `shared`, it uses the recordings of other compiled functions and saved ones, and offers its own."""
         autotune, graphs = self.mode.startswith("max-autotune"), self.mode in ("reduce-overhead", "max-autotune")
         backend = _core.Backend(BACKENDS[self.backend], autotune=autotune, cuda_graphs=graphs, **self.options)
         dynamic = None if self.dynamic is None else bool(self.dynamic)
         compiled = _core.Compiled(
-            fn, backend, self.fullgraph, dynamic, self.backend if self.compiled_autograd else None
+            fn,
+            backend,
+            self.fullgraph,
+            dynamic,
+            self.backend if self.compiled_autograd else None,
+            settings=self._name() if shared else None,
         )
         return functools.update_wrapper(compiled, fn, updated=())

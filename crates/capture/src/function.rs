@@ -18,7 +18,8 @@ use crate::message::{self, GraphBreakError};
 use crate::object::{self, Obj};
 use crate::plan::Exit;
 use crate::record::{Break, Recorder, Widening};
-use crate::site::{Lookup, Site, lock};
+use crate::shelf::{self, Place};
+use crate::site::{Entry, Lookup, Site, lock};
 use crate::trace::Backend;
 use crate::{counters, decode};
 
@@ -28,6 +29,8 @@ const ENTRY_LIMIT: usize = 16;
 const WIDEN_AT: usize = ENTRY_LIMIT / 2;
 /// A torch call that has raised in this many recordings in a row is taken to be a graph break.
 const FAILURE_LIMIT: usize = 3;
+/// A position that has looked this often in vain for another function's recording stops looking.
+const SEARCH_LIMIT: usize = 64;
 
 #[derive(Clone)]
 pub struct Options {
@@ -38,6 +41,10 @@ pub struct Options {
     pub dynamic: Option<bool>,
     /// If backward passes are captured, the name of the backend for those that cannot join a Trace.
     pub backward: Option<Arc<str>>,
+    /// Functions that have the same name for all their settings share recordings. One that has none keeps to itself.
+    pub settings: Option<Arc<str>>,
+    /// Whether they also share what is compiled from those.
+    pub shares_programs: bool,
 }
 
 /// For each frame: its code, its next instruction, and how it ends if it is a generator's.
@@ -78,7 +85,7 @@ impl Function {
         };
         let Some(ambient) = self.ambient(py) else { return natively() };
         let site = self.start_site();
-        let (mut machine, course) = match site.run(py, ambient, roots) {
+        let (mut machine, course) = match self.look_up(py, &site, ambient, roots, &[]) {
             Lookup::Hit(exit) => match exit? {
                 Exit::Return(value) => return Ok(value),
                 Exit::Resume { frames, unrecorded } => {
@@ -96,6 +103,26 @@ impl Function {
             }
         };
         self.drive(py, &mut machine, course)
+    }
+
+    /// Runs a recording that serves the call: one of the site's own, or else another function's or a saved one.
+    fn look_up<'py>(
+        &self,
+        py: Python<'py>,
+        site: &Site,
+        ambient: Ambient,
+        roots: &[Option<Obj<'py>>],
+        frames: &[Live<'py>],
+    ) -> Lookup<'py> {
+        let found = site.run(py, ambient, roots);
+        let (Lookup::Miss, Some(settings)) = (&found, &self.options.settings) else { return found };
+        if site.entries().len() >= ENTRY_LIMIT || site.past().searches >= SEARCH_LIMIT {
+            return found;
+        }
+        let place = Arc::new(Place::new(settings, roots, frames));
+        let found = shelf::borrow(py, &self.options, (site, site.place.get_or_init(|| place)), ambient, roots);
+        site.past().searches += usize::from(matches!(found, Lookup::Miss));
+        found
     }
 
     fn ambient(&self, py: Python<'_>) -> Option<Ambient> {
@@ -162,7 +189,7 @@ impl Function {
             frame.locals.iter().cloned().chain(frame.stack.iter().cloned().map(Some)).collect::<Vec<_>>()
         };
         let roots: Vec<_> = machine.frames.iter().flat_map(values).collect();
-        let outcome = match site.run(py, ambient, &roots) {
+        let outcome = match self.look_up(py, &site, ambient, &roots, &machine.frames) {
             Lookup::Hit(exit) => exit.map(|exit| match exit {
                 Exit::Return(value) => Course::Finished(Ok(value)),
                 Exit::Resume { frames, unrecorded } => {
@@ -236,7 +263,7 @@ impl Function {
         let entries = site.entries();
         let why = || {
             let complaints =
-                entries.iter().rev().map(|entry| entry.complaint(&*self.options.library, ambient, roots, py));
+                entries.iter().rev().map(|entry| entry.recording.complaint(&*self.options.library, ambient, roots, py));
             let place = match (frames, roots) {
                 ([_], [Some(callee), ..]) => message::definition(callee),
                 _ => message::place(frames),
@@ -324,9 +351,11 @@ impl Function {
             return course;
         }
         match recorder.finish(ambient, exit, &machine.frames) {
-            Ok(entry) => {
+            Ok(recording) => {
                 counters::CAPTURES.add(1);
                 counters::RECOMPILES.add(usize::from(!site.entries().is_empty()));
+                let entry = Entry::new(py, &*self.options.backend, Arc::new(recording));
+                site.place.get().inspect(|place| shelf::add(py, &self.options, place, &entry, None));
                 site.add(entry);
             }
             Err(reason) => {

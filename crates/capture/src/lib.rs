@@ -20,6 +20,8 @@ pub mod object;
 mod plan;
 pub mod prelude;
 mod record;
+pub mod saved;
+pub mod shelf;
 mod site;
 pub mod trace;
 
@@ -34,5 +36,6 @@ pub use record::{Flow, Halt, Outcome, Pending, Recorder, Use, Variation};
 pub fn reset() {
     controls::reset();
     counters::reset();
+    shelf::clear();
     decode::forget();
 }

@@ -7,6 +7,7 @@ use crate::code::Code;
 use crate::kind::Kind;
 use crate::object::{Arguments, Obj};
 use crate::record::{Flow, Outcome, Recorder};
+use crate::saved::Purpose;
 use crate::trace::{Modes, TensorFacts};
 
 /// Everything about the thread that can change what a tensor call does, in a form that guards compare whole.
@@ -73,6 +74,9 @@ pub trait Library: Send + Sync {
         value: &Obj<'py>,
     ) -> Outcome<'py, ()>;
 
+    /// Whether a saved recording may call this, for this purpose. A Python function comes with its code.
+    fn may_call(&self, purpose: Purpose, callee: &Obj<'_>, code: Option<&Code>) -> bool;
+
     /// The package whose lines are left out of a step's origin.
     fn package(&self) -> &'static str;
 
@@ -87,6 +91,12 @@ pub trait TensorGuard: std::fmt::Display + Send + Sync {
     /// Adds the addresses and values of words such that a tensor that it admits stays admitted while they are unchanged.
     /// Each is valid while the object lives and those before it are unchanged. False, with none added, if it cannot.
     fn words(&self, tensor: &Obj<'_>, words: &mut Vec<(usize, usize)>) -> bool;
+
+    /// The sizes that it leaves free.
+    fn varying(&self) -> u64;
+
+    /// A text that two guards share only if they admit the same tensors, in any process. Not every guard has one.
+    fn portrait(&self) -> Option<String>;
 
     /// Says what differs in a tensor that it does not admit, as in `dtype was float32, is float64`.
     fn complaint(&self, tensor: &Obj<'_>) -> String;

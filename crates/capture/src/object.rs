@@ -298,6 +298,16 @@ pub fn c_function<'py>(callee: &Obj<'py>) -> Option<(usize, Option<Obj<'py>>)> {
     }
 }
 
+/// The name and documentation in a definition that [`c_function`] gave for a method of a native class.
+pub(crate) fn c_signature(definition: usize) -> String {
+    // SAFETY: such a definition is static, and holds two C strings of which the second may be missing.
+    unsafe {
+        let definition = &*(definition as *const ffi::PyMethodDef);
+        let texts = [definition.ml_name, definition.ml_doc].into_iter().filter(|text| !text.is_null());
+        texts.map(|text| std::ffi::CStr::from_ptr(text).to_string_lossy()).collect()
+    }
+}
+
 /// An equal int, float or string that nothing else refers to, so that its identity can tell where it came from.
 pub fn twin<'py>(value: &Obj<'py>) -> Option<Obj<'py>> {
     let py = value.py();

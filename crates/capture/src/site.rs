@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 use pyo3::prelude::*;
@@ -11,26 +11,44 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::counters;
-use crate::guard::{Guards, Shortcut, Values};
+use crate::guard::{Access, Check, Guards, Shortcut, Source, Values};
 use crate::library::{Ambient, Library};
 use crate::message;
 use crate::object::Obj;
 use crate::plan::{Exit, Materials, Plan};
-use crate::trace::{Executable, Objects, Stop};
+use crate::shelf::Place;
+use crate::trace::{Backend, Executable, Objects, Stop, Trace};
 
 /// One recorded segment.
-pub struct Entry {
+pub struct Recording {
     pub ambient: Ambient,
     pub roots: usize,
     pub guards: Guards,
-    pub shortcut: Shortcut,
     /// The reads that the Trace and the plan use.
     pub needed: Vec<u32>,
     /// The reads that give the Trace's inputs.
     pub inputs: Vec<u32>,
-    /// Missing where the Trace has no steps.
-    pub executable: Option<Box<dyn Executable>>,
+    pub trace: Arc<Trace>,
     pub plan: Plan,
+    pub premises: Vec<Premise>,
+    /// Why it can serve only the function that made it, if so.
+    pub obstacle: Option<&'static str>,
+}
+
+/// A call whose result is checked once by each function that takes up the recording, and not on every run.
+pub struct Premise {
+    /// The first read that came after it.
+    pub before: usize,
+    pub call: Access,
+    pub result: Source,
+}
+
+/// A recording, as one compiled function uses it.
+pub struct Entry {
+    pub recording: Arc<Recording>,
+    /// Missing where the Trace has no steps.
+    pub executable: Option<Arc<dyn Executable>>,
+    shortcut: Shortcut,
 }
 
 /// The numbers, strings and sizes that recordings have read, by the hash of their path.
@@ -61,6 +79,8 @@ pub struct Past {
     /// Recordings that could not be kept.
     pub abandoned: usize,
     pub warned: bool,
+    /// Searches for another function's recording that have found none.
+    pub searches: usize,
 }
 
 #[derive(Default)]
@@ -68,6 +88,8 @@ pub struct Site {
     entries: Mutex<Arc<[Arc<Entry>]>>,
     last_hit: AtomicUsize,
     past: Mutex<Past>,
+    /// Set at the first miss, if the function shares its recordings.
+    pub place: OnceLock<Arc<Place>>,
 }
 
 pub enum Lookup<'py> {
@@ -92,7 +114,9 @@ impl Site {
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         let Ok(entries) = self.entries.try_lock() else { return Ok(()) };
-        entries.iter().flat_map(|entry| &entry.guards.constants).try_for_each(|constant| visit.call(constant))
+        // Each reference may be shown only once, so a shared recording counts as reachable.
+        let own = entries.iter().filter(|entry| Arc::strong_count(&entry.recording) == 1);
+        own.flat_map(|entry| &entry.recording.guards.constants).try_for_each(|constant| visit.call(constant))
     }
 
     pub fn add(&self, entry: Entry) {
@@ -117,22 +141,35 @@ impl Site {
 }
 
 impl Entry {
+    pub fn new(py: Python<'_>, backend: &dyn Backend, recording: Arc<Recording>) -> Self {
+        let trace = &recording.trace;
+        let executable = (!trace.steps.is_empty()).then(|| backend.prepare(py, trace.clone()).into());
+        Self::with(recording, executable)
+    }
+
+    pub fn with(recording: Arc<Recording>, executable: Option<Arc<dyn Executable>>) -> Self {
+        Entry { recording, executable, shortcut: Shortcut::default() }
+    }
+
     fn run<'py>(&self, py: Python<'py>, ambient: Ambient, roots: &[Option<Obj<'py>>]) -> Lookup<'py> {
-        let mut reads = Values::new();
+        let (recording, mut reads) = (&*self.recording, Values::new());
         let start = log::log_enabled!(target: "guard_times", log::Level::Debug).then(Instant::now);
-        let applies = self.ambient == ambient
-            && self.roots == roots.len()
-            && self.shortcut.check(py, &self.guards, &self.needed, roots, &mut reads);
+        let applies = recording.ambient == ambient
+            && recording.roots == roots.len()
+            && self.shortcut.check(py, &recording.guards, &recording.needed, roots, &mut reads);
         if let Some(taken) = start.map(|start| start.elapsed().as_secs_f64() * 1e6) {
             let verdict = if applies { "hold" } else { "fail" };
-            log::debug!(target: "guard_times", "The guards on {} reads {verdict} after {taken:.1} microseconds", self.guards.reads.len());
+            log::debug!(target: "guard_times", "The guards on {} reads {verdict} after {taken:.1} microseconds", recording.guards.reads.len());
         }
-        if !applies {
-            return Lookup::Miss;
-        }
-        let mut outputs = Objects::new();
+        if applies { self.proceed(py, roots, &reads) } else { Lookup::Miss }
+    }
+
+    /// Runs the segment, once its guards have held and given `reads`.
+    #[inline]
+    pub fn proceed<'py>(&self, py: Python<'py>, roots: &[Option<Obj<'py>>], reads: &Values<'py>) -> Lookup<'py> {
+        let (Recording { inputs, plan, .. }, mut outputs) = (&*self.recording, Objects::new());
         if let Some(executable) = &self.executable {
-            let inputs: Objects<'py> = self.inputs.iter().filter_map(|read| reads[*read as usize].clone()).collect();
+            let inputs: Objects<'py> = inputs.iter().filter_map(|read| reads[*read as usize].clone()).collect();
             match catch_unwind(AssertUnwindSafe(|| executable.run(py, &inputs))) {
                 Ok(Ok(results)) => outputs = results,
                 Ok(Err(Stop::Miss)) => return Lookup::Miss,
@@ -145,7 +182,26 @@ impl Entry {
             }
             counters::COMPILED_RUNS.add(1);
         }
-        Lookup::Hit(self.plan.run(Materials { py, roots, reads: &reads, outputs: &outputs, built: SmallVec::new() }))
+        Lookup::Hit(plan.run(Materials { py, roots, reads, outputs: &outputs, built: SmallVec::new() }))
+    }
+}
+
+impl Recording {
+    /// Whether its guards and premises hold for a call of a function that has not used it yet.
+    pub fn serves_newcomer<'py>(
+        &self,
+        py: Python<'py>,
+        ambient: Ambient,
+        roots: &[Option<Obj<'py>>],
+        reads: &mut Values<'py>,
+    ) -> bool {
+        let guards = &self.guards;
+        self.obstacle.is_none()
+            && (self.ambient, self.roots) == (ambient, roots.len())
+            && guards.check(py, roots, reads).is_ok()
+            && self.premises.iter().all(|Premise { call, result, .. }| {
+                guards.holds(py, &Check::Equal(*result), guards.fetch(py, call, roots, reads).as_ref(), reads)
+            })
     }
 
     /// Says why it does not serve a call.

@@ -10,7 +10,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 #[pyclass(frozen, module = "firesteel._core")]
-pub struct Backend(pub Arc<dyn trace::Backend>);
+pub struct Backend {
+    pub backend: Arc<dyn trace::Backend>,
+    /// Whether one Program can serve several modules as well as one each would.
+    pub shares_programs: bool,
+}
 
 #[pymethods]
 impl Backend {
@@ -47,11 +51,12 @@ impl Backend {
                 device: trace::Device::CPU,
             })
         };
-        Ok(Backend(match name {
+        let backend: Arc<dyn trace::Backend> = match name {
             "eager" => Arc::new(Eager),
             "aot_eager" => lowering(false, Routines::Never),
             "native" => lowering(true, if autotune { Routines::ByTiming } else { Routines::ByRule }),
             _ => return Err(PyValueError::new_err(format!("unknown backend {name:?}"))),
-        }))
+        };
+        Ok(Backend { backend, shares_programs: !(freezing || cuda_graphs || verify) })
     }
 }

@@ -23,21 +23,24 @@ pub struct Compiled {
 #[pymethods]
 impl Compiled {
     #[new]
-    #[pyo3(signature = (callee, backend, fullgraph, dynamic, backward = None))]
+    #[pyo3(signature = (callee, backend, fullgraph, dynamic, backward = None, *, settings = None))]
     fn new(
         callee: Obj<'_>,
         backend: &crate::backend::Backend,
         fullgraph: bool,
         dynamic: Option<bool>,
         backward: Option<&str>,
+        settings: Option<&str>,
     ) -> PyResult<Self> {
         record::prepare(callee.py())?;
         let options = Options {
-            backend: backend.0.clone(),
+            backend: backend.backend.clone(),
             library: Arc::new(Torch),
             fullgraph,
             dynamic,
             backward: backward.map(Arc::from),
+            settings: settings.map(Arc::from),
+            shares_programs: backend.shares_programs,
         };
         Ok(Compiled { callee: Mutex::new(Some(callee.unbind())), function: Function::new(options) })
     }

@@ -3,6 +3,7 @@
 mod backend;
 mod function;
 mod logs;
+mod saved;
 
 use std::collections::BTreeMap;
 
@@ -45,5 +46,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(logs::enable_logs, module)?)?;
+    module.add_function(wrap_pyfunction!(saved::export_recordings, module)?)?;
+    module.add_function(wrap_pyfunction!(saved::prelude, module)?)?;
+    module.add_function(wrap_pyfunction!(saved::set_archive, module)?)?;
     Ok(())
 }

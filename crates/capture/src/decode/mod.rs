@@ -47,10 +47,14 @@ pub fn forget() {
 
 /// Decodes `object`, the code of `function`, or finds it done.
 pub fn decode<'py>(object: &Obj<'py>, function: &Obj<'py>) -> PyResult<Arc<Code>> {
+    decode_in(object, &function.getattr(intern!(object.py(), "__globals__"))?)
+}
+
+pub fn decode_in<'py>(object: &Obj<'py>, globals: &Obj<'py>) -> PyResult<Arc<Code>> {
     if let Some(code) = decoded().get(&id(object)) {
         return Ok(code.clone());
     }
-    let code = Arc::new(translate(object, &function.getattr(intern!(object.py(), "__globals__"))?)?);
+    let code = Arc::new(translate(object, globals)?);
     if !code.in_prelude && log::log_enabled!(target: "bytecode", log::Level::Debug) {
         let listing = object.py().import("dis")?.call_method1("Bytecode", (object,))?.call_method0("dis")?;
         log::debug!(target: "bytecode", "{} in {}\n{listing}", code.qualified_name, code.file);

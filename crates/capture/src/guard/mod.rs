@@ -115,7 +115,7 @@ impl Guards {
         self.check_aliases(values)
     }
 
-    fn check_aliases(&self, values: &[Option<Obj<'_>>]) -> Result<(), Mismatch> {
+    pub fn check_aliases(&self, values: &[Option<Obj<'_>>]) -> Result<(), Mismatch> {
         let address = |read: &u32| values[*read as usize].as_ref().map_or(0, id);
         let repeated = if self.distinct.len() <= 8 && self.apart.len() <= 8 {
             let among = |read, others: &[u32]| others.iter().any(|other| address(other) == address(read));
@@ -155,7 +155,7 @@ impl Guards {
         }
     }
 
-    fn holds<'py>(
+    pub fn holds<'py>(
         &self,
         py: Python<'py>,
         check: &Check,

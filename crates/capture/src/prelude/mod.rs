@@ -49,6 +49,8 @@ pub fn known(py: Python<'_>) -> &'static Known {
 fn load(py: Python<'_>) -> PyResult<Known> {
     let scope = PyDict::new(py);
     scope.set_item("__name__", "firesteel.prelude")?;
+    // Saved recordings find it here.
+    scope.set_item("generator", py.get_type::<crate::generator::Generator>())?;
     SOURCES.iter().try_for_each(|source| py.run(source, Some(&scope), None))?;
     let find = |path| resolve(&scope, path).map(Bound::unbind);
     let stand_ins = resolve(&scope, "STAND_INS")?.cast_into::<PyDict>()?;

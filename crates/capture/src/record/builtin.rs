@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFloat, PyString, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::attribute::Attribute;
@@ -215,9 +215,13 @@ impl<'py> Recorder<'py> {
                 self.render(name, callee, subject, arguments)
             }
             ("int" | "float" | "str", _) => self.pure(callee, arguments),
-            ("hash", [subject]) if self.twins_in([subject], Use::Text).is_some() => self.pure(callee, arguments),
+            ("hash", [subject]) if self.twins_in([subject], Use::Text).is_some() => {
+                self.expose_hash(subject);
+                self.pure(callee, arguments)
+            }
             ("hash", [_]) => self.unary(callee, "__hash__", arguments.clone()),
             ("id", [subject]) if self.is_outside(subject) || self.kind(subject) == Kind::Unique => {
+                self.addresses.insert(id(subject));
                 self.read_call(callee, arguments).map(Flow::Value)
             }
             ("print", _) => self.print(callee, arguments),
@@ -279,7 +283,11 @@ impl<'py> Recorder<'py> {
             let is_abstract =
                 |hook: &Obj<'py>| prelude::get(py, "abc.ABCMeta").getattr(hook_name).is_ok_and(|own| own.is(hook));
             if hook.as_ref().is_some_and(is_abstract) {
-                self.read_call(&prelude::get(py, "abc.get_cache_token"), &Arguments::default())?;
+                // A class can be registered with an abstract one at any time.
+                let asked = if name == "isinstance" { subject.get_type().into_any() } else { subject.clone() };
+                if asked.is_instance_of::<PyType>() {
+                    self.read_call(&prelude::get(py, "issubclass"), &Arguments::of(&[&asked, class]))?;
+                }
             } else if hook.is_some() || class.is_instance_of::<PyTuple>() {
                 return match is_tuple {
                     true => self.delegate("any_class", Arguments::of(&[check, subject, &classes])),
@@ -396,6 +404,8 @@ impl<'py> Recorder<'py> {
             self.dict_of(&prelude::get(py, "sys")).and_then(|scope| self.item(&scope, intern!(py, "modules")));
         if let (Some(modules), Ok(name)) = (modules, module.getattr(intern!(py, "__name__"))) {
             self.item(&modules, &name);
+            // `import a.b` gives `a`.
+            self.item(&modules, &arguments.positional[0]);
         }
         Ok(Flow::Value(module))
     }

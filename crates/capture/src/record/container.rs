@@ -104,10 +104,20 @@ impl<'py> Recorder<'py> {
             Kind::Value | Kind::Number => true,
             kind if kind.is_container() && self.is_native_slot(&iterable.get_type(), intern!(self.py, "__iter__")) => {
                 self.open(iterable);
+                if kind == Kind::Set {
+                    self.expose_order(iterable);
+                }
                 true
             }
             _ => false,
         }
+    }
+
+    fn is_transparent_in_any_order(&mut self, iterable: &Obj<'py>) -> bool {
+        let obstacle = self.obstacle;
+        let is_transparent = self.is_transparent(iterable);
+        self.obstacle = obstacle;
+        is_transparent
     }
 
     /// Whether native code can put `value` to a use and run no Python code. Collects the twins that it would meet.
@@ -120,6 +130,9 @@ impl<'py> Recorder<'py> {
         };
         let parts = match kind {
             Kind::Number | Kind::Text => {
+                if purpose != Use::Hash {
+                    self.expose_number(value);
+                }
                 twins.extend(self.known.contains_key(&id(value)).then(|| value.clone()));
                 return true;
             }
@@ -178,7 +191,7 @@ impl<'py> Recorder<'py> {
         Ok(match need {
             Need::Nothing | Need::Entry => true,
             Need::Items => self.is_transparent(value),
-            Need::Hashes if self.kind(value) == Kind::Iterator || !self.is_transparent(value) => false,
+            Need::Hashes if self.kind(value) == Kind::Iterator || !self.is_transparent_in_any_order(value) => false,
             Need::Hashes => self.settle(items(&guard::members(value).unwrap_or_else(|_| none(self.py))), Use::Hash)?,
             Need::All(purpose) => self.settle([value], purpose)?,
             Need::Fixed => self.twins_in([value], Use::Compare).is_some_and(|twins| twins.is_empty()),
@@ -327,6 +340,11 @@ impl<'py> Recorder<'py> {
         }
         if let Some(value) = self.read_part(method, family, name, &arguments)? {
             return Ok(Flow::Value(value));
+        }
+        match (family, name) {
+            (Kind::Set, "pop" | "__iter__") => self.expose_order(&container),
+            (_, "__hash__") => self.expose_hash(&container),
+            _ => {}
         }
         let is_hidden = family == Kind::Dict && self.calls_overrides(definer, name, &container);
         let Some((own, needs, writes)) = rule(family, name).filter(|_| !is_hidden) else {

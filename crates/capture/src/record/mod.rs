@@ -11,6 +11,7 @@ mod call;
 mod computed;
 mod container;
 mod operator;
+mod premise;
 mod read;
 mod rebuild;
 
@@ -36,7 +37,7 @@ use crate::machine::{Live, Until};
 use crate::object::{Arguments, Obj, id};
 use crate::plan::Exit;
 use crate::prelude;
-use crate::site::{Entry, History};
+use crate::site::{History, Premise, Recording};
 use crate::trace::{Slot, Step, Trace};
 
 /// A loop with this many turns to go is not unrolled if that would add more than [`UNROLLED_STEPS`].
@@ -195,6 +196,10 @@ pub struct Recorder<'py> {
     kinds: FxHashMap<usize, (Kind, Bound<'py, PyType>)>,
     written_classes: FxHashSet<usize>,
     effects: Vec<Effect<'py>>,
+    premises: Vec<Premise>,
+    obstacle: Option<&'static str>,
+    /// What `id` has given.
+    addresses: FxHashSet<usize>,
 
     trace: Trace,
     variations: SecondaryMap<Slot, Variation>,
@@ -246,6 +251,9 @@ impl<'py> Recorder<'py> {
             kinds: FxHashMap::default(),
             written_classes: FxHashSet::default(),
             effects: Vec::new(),
+            premises: Vec::new(),
+            obstacle: None,
+            addresses: FxHashSet::default(),
             trace: Trace { id: CompileId::current(), ..Trace::default() },
             variations: SecondaryMap::new(),
             input_reads: Vec::new(),
@@ -378,13 +386,13 @@ impl<'py> Recorder<'py> {
         }
     }
 
-    /// Makes the entry, or says why the segment cannot be repeated.
+    /// Makes the recording, or says why the segment cannot be repeated.
     pub(crate) fn finish(
         mut self,
         ambient: Ambient,
         exit: Exit<Obj<'py>>,
         frames: &[Live<'py>],
-    ) -> Result<Entry, String> {
+    ) -> Result<Recording, String> {
         if CLEANUPS.get() != self.cleanups {
             return Err("a generator was dropped inside its `try` or `with` block".into());
         }
@@ -418,17 +426,16 @@ impl<'py> Recorder<'py> {
         if log::log_enabled!(target: "graph", log::Level::Debug) {
             log::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
         }
-        let executable =
-            (!self.trace.steps.is_empty()).then(|| self.options.backend.prepare(self.py, Arc::new(self.trace)));
-        Ok(Entry {
+        Ok(Recording {
             ambient,
             roots: self.roots.len(),
             guards: self.guards,
-            shortcut: Default::default(),
             needed,
             inputs,
-            executable,
+            trace: Arc::new(self.trace),
             plan,
+            premises: self.premises,
+            obstacle: self.obstacle,
         })
     }
 }

@@ -75,6 +75,11 @@ impl<'py> Recorder<'py> {
         arguments: &Arguments<'py>,
         may_fail: bool,
     ) -> Outcome<'py, Obj<'py>> {
+        if !self.addresses.is_empty()
+            && !["operator.eq", "operator.ne"].iter().any(|it| callee.is(prelude::get(self.py, it)))
+        {
+            arguments.values().for_each(|number| self.expose_number(number));
+        }
         match arguments.values().any(|value| self.is_tracked(value)) {
             true => self.compute(callee, arguments, may_fail),
             false => Ok(arguments.pass_to(callee)?),

@@ -78,7 +78,7 @@ impl<'py> Recorder<'py> {
     }
 
     /// How guards can come by a value. They cannot if it was made or computed here.
-    fn source(&mut self, value: &Obj<'py>) -> Option<Source> {
+    pub(super) fn source(&mut self, value: &Obj<'py>) -> Option<Source> {
         match self.outside(value) {
             Some((read, _)) => Some(Source::Read(read)),
             None => self.is_constant(value).then(|| self.constant(value)),

@@ -63,6 +63,8 @@ fn own_leaves<'py>(recorder: &mut Recorder<'py>, outputs: &Obj<'py>) -> PyResult
     if !items(outputs).iter().all(|output| TensorRef::plain(output).is_some() && !recorder.is_outside(output)) {
         return Ok(None);
     }
+    // A saved or shared recording may meet a process group that its maker did not have.
+    drop(recorder.read_call(&prelude::get(py, "is_distributed"), &Arguments::default()));
     let leaves = prelude::get(py, "leaves_since").call1((recorder.mark, outputs))?;
     if leaves.is_none() || !items(&leaves).iter().all(|leaf| recorder.is_tracked(leaf)) {
         return Ok(None);

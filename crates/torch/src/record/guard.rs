@@ -96,6 +96,18 @@ impl TensorGuard for Metadata {
         tensor.and_then(TensorRef::metadata_words).map(|found| words.extend(found)).is_some()
     }
 
+    fn varying(&self) -> u64 {
+        self.varying
+    }
+
+    fn portrait(&self) -> Option<String> {
+        let Metadata { keys, device, scalar_type, dtype: _, requires_grad, varying, layout, wrapper } = self;
+        let strides = layout.as_ref().filter(|_| *varying == 0).map_or(&[][..], |[_, strides]| strides);
+        let (device, requires_grad) = (device.map(|device| device.index), u8::from(*requires_grad));
+        let details = format!("strides {strides:?}, kind {keys:x}/{scalar_type}/{requires_grad}/{device:?}");
+        wrapper.is_none().then(|| format!("{self} ({details})"))
+    }
+
     fn complaint(&self, object: &Obj<'_>) -> String {
         let now = Metadata::of(object, 0);
         match (&self.layout, &now.layout) {

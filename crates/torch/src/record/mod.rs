@@ -6,6 +6,7 @@ mod guard;
 mod tensor;
 
 use firesteel_capture::object::{self, Arguments, Obj, boolean, id, int, items, none};
+use firesteel_capture::saved::Purpose;
 use firesteel_capture::trace::{Modes, TensorFacts};
 use firesteel_capture::{
     Ambient, Claim, Code, Flow, Halt, Kind, Library, Outcome, Recorder, TensorGuard, Use, prelude,
@@ -32,6 +33,10 @@ pub fn allow_in_graph(callee: &Obj<'_>) -> PyResult<()> {
 fn is_allowed_in_graph(callee: &Obj<'_>) -> bool {
     let allowed = prelude::get(callee.py(), "ALLOWED_IN_GRAPH");
     allowed.cast::<PyDict>().is_ok_and(|allowed| !allowed.is_empty() && allowed.contains(id(callee)).unwrap_or(false))
+}
+
+fn has_constant_result(function: &Obj<'_>) -> bool {
+    items(&prelude::get(function.py(), "CONSTANT_RESULT_MARKS")).iter().any(|mark| object::has_own(function, mark))
 }
 
 /// The parts of the first word of an [`Ambient`], a byte each.
@@ -119,11 +124,9 @@ impl Library for Torch {
         arguments: &Arguments<'py>,
     ) -> Claim<'py> {
         let py = recorder.py;
-        let is_constant =
-            || items(&prelude::get(py, "CONSTANT_RESULT_MARKS")).iter().any(|mark| object::has_own(function, mark));
         match roles(py).of_code(code) {
             Some(role) => play(recorder, role, function, arguments),
-            None if is_constant() => play(recorder, &Role::Constant, function, arguments),
+            None if has_constant_result(function) => play(recorder, &Role::Constant, function, arguments),
             None => self.call(recorder, function, arguments),
         }
     }
@@ -149,6 +152,24 @@ impl Library for Torch {
         value: &Obj<'py>,
     ) -> Outcome<'py, ()> {
         tensor::set(recorder, tensor, descriptor, value)
+    }
+
+    fn may_call(&self, purpose: Purpose, callee: &Obj<'_>, code: Option<&Code>) -> bool {
+        let (py, roles) = (callee.py(), roles(callee.py()));
+        let is = |name| callee.is(prelude::get(py, name));
+        match (purpose, roles.of(callee).or_else(|| roles.of_code(code?))) {
+            (Purpose::Guard, Some(Role::State))
+            | (Purpose::Premise, Some(Role::Constant))
+            | (Purpose::Step, Some(Role::Operator | Role::Foreign))
+            | (Purpose::Plan, Some(Role::GradMode | Role::Setting | Role::Holder)) => true,
+            (Purpose::Guard, _) => is("is_distributed") || is("current_device"),
+            (Purpose::Premise, _) => code.is_some() && has_constant_result(callee),
+            (Purpose::Step, _) => {
+                let aten_name = || prelude::get(py, "aten_name").call1((callee,));
+                is("ENGINE") || aten_name().is_ok_and(|name| !object::chars(&name).is_empty())
+            }
+            (Purpose::Plan, _) => is("leave_autocast"),
+        }
     }
 
     fn package(&self) -> &'static str {
@@ -202,8 +223,10 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
             recorder.effect(&prelude::get(py, "leave_autocast"), Arguments::default()).map(|_| int(py, 1))?
         }
         Role::Constant => match arguments.pass_to(callee) {
-            Ok(result) if recorder.is_constant(&result) => result,
-            Ok(result) => recorder.adopt(&result),
+            Ok(result) => {
+                recorder.presume(callee, arguments, &result)?;
+                if recorder.is_constant(&result) { result } else { recorder.adopt(&result) }
+            }
             error => return Err(recorder.residual(callee).after(error)),
         },
         Role::Overrides => {

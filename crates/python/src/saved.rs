@@ -1,0 +1,28 @@
+//! What `firesteel._saved` needs of the recorder.
+
+use firesteel_capture::object::Obj;
+use firesteel_capture::shelf::{self, Export};
+use firesteel_torch::record::Torch;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+
+/// Gives each recording's key with its source, or with its saved parts, or with why it has none.
+#[pyfunction]
+pub fn export_recordings(py: Python<'_>) -> PyResult<Vec<(String, Py<PyAny>)>> {
+    let convert = |export| match export {
+        Export::Restored(source) => Ok(source),
+        Export::Recorded(Ok(saved)) => (saved.bytes, saved.objects, saved.offered, saved.addresses).into_py_any(py),
+        Export::Recorded(Err(reason)) => reason.value(py).to_string().into_py_any(py),
+    };
+    shelf::export(py, &Torch).into_iter().map(|(key, export)| Ok((key, convert(export)?))).collect()
+}
+
+#[pyfunction]
+pub fn prelude(py: Python<'_>) -> Obj<'_> {
+    firesteel_capture::prelude::globals(py).clone()
+}
+
+#[pyfunction]
+pub fn set_archive(archive: Py<PyAny>) {
+    shelf::set_archive(archive);
+}

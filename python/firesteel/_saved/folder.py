@@ -1,0 +1,117 @@
+"""The disk cache: a folder for each place where a segment begins, and in it an artifact for each recording.
+
+Files are named by their content and appear whole, by a rename, so processes can share a cache without locks.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from firesteel._artifacts import FOLDER_VARIABLE
+from firesteel._saved import container
+from firesteel._saved.container import Record
+
+FILES_PER_PLACE = 32
+_OURS = re.compile(r"[0-9a-f]{32}\.firesteel")
+
+_warned_of: set[Path] = set()
+
+
+def _root() -> Path | None:
+    return Path(setting) if (setting := os.environ.get(FOLDER_VARIABLE)) else None
+
+
+def _name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _place(root: Path, environment: str, key: str) -> Path:
+    return root / _name(f"{environment}\n{key}".encode())
+
+
+def _warn(root: Path, trouble: str) -> None:
+    if root not in _warned_of:
+        _warned_of.add(root)
+        # A filter that makes warnings errors must not cost the caller an answer.
+        with contextlib.suppress(RuntimeWarning):
+            message = f"Firesteel's cache in {root} {trouble}. What it lacks is recorded again."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _files(place: Path) -> list[Path]:
+    """The oldest come first. Another process may remove any of them at any time."""
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        for name in filter(_OURS.fullmatch, os.listdir(place)):
+            with contextlib.suppress(FileNotFoundError):
+                found.append(((place / name).stat().st_mtime_ns, place / name))
+    return [path for _, path in sorted(found)]
+
+
+def _unpack(root: Path, path: Path) -> list[Record]:
+    try:
+        with path.open("rb") as file:
+            return container.unpack(file.read(min(path.stat().st_size, container.SIZE_LIMIT + 1)))
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        _warn(root, f"cannot be read ({error})")
+    except ValueError:
+        _warn(root, f"has a damaged file, {path.relative_to(root)}")
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return []
+
+
+def read(environment: Callable[[], str], key: str) -> Iterator[Record]:
+    if (root := _root()) is None:
+        return
+    here = environment()
+    try:
+        paths = _files(_place(root, here, key))
+    except OSError as error:
+        _warn(root, f"cannot be read ({error})")
+        return
+    for path in paths:
+        yield from (record for record in _unpack(root, path) if (record.environment, record.key) == (here, key))
+
+
+def write(records: list[Record]) -> None:
+    if (root := _root()) is None:
+        return
+    try:
+        for record in container.within_limit(records):
+            _add(_place(root, record.environment, record.key), container.pack([record]))
+    except OSError as error:
+        _warn(root, f"cannot be written ({error})")
+
+
+def _add(place: Path, artifact: bytes) -> None:
+    place.mkdir(parents=True, exist_ok=True)
+    partial = place / f"{os.urandom(8).hex()}.partial"
+    try:
+        partial.write_bytes(artifact)
+        # The file system's own clock is too coarse to keep the order.
+        os.utime(partial, ns=(time.time_ns(),) * 2)
+        partial.replace(place / f"{_name(artifact)}.firesteel")
+    finally:
+        partial.unlink(missing_ok=True)
+    for stale in _files(place)[:-FILES_PER_PLACE]:
+        stale.unlink(missing_ok=True)
+
+
+def summary() -> str:
+    if (root := _root()) is None:
+        return f"off; {FOLDER_VARIABLE} turns it on"
+    try:
+        sizes = [path.stat().st_size for path in root.glob("*/*.firesteel")]
+        nearest = next(path for path in (root, *root.absolute().parents) if path.exists())
+    except OSError as error:
+        return f"{root} cannot be read ({error})"
+    state = "writable" if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK) else "NOT writable"
+    return f"{root}, {state}, with {len(sizes)} recordings in {sum(sizes) / 1e6:.1f} MB"
