@@ -16,7 +16,7 @@ GRAMMAR = {
         interrupt(<int>) ¦ interrupt(<int>) ¦ unseen(<int>)
         (<int> + <int>) ¦ (<int> - <int>) ¦ (<int> * <int> % 11) ¦ (<int> // 2) ¦ (7 // <int>) ¦ (<int> & 5) ¦ (-<int>)
         abs(<int>) ¦ min(<int>, <int>) ¦ max([0, *<list>]) ¦ divmod(<int>, 3)[1] ¦ int(<float>) ¦ round(<float>)
-        (<int> if <bool> else <int>) ¦ (<int> or <int>) ¦ (maybe or <int>) ¦ int(<bool>) ¦ (b := <atom>)
+        (<int> if <bool> else <int>) ¦ (<int> or <int>) ¦ (maybe or <int>) ¦ int(<bool>)
         len(<list>) ¦ len(<dict>) ¦ len(<str>) ¦ len(members) ¦ len(window) ¦ sum(<list>) ¦ sum(<dict>.values())
         <list>[0] ¦ <list>[-1] ¦ <list>.count(<int>) ¦ <list>.pop() ¦ pair[<int> % 2] ¦ window[-1] ¦ tally[<str>]
         <dict>.get(<str>, 0) ¦ <dict>.setdefault(<str>, <int>) ¦ <dict>.pop(<str>, 5) ¦ <dict>['b']
@@ -97,8 +97,9 @@ GRAMMAR = {
     "statement": forms("""
         <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write> ¦ <write>
         a = <int> ¦ b = <int> ¦ f = <float> ¦ s = <str> ¦ l = <list> ¦ d = <dict> ¦ o = <object> ¦ c = <function>
-        t = <tensor> ¦ t = <tensor> ¦ note(<any>) ¦ note(<any>) ¦ a, *l = *<list>, 1, 2 ¦ firesteel.graph_break()
-        firesteel.graph_break() ¦ unseen(<int>) ¦ note(helper(<int>)) ¦ if <tensor>.sum() > 4: <block>
+        t = <tensor> ¦ t = <tensor> ¦ note(b := <int>) ¦ note(<any>) ¦ note(<any>) ¦ a, *l = *<list>, 1, 2
+        firesteel.graph_break() ¦ firesteel.graph_break() ¦ unseen(<int>) ¦ note(helper(<int>))
+        if <tensor>.sum() > 4: <block>
         if <bool>: <block> ¦ if <bool>: <block> ⏎ else: <block> ¦ if <bool>: <block> ⏎ else: <block>
         if <bool>: return <int> ¦ if <int> % 5 == 0: raise ValueError(<int>) ¦ assert <int> % 7 != 5, <str>
         for a in range(<int> % 3): <block> ¦ for s, b in list(<dict>.items())[:2]: <block>

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from python_fuzzer.grammar import GRAMMAR, PREAMBLE
 
 HOLE = re.compile(r" ?<block>|<([a-z]+)>")
+SUBJECTS = ["float", "str", "list", "dict", "object", "function", "tensor"]
 DEPTH = 4
 CALLS = 12
 TEMPLATE = """\
@@ -34,34 +35,52 @@ def holes(form):
     return [found[1] or "block" for found in HOLE.finditer(form)]
 
 
-def grow(rng, kind, depth, is_leaf=False):
+def grow(rng, grammar, kind, depth, is_leaf=False):
     """A leaf function does not call the helper, so that nothing recurses."""
     if kind == "block":
         length = rng.randint(1, 2) if depth < DEPTH else rng.randint(3, 8)
-        return Node(kind, "", tuple(grow(rng, "statement", depth, is_leaf) for _ in range(length)))
-    form = rng.choice(GRAMMAR[kind])
+        return Node(kind, "", tuple(grow(rng, grammar, "statement", depth, is_leaf) for _ in range(length)))
+    form = rng.choice(grammar[kind])
     while depth <= 0 and len(holes(form)) > (depth == 0) or "helper(" in form and is_leaf:
-        form = GRAMMAR[kind][0] if rng.random() < 0.3 else rng.choice(GRAMMAR[kind])
+        form = GRAMMAR[kind][0] if rng.random() < 0.3 else rng.choice(grammar[kind])
         if form is GRAMMAR[kind][0]:
             break
     # A form that only names another kind adds no depth.
     depth -= not HOLE.fullmatch(form)
-    return Node(kind, form, tuple(grow(rng, part, depth - rng.randint(0, 1), is_leaf) for part in holes(form)))
+    return Node(kind, form, tuple(grow(rng, grammar, part, depth - rng.randint(0, 1), is_leaf) for part in holes(form)))
 
 
-def related_change(rng, words):
+def related_change(rng, grammar, words):
     """Changes are drawn with a leaning towards those that name something which the program names."""
-    candidates = [grow(rng, "change", 2, is_leaf=True) for _ in range(rng.choice([1, 4, 4]))]
+    candidates = [grow(rng, grammar, "change", 2, is_leaf=True) for _ in range(rng.choice([1, 4, 4]))]
     return max(candidates, key=lambda change: bool(words & set(re.findall(r"\w{3,}", text(change).split("=")[0]))))
+
+
+def dialect(rng):
+    """Most programs keep to a few of the objects and forms, so that their reads and writes meet more often."""
+    share = rng.choice([1, 0.3, 0.15])
+    shunned = set(rng.sample(SUBJECTS, rng.randrange(len(SUBJECTS) - 1) if share < 1 else 0))
+    grammar = {}
+    for kind, forms in GRAMMAR.items():
+        allowed = [form for form in forms if not shunned.intersection(holes(form))]
+        grammar[kind] = [form for form in allowed if HOLE.fullmatch(form) or rng.random() < share] + [
+            rng.choice(allowed)
+        ]
+    return grammar
 
 
 def generate(seed):
     rng = random.Random(seed)
-    code = grow(rng, "block", DEPTH - 2, is_leaf=True), grow(rng, "block", DEPTH), grow(rng, "any", DEPTH - 1)
+    grammar = dialect(rng)
+    code = (
+        grow(rng, grammar, "block", DEPTH - 2, is_leaf=True),
+        grow(rng, grammar, "block", DEPTH),
+        grow(rng, grammar, "any", DEPTH - 1),
+    )
     words = set(re.findall(r"\w{3,}", " ".join(map(text, code[1:])))) | {"arguments"}
     changes = [
         Node("change", f"if call {rng.choice(['==', '==', '>='])} {rng.randrange(1, CALLS)}: <block>", (block,))
-        for block in (Node("block", "", (related_change(rng, words),)) for _ in range(rng.randint(2, 8)))
+        for block in (Node("block", "", (related_change(rng, grammar, words),)) for _ in range(rng.randint(2, 8)))
     ]
     return Node("program", "", (*code, Node("block", "", tuple(changes))))
 

@@ -99,7 +99,7 @@ pub fn warn(py: Python<'_>, message: &str) {
     let message = CString::new(message).unwrap_or_default();
     // A filter that makes warnings errors must not cost the caller an answer.
     if let Err(error) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1) {
-        error.write_unraisable(py, None);
+        object::report_unraisable(py, error);
     }
 }
 
@@ -112,7 +112,16 @@ pub fn warn_once(py: Python<'_>, warned: &AtomicBool, message: impl FnOnce() -> 
 pub fn fall_back(py: Python<'_>, cause: &str) {
     static WARNED: AtomicBool = AtomicBool::new(false);
     counters::FALLBACKS.add(1);
-    warn_once(py, &WARNED, || format!("Firesteel met an internal error and ran the call eagerly: {cause}"));
+    warn_once(py, &WARNED, || format!("{INTERNAL_ERROR} and ran the call eagerly: {cause}"));
+}
+
+pub const INTERNAL_ERROR: &str = "Firesteel met an internal error";
+
+/// For work that cannot simply be done again eagerly.
+#[inline]
+pub fn panic_as_error<R>(work: impl FnOnce() -> R) -> PyResult<R> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .map_err(|panic| PyRuntimeError::new_err(format!("{INTERNAL_ERROR}: {}", panic_text(&*panic))))
 }
 
 pub fn panic_text(panic: &(dyn Any + Send)) -> String {

@@ -361,3 +361,27 @@ pub fn set_handled_exception<'py>(py: Python<'py>, exception: Option<&Obj<'py>>)
     // SAFETY: the function takes a live exception or `None`, and steals no reference.
     unsafe { ffi::PyErr_SetHandledException(exception.map_or(py.None().as_ptr(), Bound::as_ptr)) }
 }
+
+/// The text of an error that would come again. One that only belongs to this moment, as Ctrl-C does, is given back.
+pub fn lasting_cause(py: Python<'_>, error: PyErr) -> PyResult<String> {
+    use pyo3::exceptions::{PyException, PyMemoryError, PyRecursionError};
+    let is_passing = error.is_instance_of::<PyRecursionError>(py) || error.is_instance_of::<PyMemoryError>(py);
+    if is_passing || !error.is_instance_of::<PyException>(py) { Err(error) } else { Ok(error.value(py).to_string()) }
+}
+
+/// For an error that has no way to the caller. If it is Ctrl-C, that is raised again at the next chance.
+pub fn postpone_interrupt(py: Python<'_>, error: &PyErr) -> bool {
+    let is_interrupt = error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>(py);
+    if is_interrupt {
+        // SAFETY: it only sets a flag.
+        unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+    }
+    is_interrupt
+}
+
+/// Shows an error that has no way to the caller.
+pub fn report_unraisable(py: Python<'_>, error: PyErr) {
+    if !postpone_interrupt(py, &error) {
+        error.write_unraisable(py, None);
+    }
+}

@@ -239,7 +239,8 @@ thread_local! {
 /// Lends `user` memory that is not initialised.
 fn lend(store: &'static LocalKey<Cell<Vec<CacheLine>>>, bytes: usize, user: impl FnOnce(*mut u8) -> bool) -> bool {
     let mut memory = store.take();
-    memory.reserve(bytes.div_ceil(64));
+    // A panic can be caught, where a failed `reserve` would end the process.
+    memory.try_reserve(bytes.div_ceil(64)).expect("could not allocate memory for a kernel");
     let result = user(memory.as_mut_ptr().cast());
     if bytes <= KEPT_BYTES {
         store.set(memory);

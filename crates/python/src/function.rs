@@ -1,13 +1,12 @@
 //! The callable that `firesteel.compile` returns, and the controls of capture.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_capture::controls::{self, STANCES};
 use firesteel_capture::object::{Obj, none};
-use firesteel_capture::{Function, Options, panic_text, prelude};
+use firesteel_capture::{Function, Options, panic_as_error, prelude};
 use firesteel_torch::record::{self, Torch};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -64,11 +63,7 @@ impl Compiled {
             None => none(py),
         }));
         // The stages catch their own panics, and go on eagerly. Here it is not known how far the call has come.
-        firesteel_torch::journal::scoped(py, || {
-            catch_unwind(AssertUnwindSafe(|| self.function.call(py, &roots))).unwrap_or_else(|panic| {
-                Err(PyRuntimeError::new_err(format!("Firesteel met an internal error: {}", panic_text(&*panic))))
-            })
-        })
+        firesteel_torch::journal::scoped(py, || panic_as_error(|| self.function.call(py, &roots))?)
     }
 
     /// Binds as a method, if what it compiles would.

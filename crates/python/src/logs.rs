@@ -23,7 +23,7 @@ impl Log for Forwarder {
             let how = if record.level() <= Level::Warn { "warn" } else { "emit" };
             Python::attach(|py| {
                 if let Err(error) = py.import("firesteel._logs").and_then(|logs| logs.call_method1(how, entry)) {
-                    error.write_unraisable(py, None);
+                    firesteel_capture::object::report_unraisable(py, error);
                 }
             });
         }

@@ -57,7 +57,15 @@ def _finish(tape: Tape, outputs: int) -> tuple[Callable[..., Any], _Pass]:
     return _Pass.__call__, _Pass(tape, outputs)
 
 
+def _has_company() -> bool:
+    """Whether another thread may start a backward, which would fail while the hook is set. Daemons seldom do."""
+    return any(thread is not threading.current_thread() and not thread.daemon for thread in threading.enumerate())
+
+
 def _describe(*arguments: Any) -> "tuple[_Pass, tuple[Any, ...]] | None":
+    if _has_company():
+        _logs.emit("compiled_autograd", "this backward runs eagerly: other threads may be using the engine")
+        return None
     verbose = "compiled_autograd_verbose"
     on_miss = functools.partial(_logs.emit, verbose) if _logs.is_on(verbose) else None
     with _hook_lock, _private.compiler_hook(lambda: Recorder(_finish), on_miss):

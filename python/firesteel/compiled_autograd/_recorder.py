@@ -81,7 +81,8 @@ class Recorder:
     def accumulate(self, old: Tensor, new: Tensor) -> Tensor:
         return self._add(None, 1, _steps.accumulate, old, new)[0]
 
-    def accumulate_grad(self, leaf: Tensor, old: Tensor | None, gradient: Tensor, has_hooks: bool) -> Tensor:
+    def accumulate_grad(self, leaf: Tensor, *rest: Any) -> Tensor:
+        *_, gradient, _has_hooks = rest  # Newer releases pass the old gradient first.
         return self._add(self._node, 1, _steps.accumulate_grad, leaf, gradient)[0]
 
     def proxy_call_backward(

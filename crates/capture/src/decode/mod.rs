@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use self::bytecode::Opcode;
 use crate::code::Instruction::{self, *};
 use crate::code::{Code, Located, Parameters};
-use crate::object::{Obj, chars, dict_item, id, items, none, text};
+use crate::object::{self, Obj, chars, dict_item, id, items, none, text};
 use crate::prelude;
 
 /// The minor versions of Python 3 whose bytecode is known.
@@ -108,7 +108,7 @@ fn translate<'py>(object: &Obj<'py>, globals: &Obj<'py>) -> PyResult<Code> {
         unresolved: Vec::new(),
     };
     let refusal = match flags & ASYNCHRONOUS {
-        0 => builder.fill(object).err().map(|error| error.value(py).to_string()),
+        0 => builder.fill(object).err().map(|error| object::lasting_cause(py, error)).transpose()?,
         _ => Some("it is asynchronous".into()),
     };
     Ok(Code {

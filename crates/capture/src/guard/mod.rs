@@ -150,7 +150,9 @@ impl Guards {
             Access::Members(container) => members(get(container)?).ok(),
             Access::Call { callee, arguments, names } => {
                 let arguments: Option<SmallVec<[_; 4]>> = arguments.iter().map(|source| get(source).cloned()).collect();
-                object::call(get(callee)?, &arguments?, names.as_ref().and_then(|names| get(names)?.cast().ok())).ok()
+                let names = names.as_ref().and_then(|names| get(names)?.cast().ok());
+                let result = object::call(get(callee)?, &arguments?, names);
+                result.map_err(|error| object::postpone_interrupt(py, &error)).ok()
             }
         }
     }

@@ -405,7 +405,10 @@ impl<'py> Recorder<'py> {
         let last: FxHashMap<_, _> = self.effects.iter().enumerate().map(|(at, effect)| (effect.field, at)).collect();
         let mut positions = 0..;
         self.effects.retain(|effect| positions.next() == Some(last[&effect.field]) || effect.field.is_none());
-        let (plan, mut needed) = self.plan(exit, frames).map_err(|error| error.value(self.py).to_string())?;
+        let (plan, mut needed) = self.plan(exit, frames).map_err(|error| {
+            crate::object::postpone_interrupt(self.py, &error);
+            error.value(self.py).to_string()
+        })?;
         let inputs = self.prune();
         needed.extend(&inputs);
         for known in self.known.values() {

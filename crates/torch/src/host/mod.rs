@@ -12,14 +12,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use arguments::{dtype_from_object, dtype_object, operator, place, to_python};
-use firesteel_capture::counters;
 use firesteel_capture::trace::{Device, Objects};
+use firesteel_capture::{INTERNAL_ERROR, counters, panic_as_error};
 use firesteel_ir::events::CompileId;
 use firesteel_ir::machine::Threads;
 use firesteel_ir::schedule::{Buffer, Schedule};
 use firesteel_ir::{Arg, Condition, DType, Fault};
 use firesteel_runtime::{Halt, Host, Layout, Operand, Program, Source};
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyList, PyTuple};
 pub use recycle::release_memory;
@@ -104,8 +104,8 @@ impl Compiled {
     }
 
     /// Runs it, and gives the Schedule's outputs. Each input is dropped after its last use. Inputs that it writes
-    /// keep their versions, and no output requires a gradient. An error means that eager would raise, or that memory
-    /// ran out; no input has been written in the first case.
+    /// keep their versions, and no output requires a gradient. An error means that eager would raise, and then no
+    /// input has been written, unless it [`is_untimely`].
     ///
     /// # Safety
     /// Each input is a plain tensor with its buffer's layout under `symbols`, or a Python float for an `F64` buffer of
@@ -116,12 +116,14 @@ impl Compiled {
         inputs: impl IntoIterator<Item = Bound<'py, PyAny>>,
         symbols: &[i64],
     ) -> PyResult<Objects<'py>> {
-        // SAFETY: the caller's promise.
-        let Some(inspector) = &self.inspector else { return unsafe { self.execute(py, inputs, symbols) } };
+        let Some(inspector) = &self.inspector else {
+            // SAFETY: the caller's promise.
+            return panic_as_error(|| unsafe { self.execute(py, inputs, symbols) })?;
+        };
         let inputs: Vec<_> = inputs.into_iter().collect();
         inspector(py, &inputs, symbols)?;
         // SAFETY: as above.
-        unsafe { self.execute(py, inputs, symbols) }
+        panic_as_error(|| unsafe { self.execute(py, inputs, symbols) })?
     }
 
     unsafe fn execute<'py>(
@@ -157,6 +159,12 @@ impl Compiled {
         })?;
         outputs.iter().map(|tensor| tensor.get().to_python(py)).collect()
     }
+}
+
+/// Whether an error can have come at any step of a run: memory ran out, or our own code failed.
+pub fn is_untimely(py: Python<'_>, error: &PyErr) -> bool {
+    let text = error.value(py).to_string();
+    error.is_instance_of::<PyMemoryError>(py) || text.contains("allocate") || text.starts_with(INTERNAL_ERROR)
 }
 
 fn held(input: &Bound<'_, PyAny>, device: Device) -> PyResult<Source<Tensor>> {

@@ -33,8 +33,8 @@ use std::sync::{Arc, OnceLock};
 pub use compile::Options;
 pub(crate) use compile::fall_back;
 use cranelift_entity::SecondaryMap;
-use firesteel_capture::counters;
 use firesteel_capture::trace::{Backend, Executable, Objects, Slot, Stop, Trace};
+use firesteel_capture::{counters, panic_as_error};
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
 
@@ -95,7 +95,10 @@ impl Executable for Plan {
         self.script.perform(py, inputs, |replay| {
             let mut position = 0;
             while position < self.sites.len() {
-                position = self.advance(py, replay, position)?;
+                position = panic_as_error(|| self.advance(py, replay, position)).unwrap_or_else(|error| {
+                    compile::fall_back(py, &error.to_string());
+                    Err(replay.fail(error))
+                })?;
             }
             Ok(())
         })

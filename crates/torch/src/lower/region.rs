@@ -183,6 +183,13 @@ impl Region {
         let run = || self.program.as_ref().map_or_else(|| Ok(Objects::new()), run);
         let outputs = match journal.as_ref().map_or_else(run, |journal| journal.around_program(run)) {
             Ok(outputs) => outputs,
+            // Some writes may have been made, so only an undo log can allow another attempt.
+            Err(error) if !self.written.is_empty() && crate::host::is_untimely(py, &error) => {
+                if !may_be_undone {
+                    self.note_changes(replay, &inputs, false)?;
+                }
+                return Err(error);
+            }
             Err(error) if error.is_instance_of::<PyException>(py) => {
                 if let Some(state) = generator {
                     private::default_generator(py)?.call_method1("set_state", (state,))?;

@@ -115,8 +115,9 @@ NATIVE_STAND_INS = {
     **{member: resampler(name) for name, member in vars(torch._C._nn).items() if "upsample_" in name},
     torch.Size.numel: lambda size: math.prod(size),
     torch._C._group_tensors_by_device_and_dtype: group_by_device_and_dtype,
-    torch._C._is_fake_tensor: lambda tensor: False,
 }
+if hasattr(torch._C, "_is_fake_tensor"):  # Older releases lack it.
+    NATIVE_STAND_INS[torch._C._is_fake_tensor] = lambda tensor: False
 
 
 def check_with(error, condition, message):
@@ -351,6 +352,7 @@ PYTHON_ROLES = {
     "torch.distributed._functional_collectives _maybe_wrap_tensor": awaited,
     "torch.random manual_seed": "refused",
     "triton.runtime.jit KernelInterface.__getitem__.<locals>.<lambda>": "refused",
+    "torch._functorch.utils unwrap_dead_wrappers": lambda args: args,
     "torch._functorch.vmap vmap_impl": "refused",
     "torch._higher_order_ops.associative_scan associative_scan": "refused",
     "torch._functorch.eager_transforms grad_and_value_impl": "refused",

@@ -4,9 +4,10 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{NonNull, null_mut};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use firesteel_capture::trace::{Device, Modes, TensorFacts};
 use firesteel_ir::DType;
@@ -421,7 +422,7 @@ unsafe impl Sync for Tensor {}
 
 impl Tensor {
     fn new(handle: Option<Handle>) -> PyResult<Self> {
-        handle.map(Tensor).ok_or_else(|| PyRuntimeError::new_err("PyTorch could not allocate a tensor"))
+        handle.map(Tensor).ok_or_else(|| PyRuntimeError::new_err("PyTorch could not allocate memory for a tensor"))
     }
 
     pub fn empty(dtype: DType, sizes: &[i64], strides: &[i64]) -> PyResult<Self> {
@@ -455,13 +456,23 @@ impl Threads for Pool {
         fetch!(torch_get_num_threads() or 1).unwrap_or(1) as usize
     }
 
-    fn run(&self, tasks: usize, mut task: &(dyn Fn(usize) + Sync)) {
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        // A panic that reached PyTorch's C++ would end the process, so it is carried over to this thread.
+        let panic = Mutex::new(None);
+        let mut task: &(dyn Fn(usize) + Sync) = &|index| {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index))) {
+                *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+            }
+        };
         extern "C" fn range(begin: i64, end: i64, task: *mut c_void) {
             // SAFETY: `task` is the reference below, which outlives the parallel region.
             (begin as usize..end as usize).for_each(unsafe { *task.cast::<&(dyn Fn(usize) + Sync)>() });
         }
         // SAFETY: the call returns only when every range is done.
         unsafe { (torch().call.torch_parallel_for)(0, tasks as i64, 1, range, (&raw mut task).cast()) };
+        if let Ok(Some(payload)) = panic.into_inner() {
+            resume_unwind(payload);
+        }
     }
 }
 
