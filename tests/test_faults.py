@@ -233,6 +233,15 @@ def test_a_long_chain_of_operations_fits_a_small_stack(link, pytestconfig):
         threading.stack_size(usual)
 
 
+def test_a_graph_ends_at_the_limit_of_its_length():
+    def f(x, depth):
+        return f(f(x, depth - 1), depth - 1) if depth else (((x + 1) + 1) + 1) + 1
+
+    compiled, x = firesteel.compile(f, backend="eager", fullgraph=True), torch.zeros((), dtype=torch.int64)
+    assert [compiled(x, 15) for _ in range(2)] == [4 << 15] * 2
+    assert count("captures") == count("compiled_runs") == 2
+
+
 @pytest.mark.parametrize("what", ["result", "intermediate"])
 def test_a_failed_allocation_raises_eagers_error(what):
     def f(x, total, rows):

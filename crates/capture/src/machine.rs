@@ -38,7 +38,8 @@ pub enum Pause<'py> {
     Finished(PyResult<Obj<'py>>),
     /// The next instruction cannot be recorded.
     Break(Break<'py>),
-    /// It has run as long as it was asked to, or to the head of a loop that is too long to unroll.
+    /// It has run as long as it was asked to, to the head of a loop that is too long to unroll, or to the limit
+    /// of a segment.
     Reached,
 }
 
@@ -146,6 +147,7 @@ impl<'py> Machine<'py> {
                 until = if until == Until::LoopAfterRaise { Until::Loop } else { until };
             }
             let reached = match (&mut recorder, until) {
+                (Some(recorder), _) if recorder.is_full() && !self.top().code.in_prelude => true,
                 (Some(recorder), _) => turned && recorder.ends_at_loop(&self.frames),
                 (None, Until::OneInstruction) => true,
                 (None, Until::Bound) => {

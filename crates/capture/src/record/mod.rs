@@ -43,6 +43,8 @@ use crate::trace::{Slot, Step, Trace};
 /// A loop with this many turns to go is not unrolled if that would add more than [`UNROLLED_STEPS`].
 const UNROLLED_TURNS: usize = 64;
 const UNROLLED_STEPS: usize = 8192;
+/// However its steps come about, a segment ends at this many.
+const STEP_LIMIT: usize = 100_000;
 /// Loops that do no tensor work cost nothing at run time, but must not be watched for ever.
 const WATCHED_TURNS: usize = 1 << 20;
 
@@ -358,6 +360,10 @@ impl<'py> Recorder<'py> {
         let holder = arguments.pass_to(callee)?;
         self.learn(&holder).recipe = Some(Recipe { callee: callee.clone(), arguments });
         Ok(holder)
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.trace.steps.len() >= STEP_LIMIT
     }
 
     /// Whether the segment should end here, at the head of a loop that has just turned.
