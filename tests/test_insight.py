@@ -91,7 +91,7 @@ def test_any_setting_of_logs_is_taken_or_refused_with_its_cause(monkeypatch, pyt
 
 def test_torch_logs_name_things_as_the_user_wrote_them(tmp_path):
     log = run_script(tmp_path, PROGRAM, TORCH_LOGS="recompiles,graph_breaks,+distributed").stderr
-    assert "activation was torch.sin, is torch.cos" in log
+    assert re.search(r"\[recompiles\] \[\d+\] .*activation was torch.sin, is torch.cos", log)
     assert "if y.max() > 0:" in log and "script.py:7" in log and "[graph]" not in log
 
 

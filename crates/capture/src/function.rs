@@ -286,6 +286,7 @@ impl Function {
         };
         if entries.len() + abandoned < ENTRY_LIMIT {
             if !entries.is_empty() {
+                let _compile = CompileId::upcoming().enter();
                 log::debug!(target: "recompiles", "Recompiling {}", why());
             }
             return Ok(true);

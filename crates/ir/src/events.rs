@@ -8,12 +8,18 @@ use std::time::Instant;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CompileId(pub u32);
 
+static LAST: AtomicU32 = AtomicU32::new(0);
+
 thread_local!(static CURRENT: Cell<CompileId> = const { Cell::new(CompileId(0)) });
 
 impl CompileId {
     pub fn fresh() -> Self {
-        static LAST: AtomicU32 = AtomicU32::new(0);
         CompileId(LAST.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// The one that [`Self::fresh`] is about to give.
+    pub fn upcoming() -> Self {
+        CompileId(LAST.load(Relaxed) + 1)
     }
 
     pub fn current() -> Self {
