@@ -81,9 +81,11 @@ class Recorder:
     def accumulate(self, old: Tensor, new: Tensor) -> Tensor:
         return self._add(None, 1, _steps.accumulate, old, new)[0]
 
-    def accumulate_grad(self, leaf: Tensor, *rest: Any) -> Tensor:
-        *_, gradient, _has_hooks = rest  # Newer releases pass the old gradient first.
-        return self._add(self._node, 1, _steps.accumulate_grad, leaf, gradient)[0]
+    def accumulate_grad(self, leaf: Tensor, *rest: Any) -> Tensor | None:
+        """Newer releases pass the old gradient too, and only they take the new one back."""
+        *old, gradient, _has_hooks = rest
+        [new] = self._add(self._node, 1, _steps.accumulate_grad, leaf, gradient)
+        return new if old else None
 
     def proxy_call_backward(
         self, gradients: list[Tensor], outputs: Sequence[Any], saved: list[Tensor], index: int, context: Any, *_: object

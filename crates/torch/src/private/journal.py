@@ -5,7 +5,7 @@ import threading
 import torch
 
 COLLECTIVES = "_c10d_functional"
-REGISTRY = torch._library.simple_registry.singleton
+REGISTRY = torch._library.simple_registry.singleton._data
 stack_length, stack_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
 push, pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 
@@ -33,7 +33,7 @@ def any_is_ordered():
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
     is_own = ("aten::", "higher_order::", "profiler::")
-    return any(entry.effect.effect and not name.startswith(is_own) for name, entry in list(REGISTRY._data.items()))
+    return any(entry.effect.effect and not name.startswith(is_own) for name, entry in list(REGISTRY.items()))
 
 
 def mapped(function, value):
