@@ -1,6 +1,8 @@
 """Operators from `torch.library`, their fake kernels and their derivative formulas."""
 
+import runpy
 import warnings
+from pathlib import Path
 
 import firesteel
 import pytest
@@ -233,3 +235,9 @@ def test_a_kernel_runs_under_autocast_as_in_eager():
     gram.register_fake(lambda x: x.new_empty(len(x), len(x)))
     with torch.autocast("cpu", torch.bfloat16):
         same_as_eager(lambda x: gram(x + 1) * 2, torch.randn(4, 9))
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/custom_operator.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert output.count("loss: ") == 5 and " 0 calls left to eager" in output

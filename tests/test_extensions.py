@@ -125,3 +125,20 @@ def test_a_kernel_that_is_replaced_later_is_honoured():
         assert not aten_ops(compiled, x) & {"exp", "cos"}
     torch.testing.assert_close(compiled(x), x.exp().sinh().cos())
     assert "sinh" not in aten_ops(compiled, x)
+
+
+def test_one_replaced_kernel_may_give_way_to_another():
+    compiled, x = firesteel.compile(lambda x: x.cosh().sinh()), torch.randn(5)
+    for name, want in ("sinh", x.cosh() + 5), ("cosh", (x + 5).sinh()):
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl(name, lambda x: x + 5, "CPU")
+            torch.testing.assert_close(warm(compiled, x), want)
+
+
+@pytest.mark.parametrize("key", ["CPU", "AutogradCPU"])
+def test_a_replaced_kernel_is_honoured_in_the_backward(key):
+    compiled, x = firesteel.compile(lambda x: (x.sin() * 2).sum()), torch.randn(5, requires_grad=True)
+    warm(compiled, x).backward()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cos", lambda x: torch.full_like(x, 3), key)
+        torch.testing.assert_close(torch.autograd.grad(warm(compiled, x), x)[0], torch.full_like(x, 6))

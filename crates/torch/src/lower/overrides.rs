@@ -26,18 +26,24 @@ impl Overrides {
         Ok(Overrides { names, registrations: registrations.into() })
     }
 
+    fn overloads(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().filter_map(|kernel| kernel.split('/').nth(1))
+    }
+
     /// For a name such as `aten::add.Tensor`.
     pub fn has_overload(&self, name: &str) -> bool {
-        self.names.iter().any(|other| name.strip_prefix("aten::") == Some(other))
+        self.overloads().any(|other| name.strip_prefix("aten::") == Some(other))
     }
 
     /// For a name such as `add`.
     pub fn has_function(&self, name: &str) -> bool {
-        self.names.iter().any(|other| other.split('.').next() == Some(name))
+        self.overloads().any(|other| other.split('.').next() == Some(name))
     }
 
     pub fn are_current(&self, py: Python<'_>) -> bool {
-        if private::count_python_kernels(py).is_ok_and(|count| count == self.registrations.load(Relaxed)) {
+        if private::count_python_kernels(py).is_ok_and(|count| count == self.registrations.load(Relaxed))
+            && self.names.iter().all(|kernel| private::has_python_kernel(py, kernel).unwrap_or(false))
+        {
             return true;
         }
         let now = Overrides::now(py).ok().filter(|now| now.names == self.names);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use firesteel_capture::trace::{Modes, Objects, Slot, Stop};
 use firesteel_ir::{Effect, Op};
@@ -157,7 +158,9 @@ impl Region {
         }
         let overlap = !self.written.is_empty() && tensors::overlap(&inputs, &self.written);
         let is_ready = self.program.as_ref().map_or(Ok(true), |program| program.is_ready(py))?;
-        if overlap || !is_ready || self.training.is_some() && private::is_inside_checkpoint(py)? {
+        let is_futile = |training: &Arc<Training>| training.misjudges_tangents.load(Relaxed);
+        let is_futile = self.training.as_ref().is_some_and(is_futile);
+        if overlap || !is_ready || is_futile || self.training.is_some() && private::is_inside_checkpoint(py)? {
             return Ok(Err(None));
         }
         replay.modes.set(Modes { inference: self.inference, ..shim::modes() })?;

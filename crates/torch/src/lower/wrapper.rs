@@ -23,6 +23,8 @@ pub enum Nested<T> {
 pub struct Form {
     class: Py<PyAny>,
     names: Vec<Arc<Py<PyString>>>,
+    /// What it lists among its inner tensors though it is none, such as a mesh of devices.
+    others: Vec<(Py<PyString>, Py<PyAny>)>,
     context: Py<PyAny>,
     sizes: Py<PyAny>,
     strides: Py<PyAny>,
@@ -53,14 +55,20 @@ impl Form {
     fn of(wrapper: &Object<'_>) -> PyResult<Form> {
         let py = wrapper.py();
         let flattened = wrapper.call_method0(intern!(py, "__tensor_flatten__"))?;
-        let (names, context): (Vec<Py<PyString>>, _) = flattened.extract()?;
+        let (listed, context): (Vec<Py<PyString>>, _) = flattened.extract()?;
         let (sizes, strides) = (wrapper.getattr(intern!(py, "shape"))?, wrapper.call_method0(intern!(py, "stride"))?);
         let is_fixed = |size: Object<'_>| size.is_exact_instance_of::<PyInt>();
         if !sizes.cast::<PyTuple>()?.iter().chain(strides.cast::<PyTuple>()?).all(is_fixed) {
             return Err(refuse("the sizes of a tensor subclass vary"));
         }
-        let (class, names) = (wrapper.get_type().into_any().unbind(), names.into_iter().map(Arc::new).collect());
-        Ok(Form { class, names, context, sizes: sizes.unbind(), strides: strides.unbind() })
+        let (class, mut names, mut others) = (wrapper.get_type().into_any().unbind(), Vec::new(), Vec::new());
+        for name in listed {
+            match wrapper.getattr(&name)? {
+                inner if TensorRef::of(&inner).is_some() => names.push(Arc::new(name)),
+                other => others.push((name, other.unbind())),
+            }
+        }
+        Ok(Form { class, names, others, context, sizes: sizes.unbind(), strides: strides.unbind() })
     }
 
     fn equals(&self, py: Python<'_>, other: &Form) -> bool {
@@ -68,6 +76,8 @@ impl Form {
         self.class.is(&other.class)
             && self.names.len() == other.names.len()
             && self.names.iter().zip(&other.names).all(|(a, b)| equal(a.as_any(), b.as_any()))
+            && self.others.len() == other.others.len()
+            && self.others.iter().zip(&other.others).all(|(a, b)| equal(&a.1, &b.1))
             && equal(&self.sizes, &other.sizes)
             && equal(&self.strides, &other.strides)
             && equal(&self.context, &other.context)
@@ -99,6 +109,20 @@ impl<T> Nested<T> {
             && inner.all(|(name, inner)| tensor.getattr(&**name).is_ok_and(|it| inner.fits(&it, leaf)))
     }
 
+    /// A gradient that stands for a plain tensor, as a pending collective's result does, is asked to become one.
+    pub fn coerce<'py>(&self, tangent: &Object<'py>) -> PyResult<Object<'py>> {
+        let py = tangent.py();
+        if matches!(self, Nested::Plain(_))
+            && TensorRef::plain(tangent).is_none()
+            && let Some(coerce) = tangent.getattr_opt(intern!(py, "__coerce_same_metadata_as_tangent__"))?
+            && let Ok(plain) = coerce.call1((py.None(), py.import("torch")?.getattr("Tensor")?))
+            && TensorRef::plain(&plain).is_some()
+        {
+            return Ok(plain);
+        }
+        Ok(tangent.clone())
+    }
+
     pub fn map<U>(&self, f: &mut impl FnMut(&T) -> U) -> Nested<U> {
         match self {
             Nested::Plain(item) => Nested::Plain(f(item)),
@@ -126,6 +150,7 @@ impl<T> Nested<T> {
             Nested::Wrapper(form, inner) => (form, inner),
         };
         let tensors = PyDict::new(py);
+        form.others.iter().try_for_each(|(name, other)| tensors.set_item(name, other))?;
         for (name, inner) in form.names.iter().zip(inner) {
             path.push(name.clone());
             tensors.set_item(&**name, inner.assemble_at(py, path, leaf)?)?;

@@ -51,7 +51,7 @@ def run_fake(overload, args, kwargs):
     return overload._op_dk(torch._C.DispatchKey.Meta, *args, **kwargs)
 
 
-NO_FAKE = "it has no fake kernel; give it one with `torch.library.register_fake`, and it can stay in the graph"
+NO_FAKE = "it has no fake kernel; give it one with `torch.library.register_fake`, so that it may stay in the graph"
 HARMLESS_BUILTINS = """abs all any bool divmod enumerate float int isinstance len list max min range reversed round
     slice sorted sum tuple zip AssertionError NotImplementedError RuntimeError ValueError""".split()
 ATOMS = (bool, int, float, str, type(None), torch.dtype, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
@@ -69,7 +69,8 @@ def admit(callee, is_differentiated, writes):
             raise NotImplementedError("it may run the user's code")
         if overload._schema.returns and not has_fake(overload) and not is_composite(overload):
             raise NotImplementedError(NO_FAKE)
-        if writes and not overload._schema.is_mutable:
+        # A collective's thread may fill a tensor at any moment, which is no write by the call that waits for it.
+        if writes and not overload._schema.is_mutable and overload.namespace != "_c10d_functional":
             raise NotImplementedError("it writes to an argument, and its schema does not say so")
         if is_differentiated and formulas:
             for field in "_backward_fn", "_setup_context_fn":

@@ -8,6 +8,8 @@ COLLECTIVES = "_c10d_functional"
 REGISTRY = torch._library.simple_registry.singleton._data
 stack_length, stack_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
 push, pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+default_generator = None
+"""Set by the loader. It gives an object that stands for the generators of all the devices in use."""
 
 
 def is_wait(overload):
@@ -68,13 +70,13 @@ class Deed:
         places = {id(target): at for at, target in enumerate(targets)}
         self.contents = [target.clone() for target in targets]
         self.kept = mapped(lambda it: Target(places[id(it)]) if id(it) in places else it.clone(), self.result)
-        self.generator = torch.default_generator.get_state()
+        self.generator = default_generator().get_state()
 
     def repeat(self, args, kwargs):
         targets = written(self.overload, args, kwargs)
         for target, contents in zip(targets, self.contents):
             target.copy_(contents)
-        torch.default_generator.set_state(self.generator)
+        default_generator().set_state(self.generator)
         self.result = restored(self.kept, targets)
 
     def outcome(self):
@@ -106,6 +108,8 @@ class Journal:
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         if types:
             return NotImplemented
+        if self.is_behind() and getattr(overload, "_name", "") == "c10d::allreduce_":
+            return self.reduce_in_place(args[0])
         if (self.is_behind() or not self.is_rerun) and is_ordered(overload):
             return self.perform(overload, args, kwargs or {})
         return overload(*args, **kwargs or {})
@@ -120,6 +124,14 @@ class Journal:
             self.deeds[self.position :] = [Deed(overload, args, kwargs)]
         self.position += 1
         return self.deeds[self.position - 1].outcome()
+
+    def reduce_in_place(self, tensors):
+        """Recordings take the functional collective for `dist.all_reduce`, and plain Python does not."""
+        tensors[0].copy_(self.deeds[self.position].kept)
+        self.position += 1
+        done = torch.futures.Future()
+        done.set_result(tensors)
+        return tensors, torch._C._distributed_c10d._create_work_from_future(done).boxed()
 
     def since(self, position):
         return Journal(self.deeds[position:])

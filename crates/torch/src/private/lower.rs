@@ -184,14 +184,26 @@ pub fn count_python_kernels(py: Python<'_>) -> PyResult<usize> {
     python_kernels(py)?.len()
 }
 
-/// The ATen overloads, named as `add.Tensor`, that have a kernel written in Python which CPU tensors would reach.
+pub fn has_python_kernel(py: Python<'_>, name: &str) -> PyResult<bool> {
+    python_kernels(py)?.contains(name)
+}
+
+/// The kernels that the user has written in Python for ATen's overloads, named as `aten/add.Tensor/CPU`.
 pub fn overridden_operators(py: Python<'_>) -> PyResult<Vec<String>> {
-    let mut names = Vec::new();
+    let is_reached = |key: &str| {
+        let backend = key.trim_start_matches("Autograd").trim_start_matches("Autocast");
+        matches!(key, "Autograd" | "CompositeExplicitAutograd")
+            || backend != "Meta" && device::KINDS.iter().any(|kind| kind.2 == backend)
+    };
+    let registry = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch._native.registry",))?;
+    let (its_own, mut names) = (registry.getattr_opt("_override_libs")?, Vec::new());
     for kernel in python_kernels(py)?.try_iter()? {
         let kernel = kernel?;
         let parts = kernel.extract::<&str>()?.strip_prefix("aten/").and_then(|rest| rest.split_once('/'));
-        if let Some((name, "CPU" | "AutogradCPU" | "Autograd" | "AutocastCPU" | "CompositeExplicitAutograd")) = parts {
-            names.push(name.to_owned());
+        if let Some((name, key)) = parts.filter(|(_, key)| is_reached(key))
+            && !its_own.as_ref().map_or(Ok(false), |its_own| its_own.contains(("aten", name, key)))?
+        {
+            names.push(kernel.to_string());
         }
     }
     names.sort();

@@ -77,6 +77,9 @@ def native_roles():
             FUNCTION_APPLY: apply_function,
             apply_natively: "refused",
             torch.distributions.utils._lazy_property_and_property: "constant",
+            communicate: "refused",
+            reduction_name: "query",
+            group_name: "query",
         }
         | NATIVE_STAND_INS
     )
@@ -290,6 +293,31 @@ def takes_integers(name):
     return not on_tensors or any("int" in str(it.type) for schema in on_tensors for it in schema.arguments)
 
 
+def reduction_name(op):
+    names = "SUM", "AVG", "PRODUCT", "MIN", "MAX"
+    return next((name.lower() for name in names if op is getattr(torch.distributed.ReduceOp, name)), "")
+
+
+def group_name(group):
+    """Nothing where this rank is outside the group, or where its collectives are being gathered into one."""
+    c10d = torch.distributed.distributed_c10d
+    group = c10d.GroupMember.WORLD if group is None else group
+    return group.group_name if isinstance(group, c10d.ProcessGroup) and not c10d._world.pg_coalesce_state else ""
+
+
+def all_reduce(tensor, op=MISSING, group=None, async_op=False, **options):
+    """The functional collective can stay in the graph, and other ranks cannot tell the two apart."""
+    op = torch.distributed.ReduceOp.SUM if op is MISSING else op
+    is_plain = type(tensor) is torch.Tensor and not (async_op or options or tensor.requires_grad or tensor.is_complex())
+    if not (is_plain and (reduction := reduction_name(op)) and (name := group_name(group))):
+        return communicate(torch.distributed.all_reduce, tensor, op, group, async_op, **options)
+    tensor.data.copy_(awaited(torch.ops._c10d_functional.all_reduce.default(tensor, reduction, name)))
+
+
+def communicate(function, /, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
 def choose(pred, true_fn, false_fn, operands=()):
     return true_fn(*operands) if pred else false_fn(*operands)
 
@@ -350,6 +378,15 @@ PYTHON_ROLES = {
     "torch.overrides handle_torch_function": "refused",
     "torch.nn.modules.lazy LazyModuleMixin._infer_parameters": "setup",
     "torch.distributed._functional_collectives _maybe_wrap_tensor": awaited,
+    "torch.distributed._functional_collectives _resolve_group": "query",
+    "torch.distributed._functional_collectives _group_or_group_name": "query",
+    "torch.distributed.distributed_c10d _get_group_size_by_name": "query",
+    "torch.distributed.distributed_c10d get_rank": "query",
+    "torch.distributed.distributed_c10d get_world_size": "query",
+    "torch.distributed.distributed_c10d all_reduce": all_reduce,
+    "torch.distributed.fsdp._fully_shard._fsdp_common _dynamo_disable.<locals>.wrapper": "refused",
+    "torch.nn.parallel.distributed DistributedDataParallel._pre_forward": "refused",
+    "torch.nn.parallel.distributed DistributedDataParallel._post_forward": "refused",
     "torch.random manual_seed": "refused",
     "triton.runtime.jit KernelInterface.__getitem__.<locals>.<lambda>": "refused",
     "torch._functorch.utils unwrap_dead_wrappers": lambda args: args,

@@ -17,6 +17,8 @@ pub enum Role {
     Ambient,
     /// Reads another setting.
     State,
+    /// Reads a setting of objects from outside, so guards can ask it again.
+    Query,
     /// Gives the same in every call.
     Constant,
     Pure,
@@ -58,6 +60,7 @@ impl Role {
             "operator object" => Role::OperatorObject,
             "ambient" => Role::Ambient,
             "state" => Role::State,
+            "query" => Role::Query,
             "constant" => Role::Constant,
             "pure" => Role::Pure,
             "grad mode" => Role::GradMode,
@@ -128,7 +131,9 @@ impl Roles {
 
     pub fn of_code(&self, code: &Code) -> Option<&Role> {
         let is_listed = code.module.starts_with("torch") || code.module.starts_with("firesteel");
-        is_listed.then(|| self.by_name.get(&format!("{} {}", code.module, code.qualified_name)))?
+        let role = is_listed.then(|| self.by_name.get(&format!("{} {}", code.module, code.qualified_name)))?;
+        // Nearly every line there would be a graph break of its own.
+        role.or(code.module.starts_with("torch.distributed.tensor.").then_some(&Role::Refused))
     }
 
     /// Whether forward-mode differentiation is on. Its dual tensors look like plain ones.

@@ -1,5 +1,7 @@
 //! The Python files of this folder that are modules of their own. Each is loaded when it is first needed.
 
+use std::ffi::CStr;
+
 use pyo3::ffi::c_str;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -11,10 +13,20 @@ macro_rules! scripts {
             let source = c_str!(include_str!(concat!(stringify!($name), ".py")));
             let file = c_str!(concat!("<firesteel ", stringify!($name), ">"));
             let name = c_str!(concat!("firesteel._private_", stringify!($name)));
-            let load = || PyModule::from_code(py, source, file, name).map(Bound::unbind);
-            Ok(MODULE.get_or_try_init(py, load)?.bind(py))
+            Ok(MODULE.get_or_try_init(py, || load(py, source, file, name))?.bind(py))
         }
     )*};
 }
 
 scripts!(custom journal tape);
+
+fn load(py: Python<'_>, source: &CStr, file: &CStr, name: &CStr) -> PyResult<Py<PyModule>> {
+    let module = PyModule::from_code(py, source, file, name)?;
+    module.add_function(wrap_pyfunction!(default_generator, &module)?)?;
+    Ok(module.unbind())
+}
+
+#[pyfunction]
+fn default_generator(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    super::lower::default_generator(py).cloned()
+}

@@ -215,6 +215,7 @@ fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, argum
             return Err(recorder.residual(callee));
         }
         Role::State => recorder.read_call(callee, arguments)?,
+        Role::Query => recorder.read_call(callee, arguments)?,
         Role::GradMode => recorder.ambient_effect(callee, arguments.clone())?,
         Role::Setting => recorder.effect(callee, arguments.clone())?,
         Role::Holder => recorder.hold(callee, arguments.clone())?,

@@ -6,6 +6,7 @@ mod parts;
 mod rerun;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use firesteel_capture::trace::Slot;
@@ -50,6 +51,9 @@ pub struct Training {
     results: Vec<Slot>,
     /// What the parts were found with.
     weights: Vec<u64>,
+    /// A gradient has arrived as another tensor subclass than was traced. The forward would have to run twice on
+    /// every call, so the region is better left to eager.
+    pub misjudges_tangents: AtomicBool,
 }
 
 /// One autograd node.
@@ -134,6 +138,10 @@ impl Differentiation {
         let mut tangent = |end| layouts[end].assemble(py, &mut |meta, _| tracer.input(py, meta.clone())).map(Some);
         let outputs = found.iter().flat_map(|part| &part.outputs);
         let tangents: Vec<_> = outputs.map(|(end, _)| tangent(end)).collect::<PyResult<_>>()?;
+        // A subclass's context may say whether it requires a gradient, which a tangent does not.
+        let mut positions = 0..;
+        let mut number = |tangent| Nested::of(tangent, &mut |_| Ok(positions.next().unwrap_or_default()));
+        let mut numbered = tangents.iter().flatten().map(&mut number).collect::<PyResult<Vec<_>>>()?.into_iter();
         let input_count = tracer.builder.graph.inputs.len();
         tracer.builder.origin = Origin::default();
         tracer.in_backward = true;
@@ -146,7 +154,7 @@ impl Differentiation {
         {
             return Err(refuse("its backward has effects or constants"));
         }
-        let (mut parts, mut tangent_count, mut positions) = (Vec::new(), 0, FxHashMap::<Storage, usize>::default());
+        let (mut parts, mut positions) = (Vec::new(), FxHashMap::<Storage, usize>::default());
         for part in &found {
             let (mut distinct, mut places) = (Vec::new(), FxHashMap::default());
             let mut gradient = |fake: &Object<'py>| {
@@ -161,15 +169,11 @@ impl Differentiation {
             let gradient_of = gradients
                 .map(|fake| fake.map(|fake| Nested::of(&fake, &mut gradient)).transpose())
                 .collect::<PyResult<_>>()?;
-            let mut next_tangent = |_: &TensorMeta| {
-                tangent_count += 1;
-                tangent_count - 1
-            };
             let ends = |ends: &[(End, Edge<'_>)]| ends.iter().map(|(end, _)| (*end, parcels[end])).collect();
             parts.push(Part {
                 outputs: ends(&part.outputs),
                 inputs: ends(&part.inputs),
-                tangents: part.outputs.iter().map(|(end, _)| layouts[end].map(&mut next_tangent)).collect(),
+                tangents: numbered.by_ref().take(part.outputs.len()).collect(),
                 gradients: distinct,
                 gradient_of,
                 saved: Vec::new(),
@@ -217,8 +221,20 @@ impl Differentiation {
 
         let reads = rerun::reads(lowering.trace, &steps, &inputs);
         let script = lowering.plan.script.clone();
-        let training =
-            Training { options, parts, split, visible, written, script, steps, reads, inputs, results, weights };
+        let training = Training {
+            options,
+            parts,
+            split,
+            visible,
+            written,
+            script,
+            steps,
+            reads,
+            inputs,
+            results,
+            weights,
+            misjudges_tangents: false.into(),
+        };
         training.log_division();
         Ok((forward, training))
     }

@@ -1,5 +1,6 @@
 //! The autograd nodes of compiled regions.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_capture::trace::Objects;
@@ -19,7 +20,7 @@ use crate::lower::compile::{catching_panics, fall_back};
 use crate::lower::delivery::{Parcel, Unpacker};
 use crate::lower::entry::SymbolValues;
 use crate::lower::tensors::{self, Object};
-use crate::lower::wrapper::Nested;
+use crate::lower::wrapper::{Nested, is_wrapper};
 use crate::private::lower as private;
 use crate::private::shim::{self, TensorRef};
 
@@ -125,10 +126,13 @@ impl Memory {
             plain.insert(position, tangent.clone());
             TensorRef::plain(tangent).is_some()
         };
-        let mut pairs = part.tangents.iter().zip(tangents);
-        let is_ordinary = !shim::modes().grad
-            && !journal::is_watched(py)?
-            && pairs.all(|(nested, tangent)| tangent.as_ref().is_none_or(|it| nested.fits(it, &mut accept)));
+        let mut is_ordinary = !shim::modes().grad && !journal::is_watched(py)?;
+        for (nested, tangent) in part.tangents.iter().zip(tangents) {
+            if is_ordinary && let Some(tangent) = tangent {
+                is_ordinary = nested.fits(&nested.coerce(tangent)?, &mut accept);
+                self.training.misjudges_tangents.fetch_or(!is_ordinary && is_wrapper(tangent), Relaxed);
+            }
+        }
         let backward = is_ordinary.then(|| self.training.program(py, part, defined, symbols)).flatten();
         let Some((backward, program)) = backward.as_ref().and_then(|it| Some((it, it.program.as_ref()?))) else {
             return snapshot.ok_or_else(freed)?.pull_back(py, &self.training, self.part, tangents);
