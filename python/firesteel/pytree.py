@@ -3,14 +3,14 @@
 Firesteel reads any Python object by its attributes and items, so no class has to be registered.
 """
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 Class = TypeVar("Class", bound=type)
 
 
 def register_constant(cls: Class) -> Class:
     """Check that `cls` compares by value. Its instances are guarded by the values that compiled code reads of them."""
-    if cls.__eq__ is object.__eq__ or cls.__hash__ is None:
+    if cast(object, cls.__eq__) is object.__eq__ or cls.__hash__ is None:
         raise TypeError(f"register_constant needs a class with its own __eq__ and __hash__, which {cls.__name__} lacks")
     return cls
 

@@ -159,10 +159,14 @@ impl Tracer {
         Ok(&self.fakes[self.find(object)?].place)
     }
 
+    /// The fake, the one that it views, and so on.
+    pub fn ancestry(&self, fake: Fake) -> impl Iterator<Item = Fake> {
+        std::iter::successors(Some(fake), move |&fake| Some(self.fakes[fake].viewing.as_ref()?.0.parent))
+    }
+
     /// Whether a write to this fake counts as one to the tensor that first had its memory.
     pub fn shares_version_with_origin(&self, py: Python<'_>, fake: Fake) -> PyResult<bool> {
-        let parent = |&fake: &Fake| Some(self.fakes[fake].viewing.as_ref()?.0.parent);
-        let origin = std::iter::successors(Some(fake), parent).last().unwrap_or(fake);
+        let origin = self.ancestry(fake).last().unwrap_or(fake);
         let [alias, origin] = [fake, origin].map(|fake| borrow(self.fakes[fake].object.bind(py)));
         Ok(alias?.shares_version_with(origin?))
     }
