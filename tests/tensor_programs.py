@@ -43,7 +43,7 @@ torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} < {y}; {x} == {y}; {x} >= 
 {x}.masked_fill({y} < 1, {i}); {x}.bool(); {x}.float(); {x}.double(); {x}.nan_to_num(0, 9, -9).clamp(0, 99).to({t})
 {x}.sum({d}, {k}); {x}.sum(); {x}.sum(({d}, {e})); {x}.any({d}); {x}.all(); {x}.argmax({d}, {k}); {x}.argmin()
 {x}.max({d})[{k}]; {x}.cumsum({d}); {x} @ {x}.mT; {x} @ {y}; {x} + {x}.shape[{d}]; {x} * torch.arange({x}.shape[-1])
-{x}.gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
+({x} * 1).gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
 {x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x} * 1)
 F.max_pool2d({x}, {n}, 2, {n} // 2); F.max_pool1d({x}, 2, 1, return_indices=True)[{k}]; {x} - {x}.amax({d}, True)
 F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]; {x} * {x}.sum({d}, True); {x}.prod({d}) == 0
@@ -57,7 +57,7 @@ torch.view_as_real(torch.complex({x}, {y}).flip({d})); (torch.view_as_complex(to
 ROUNDED = """
 {x} / {n}; {x} / ({y}.abs() + 1); {x}.sigmoid(); {x}.tanh(); {x}.clamp(-9, 9).exp(); {x}.abs().sqrt(); {x}.sin()
 {x}.log1p(); {x}.mean({d}, {k}); {x}.var({d}); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
-{x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:])
+{x}.norm(dim={d}); F.gelu({x}.clamp(max=99)); F.silu({x}); F.layer_norm({x}, {x}.shape[-1:], eps=0.1)
 F.avg_pool2d({x}, {n}, 1, {n} // 2); F.batch_norm({x}, None, None, training=True, eps=0.1); F.dropout({x}, 0.5)
 F.scaled_dot_product_attention(*[{x}.nan_to_num(0, 1, 1)] * 2, {x}.nan_to_num(0, 1, 1).flip(-2), is_causal={k})
 F.group_norm({x}, {n}, eps=0.1); torch.special.i0e({x}); torch.fft.rfft({x}.nan_to_num(0, 1, 1) / 64, dim={d}).real

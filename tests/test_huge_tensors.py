@@ -1,4 +1,4 @@
-"""Tensors of more than 2**31 elements. They take 7 GB, so they run only under `--long`."""
+"""Tensors of more than 2**31 elements. They take minutes and several gigabytes, so they run only under `--long`."""
 
 import firesteel
 import pytest

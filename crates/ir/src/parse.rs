@@ -212,10 +212,8 @@ impl<'a> Parser<'a> {
         if self.eat("[") {
             return self.list("]", Self::arg).map(Arg::List);
         }
-        if self.eat("\"") {
-            let text = self.peek_while(|c| c != '"');
-            self.eat(text);
-            return self.expect("\"").map(|()| Arg::Str(text.into()));
+        if self.rest.starts_with('"') {
+            return self.string().map(|text| Arg::Str(text.into()));
         }
         Ok(match self.peek_word() {
             name if self.names.contains_key(name) => Arg::Tensor(self.value()?),
@@ -231,6 +229,20 @@ impl<'a> Parser<'a> {
                 Literal::Float(float) => Arg::Float(float),
             },
         })
+    }
+
+    /// In quotes, with the escapes that `Debug` prints.
+    fn string(&mut self) -> Parsed<String> {
+        let (mut text, mut chars) = (String::new(), self.rest[1..].chars());
+        loop {
+            text.push(match chars.next().ok_or("expected `\"`")? {
+                '"' => break,
+                '\\' => unescape(&mut chars).ok_or("an unknown escape")?,
+                plain => plain,
+            });
+        }
+        self.rest = chars.as_str().trim_start();
+        Ok(text)
     }
 
     fn literal(&mut self) -> Parsed<Literal> {
@@ -283,6 +295,17 @@ impl<'a> Parser<'a> {
     }
 }
 
+fn unescape(chars: &mut std::str::Chars<'_>) -> Option<char> {
+    match chars.next()? {
+        'u' => {
+            let (digits, rest) = chars.as_str().strip_prefix('{')?.split_once('}')?;
+            *chars = rest.chars();
+            char::from_u32(u32::from_str_radix(digits, 16).ok()?)
+        }
+        letter => "nrt0\\\"".chars().zip("\n\r\t\0\\\"".chars()).find(|pair| pair.0 == letter).map(|pair| pair.1),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -299,7 +322,7 @@ check(v5)
 v6: f32[2*s0-1] = gather<index 0, index 0>(v0, v1)
 v7: f32[s0, 3] = scatter<add, index 0, index 0>(v0, v6, v1)
 v8: f32[s0, 3] = overlay<f32[3, 1]@3>(v7, v3)
-v9: f32[2], _ = lib::op.name<writes 0, random, fallible>([v8, none], 1e-7, -n1, true, "a=b", dtype bf16, number v3)
+v9: f32[2], _ = lib::op.name<writes 0, random, fallible>([v8, none], 1e-7, -n1, true, "a=b", dtype bf16, number v3) token0 -> token1
 write v0, v8
 return v9, v3
 "#;

@@ -47,7 +47,10 @@ impl Graph {
         let [start, span, room, count] =
             [&window.offset, &window.span(), &base.span(), &window.numel()].map(|size| self.shapes.hint(size));
         ensure(window.dtype == base.dtype, "a window of another dtype")?;
-        ensure(count == 0 || start >= 0 && start + span <= room, "a window that leaves its base")
+        ensure(
+            count == 0 || start >= 0 && start.checked_add(span).is_some_and(|end| end <= room),
+            "a window that leaves its base",
+        )
     }
 
     fn verify_node(&self, id: NodeId, node: &Node) -> Verdict {
