@@ -129,7 +129,9 @@ impl<'a> Parser<'a> {
         let (is_input, args) = (op == Op::Input, self.list(")", Self::arg)?);
         // Effects are chained in the order of their lines, so tokens say nothing new and may be left out.
         if self.peek_word().starts_with("token") {
-            (self.word(), self.expect("->")?, self.word());
+            self.word();
+            self.expect("->")?;
+            self.word();
         }
         let id = self.graph.push(op, args, results.iter().map(|result| result.1.clone()), &Origin::default());
         for ((name, _), value) in results.iter().zip(&self.graph.nodes[id].results) {
