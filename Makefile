@@ -5,6 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: fuzz fuzz-tensors test-operators fuzz-python test-load test-install test-torch check-platforms
+.PHONY: test-triton test-gpu bench-gpu
 .PHONY: build demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
@@ -83,6 +84,16 @@ fuzz-python: build
 # ARGS narrows a run, as in: make bench ARGS="-k kernel_ --engines firesteel"
 bench: build
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+# The kernel tests and random programs in full, run by Triton's interpreter.
+test-triton: build
+	$(BIN)/python -m pytest -q --long tests/test_triton.py
+
+test-gpu: build
+	$(BIN)/python -m pytest -q -rs tests/gpu --device=cuda
+
+bench-gpu: build
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # ARGS narrows a run, as in: make zoo ARGS="-k llama timm"
 zoo: build

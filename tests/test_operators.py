@@ -1,6 +1,7 @@
 """The operator table against eager: values, dtypes and strides, with no help from ATen's kernels."""
 
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -152,7 +153,8 @@ def test_integer_division_by_zero_raises():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_tensor_programs():
-    assert [report for seed in range(200) if (report := failure(seed))] == []
+    seeds = range(int(os.environ.get("FIRESTEEL_TEST_PROGRAMS", 200)))
+    assert [report for seed in seeds if (report := failure(seed))] == []
 
 
 def test_a_share_of_the_operator_database():

@@ -5,7 +5,7 @@ import platform
 import torch
 
 import firesteel
-from firesteel import _core
+from firesteel import _core, _gpu
 from firesteel._saved import folder
 
 
@@ -24,8 +24,14 @@ def _try(backend: str) -> str:
     return "available" if torch.allclose(results[-1], _sample(x)) else "BROKEN: a small function gave a wrong result"
 
 
+def _device(name: str) -> str:
+    reason = _gpu.obstacle(torch.device(name), needs_triton=True)
+    return f"runs through ATen: {reason}" if reason else "compiled through Triton"
+
+
 def findings() -> dict[str, str]:
     devices = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if devices["cuda"] else 0)]
     return {
         "firesteel": firesteel.__version__,
         "torch": torch.__version__,
@@ -36,8 +42,6 @@ def findings() -> dict[str, str]:
         "cache": folder.summary(),
         **{f"backend {name}": _try(name) for name in ("native", "aot_eager", "eager")},
         "device cpu": "compiled",
-        **{
-            f"device {name}": "runs eagerly: no code is generated for it" if found else "not found by PyTorch"
-            for name, found in devices.items()
-        },
+        **{f"device {name}": _device(name) for name in gpus + ["mps"] * devices["mps"]},
+        **{f"device {name}": "not found by PyTorch" for name, found in devices.items() if not found},
     }

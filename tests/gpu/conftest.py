@@ -25,9 +25,10 @@ def controls(device):
         pytest.skip("only the stand-in can be steered")
     import stand_in
 
+    before = dict(vars(stand_in.state))
     yield stand_in
     stand_in.may_compile.set()
-    stand_in.state.fails_capture = False
+    vars(stand_in.state).update(before)
 
 
 def spy(monkeypatch, owner, name):

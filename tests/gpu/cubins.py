@@ -15,6 +15,7 @@ import torch
 import triton
 from firesteel import _gpu, _logs
 from firesteel._gpu import cuda
+from programs import FORMS, on_floats, on_integers
 from transformers import GPT2Config, GPT2LMHeadModel
 
 launched = []
@@ -53,8 +54,8 @@ def resources(binary):
     return {name: int(amount) for name, amount in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
 
 
-def main():
-    backend, entries = pretend(), []
+def training_step(backend):
+    entries = []
     with torch.device("meta"):
         model, ids = GPT2LMHeadModel(GPT2Config(n_layer=2)).train(), torch.zeros(8, 1024, dtype=torch.long)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
@@ -76,8 +77,27 @@ def main():
     assert any("__assertfail" in binary.asm["ptx"] for binary in binaries), "indices are not checked"
     assert all(any(part in name for name in launched) for part in ("softmax", "gather", "scatter", "tanh"))
     assert sum(entry.message.startswith("compile ") and entry.compile_id > 0 for entry in entries) == len(binaries)
-    assert firesteel.counters()["fallbacks"] == 0
+
+
+def other_forms():
+    """Triton's compiler is stricter than its interpreter."""
+    calls = [(fn, [torch.empty(shape, device="meta")], True) for fn, shape in FORMS.values()]
+    calls += [(on_floats, [torch.empty(9, dtype=it, device="meta")], False) for it in (torch.float64, torch.bfloat16)]
+    calls += [
+        (on_integers, list(torch.empty(2, 9, dtype=it, device="meta")), False) for it in (torch.uint8, torch.int64)
+    ]
+    calls += [
+        (lambda x: (x + 1, x.argmax(), x.sum(1)), [torch.empty(3, 2**30, dtype=torch.uint8, device="meta")], False)
+    ]
+    for fn, arguments, dynamic in calls:
+        compiled, before = firesteel.compile(fn, dynamic=dynamic), len(launched)
+        for _ in range(3):
+            compiled(*arguments)
+            firesteel.wait_for_kernels()
+        assert len(launched) > before
 
 
 if __name__ == "__main__":
-    main()
+    training_step(pretend())
+    other_forms()
+    assert firesteel.counters()["fallbacks"] == 0

@@ -8,6 +8,7 @@ each call, and Triton's interpreter runs the kernels.
 import contextlib
 import ctypes
 import inspect
+import math
 import threading
 import types
 
@@ -20,7 +21,7 @@ aten, KEYS = torch.ops.aten, torch._C.DispatchKey
 NAME = "standin"
 
 # What the tests steer.
-state = types.SimpleNamespace(capture=None, fails_capture=False)
+state = types.SimpleNamespace(capture=None, fails_capture=False, largest_allocation=math.inf)
 may_compile = threading.Event()
 may_compile.set()
 _generator = torch.Generator()
@@ -161,7 +162,12 @@ def _run(op, *args, **kwargs):
 
 
 def _allocator(op):
-    return lambda *args, **kwargs: _there(_spoilt(op(*args, **kwargs | {"device": "cpu"})))
+    def allocate(sizes, *args, **kwargs):
+        if math.prod(sizes) > state.largest_allocation:
+            raise torch.OutOfMemoryError("the stand-in is out of memory")
+        return _there(_spoilt(op(sizes, *args, **kwargs | {"device": "cpu"})))
+
+    return allocate
 
 
 def _autocast_product(x, y):
@@ -200,6 +206,8 @@ def install():
     kernels[aten._copy_from.default] = lambda source, target, *_: _run(aten.copy_.default, target, source)
     for op, kernel in kernels.items():
         operators.impl(op, kernel, "PrivateUse1")
+    # These are the device's own kernels, and no user's overrides.
+    torch.library._impls.difference_update(operators._op_impls)
 
     obstacle = _gpu.obstacle
     _gpu.obstacle = lambda device, needs_triton: None if device.type == NAME else obstacle(device, needs_triton)

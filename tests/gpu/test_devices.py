@@ -167,6 +167,27 @@ def test_pythons_errors_are_not_made_assertions(device):
         compiled(torch.zeros(2, device=device))
 
 
+def test_a_write_is_not_repeated_when_memory_runs_out_after_it(device, controls):
+    def fn(x, y):
+        x.add_(1)
+        return (y @ y).sum(0) + x[:, None, None]
+
+    compiled, x, y = firesteel.compile(fn), torch.zeros(9, device=device), randn(device, 4, 4)
+    settled(compiled, x, y)
+    controls.state.largest_allocation = 20
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(x, y)
+    assert x.tolist() == [5] * 9
+
+
+def test_a_users_kernel_for_a_builtin_is_honoured(device):
+    compiled, x = firesteel.compile(lambda x: x.sinh() + 1), randn(device, 3)
+    settled(compiled, x)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", lambda x: x * 3, torch._C._dispatch_key_for_device(device.type))
+        assert_close(settled(compiled, x), x * 3 + 1)
+
+
 BAD_INDEX = """
 import torch, firesteel
 f, x = firesteel.compile(lambda x, i: x[i] + 1), torch.ones(4, device="cuda")

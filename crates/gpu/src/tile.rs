@@ -13,6 +13,7 @@ const TILE: i64 = 1024;
 const SMALLEST_TILE: i64 = 256;
 /// Neighbouring elements of this number fill a transaction with memory.
 const RUN: i64 = 32;
+const SMALLEST_VARYING_BLOCK: i64 = 8;
 const THREADS_PER_WARP: i64 = 32;
 /// With more, a thread could not have all 255 registers.
 const MOST_WARPS: i64 = 8;
@@ -68,7 +69,7 @@ fn is_serial(inner: &Loop) -> bool {
 
 /// The least power of two that is no less than `count`. One that varies may later be far larger than it is now.
 fn covering(count: &Size, shapes: &Shapes) -> i64 {
-    let least = if count.as_const().is_some() { 1 } else { RUN };
+    let least = if count.as_const().is_some() { 1 } else { SMALLEST_VARYING_BLOCK };
     (shapes.hint(count).clamp(least, 1 << 40) as u64).next_power_of_two() as i64
 }
 

@@ -23,6 +23,8 @@ pub enum Halt<E> {
     /// A kernel met an element for which eager would raise.
     Check,
     Host(E),
+    /// The host failed after an input had been written, as it can where memory is allocated step by step.
+    TooLate(E),
 }
 
 impl<E> From<E> for Halt<E> {
@@ -81,7 +83,10 @@ impl Program {
             // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
             let outcome = unsafe { run.step(step) };
             watcher.iter_mut().for_each(|watcher| watcher.end());
-            outcome?;
+            outcome.map_err(|halt| match halt {
+                Halt::Host(error) if index > self.first_write => Halt::TooLate(error),
+                halt => halt,
+            })?;
         }
         self.outputs.iter().map(|buffer| run.output(*buffer)).collect()
     }

@@ -33,6 +33,7 @@ impl Program {
         let (mut kernels, mut obstacle, mut written, mut calls) = (Vec::new(), None, Vec::new(), 0);
         let mut translations = FxHashMap::<(Kernel, Vec<Argument>), Rc<Translation>>::default();
         for step in steps {
+            let (first_step, first_written) = (program.steps.len(), written.len());
             match step.work {
                 Work::Kernel { kernel, arguments } => {
                     written.extend(
@@ -72,6 +73,9 @@ impl Program {
                     program.push(Action::Call { index: calls, op, args, results }, step.origin);
                     calls += 1;
                 }
+            }
+            if written[first_written..].iter().any(|buffer| program.inputs.contains(buffer)) {
+                program.first_write = program.first_write.min(first_step);
             }
         }
         program.buffers.keys().for_each(|buffer| program.homes[buffer] = Home::Allocated);

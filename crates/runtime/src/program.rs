@@ -18,6 +18,8 @@ pub struct Program {
     pub(crate) inputs: Vec<Buffer>,
     pub(crate) outputs: Vec<Buffer>,
     pub(crate) steps: Vec<Step>,
+    /// In a Program for a GPU, the first step that stores to an input.
+    pub(crate) first_write: usize,
     conditions: Vec<Condition>,
     new_kernels: usize,
     /// Calls tend to repeat their sizes.
@@ -124,9 +126,18 @@ impl Program {
     /// A Program with the Schedule's buffers and no steps, and the rest of the Schedule.
     pub(crate) fn empty(schedule: Schedule) -> (Self, Shapes, Vec<schedule::Step>) {
         let Schedule { shapes, buffers, inputs, outputs, steps } = schedule;
-        let (homes, conditions, last_binding) = Default::default();
-        let program =
-            Program { buffers, homes, inputs, outputs, steps: Vec::new(), conditions, new_kernels: 0, last_binding };
+        let ((homes, conditions, last_binding), first_write) = (Default::default(), usize::MAX);
+        let program = Program {
+            buffers,
+            homes,
+            inputs,
+            outputs,
+            steps: Vec::new(),
+            first_write,
+            conditions,
+            new_kernels: 0,
+            last_binding,
+        };
         (program, shapes, steps)
     }
 

@@ -49,16 +49,26 @@ def _cast(source: Any, target: Any) -> Any:
     return interpreter.TensorHandle(data, target.scalar)
 
 
+def _binary(a: Any, b: Any, operation: Any) -> Any:
+    """The interpreter takes the result of a comparison to have its operands' type."""
+    result = type(_builder).binary_op(_builder, a, b, operation)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 @contextlib.contextmanager
 def _like_a_gpu() -> Iterator[None]:
     with _lock, warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
-        options = _builder.options
-        _builder.options, _builder.cast_impl = dataclasses.replace(options, debug=True, sanitize_overflow=False), _cast
+        options, patch = _builder.options, interpreter._patch_lang
+        checking = dataclasses.replace(options, debug=True, sanitize_overflow=False)
+        vars(_builder).update(options=checking, cast_impl=_cast, binary_op=_binary)
+        # It would prepare the language again for each call of `tl.sum`, which takes longer than all else.
+        scopes: dict[str, Any] = {}
+        interpreter._patch_lang = lambda fn: scopes.get(fn.__module__) or scopes.setdefault(fn.__module__, patch(fn))
         try:
             yield
         finally:
-            _builder.options = options
-            del _builder.cast_impl
+            _builder.options, interpreter._patch_lang = options, patch
+            del _builder.cast_impl, _builder.binary_op
 
 
 class Kernel:

@@ -7,14 +7,14 @@ use firesteel_capture::trace::Device;
 use firesteel_gpu::ALIGNMENT;
 use firesteel_ir::events::CompileId;
 use firesteel_ir::{DType, Fault};
-use firesteel_runtime::{Binding, Halt, Needs, Source, Watcher, span};
+use firesteel_runtime::{Binding, Halt, Layout, Needs, Source, Watcher, span};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{IntoPyDict, PyTuple};
 use smallvec::SmallVec;
 
-use super::Compiled;
 use super::graphs::Graphs;
+use super::{Compiled, dtype_object};
 use crate::device;
 use crate::lower::fall_back;
 use crate::private::shim::{self, Tensor, TensorRef};
@@ -148,6 +148,17 @@ impl Gpu {
     }
 }
 
+/// From the device's own allocator. The C entry point keeps its error to itself, so Python's is asked for that.
+pub fn allocate(device: Device, Layout { dtype, sizes, strides }: &Layout) -> PyResult<Tensor> {
+    let ask_python = |py: Python<'_>| {
+        let options =
+            [("dtype", dtype_object(py, *dtype)?), ("device", device::object(py, device)?)].into_py_dict(py)?;
+        let tensor = py.import("torch")?.call_method("empty_strided", (&sizes[..], &strides[..]), Some(&options))?;
+        TensorRef::of(&tensor).expect("a factory gives a tensor").share()
+    };
+    Tensor::empty_on(device, *dtype, sizes, strides).or_else(|_| Python::attach(ask_python))
+}
+
 pub fn is_aligned(tensor: TensorRef<'_>) -> bool {
     (tensor.data() as usize).is_multiple_of(ALIGNMENT)
 }
@@ -179,7 +190,7 @@ fn upload_numbers(inputs: Vec<Source<Tensor>>, device: Device) -> PyResult<Vec<T
 /// Fresh memory for a tensor with the same layout.
 pub fn empty_like(tensor: TensorRef<'_>) -> PyResult<Tensor> {
     let dtype = tensor.dtype().expect("a Program's tensors have the IR's dtypes");
-    Tensor::empty_on(tensor.device(), dtype, tensor.sizes(), tensor.strides())
+    allocate(tensor.device(), &Layout { dtype, sizes: tensor.sizes().into(), strides: tensor.strides().into() })
 }
 
 fn duplicate(tensor: TensorRef<'_>) -> PyResult<Tensor> {

@@ -81,7 +81,7 @@ impl Graphs {
                     self.policy(py).keep(&situation, recording.as_ref().ok().cloned());
                     match recording {
                         Ok(recording) => recording.replay(py, gpu, &inputs),
-                        Err(Halt::Host(error)) if error.is_instance_of::<PyException>(py) => {
+                        Err(Halt::Host(error) | Halt::TooLate(error)) if error.is_instance_of::<PyException>(py) => {
                             excuse(&format!("the capture failed: {error}"));
                             run(inputs)
                         }

@@ -156,15 +156,22 @@ impl Compiled {
         let outputs = outputs.map_err(|halt| match halt {
             Halt::Check => PyRuntimeError::new_err("an index is out of range, or an integer divisor is zero"),
             Halt::Host(error) => error,
+            Halt::TooLate(error) => error.value(py).setattr(TOO_LATE, true).err().unwrap_or(error),
         })?;
         outputs.iter().map(|tensor| tensor.get().to_python(py)).collect()
     }
 }
 
+/// Marks an error that came after an input was written.
+const TOO_LATE: &str = "_firesteel_inputs_were_written";
+
 /// Whether an error can have come at any step of a run: memory ran out, or our own code failed.
 pub fn is_untimely(py: Python<'_>, error: &PyErr) -> bool {
     let text = error.value(py).to_string();
-    error.is_instance_of::<PyMemoryError>(py) || text.contains("allocate") || text.starts_with(INTERNAL_ERROR)
+    error.value(py).hasattr(TOO_LATE).unwrap_or(false)
+        || error.is_instance_of::<PyMemoryError>(py)
+        || text.contains("allocate")
+        || text.starts_with(INTERNAL_ERROR)
 }
 
 fn held(input: &Bound<'_, PyAny>, device: Device) -> PyResult<Source<Tensor>> {
@@ -195,7 +202,7 @@ impl Host for Compiled {
 
     fn allocate(&self, buffer: Buffer, layout: &Layout) -> PyResult<Tensor> {
         match self.gpu {
-            Some(_) => Tensor::empty_on(self.device, layout.dtype, &layout.sizes, &layout.strides),
+            Some(_) => gpu::allocate(self.device, layout),
             None => recycle::allocate(&self.results, buffer, layout),
         }
     }

@@ -16,7 +16,6 @@ DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_
 STATIC_MARKS = ("_firesteel_static", "_dynamo_static_indices")
 ALLOWED_IN_GRAPH = {}
 sequence_number = torch._C._autograd._get_sequence_nr
-current_device = torch.accelerator.current_device_index
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 ENGINE = torch.autograd.Variable._execution_engine.run_backward
 
@@ -24,6 +23,10 @@ ENGINE = torch.autograd.Variable._execution_engine.run_backward
 def run_engine(*args):
     """The recorder makes a step of this, as a call of the engine."""
     return ENGINE(*args)
+
+
+def current_device():
+    return torch._C._accelerator_getDeviceIndex()
 
 
 def leave_autocast():
@@ -363,6 +366,9 @@ PYTHON_ROLES = {
     "torch.compiler is_exporting": "constant",
     "torch.cuda is_available": "constant",
     "torch.cuda device_count": "constant",
+    "torch.cuda is_bf16_supported": "constant",
+    "torch.cuda current_device": "state",
+    "torch.cuda.graphs is_current_stream_capturing": "state",
     "torch.xpu is_available": "constant",
     "torch.accelerator current_accelerator": "constant",
     "torch.accelerator is_available": "constant",

@@ -130,7 +130,7 @@ impl Roles {
     }
 
     pub fn of_code(&self, code: &Code) -> Option<&Role> {
-        let is_listed = code.module.starts_with("torch") || code.module.starts_with("firesteel");
+        let is_listed = ["torch", "firesteel", "triton"].iter().any(|package| code.module.starts_with(package));
         let role = is_listed.then(|| self.by_name.get(&format!("{} {}", code.module, code.qualified_name)))?;
         // Nearly every line there would be a graph break of its own.
         role.or(code.module.starts_with("torch.distributed.tensor.").then_some(&Role::Refused))
