@@ -233,6 +233,18 @@ def test_a_shape_rule_is_inferred_for_any_sizes():
     torch.testing.assert_close(warm(compiled, x := torch.randn(9, 4)), fn(x))
 
 
+def test_sizes_that_match_by_chance_are_told_apart():
+    def fn(x):
+        return torch.fft.rfft(x, dim=0).abs()
+
+    compiled = whole(fn, torch.randn(5, 3), dynamic=True)
+    torch.testing.assert_close(warm(compiled, x := torch.randn(5, 2)), fn(x))
+
+
+def test_an_index_into_an_empty_tensor_is_not_checked():
+    check(lambda x, index: x.index_fill(0, index, 3), torch.ones(2, 0), torch.tensor([7]))
+
+
 def test_a_derivative_that_no_graph_holds_costs_only_its_call():
     def fn(x):
         return torch.polar(x.exp(), x).abs().tanh()

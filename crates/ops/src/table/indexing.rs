@@ -51,6 +51,8 @@ operators! { b;
     #[Fallible] "index_copy" (x, dim: i64, index, source) =>
         Places::slices(x, dim, index, Tensor::index_into)?.write_exactly(x, source, Combine::Replace, source);
     #[Fallible] "index_fill.int_Scalar" | "index_fill.int_Tensor" (x, dim: i64, index, value) => {
+        // Eager checks an index only as it uses it.
+        let index = if x.is_empty() { index.at_least_1d().narrow(0, &Size::ZERO, &Size::ZERO) } else { index };
         let places = Places::slices(x, dim, index, Tensor::signed_index_into)?;
         let filled = places.write(x.at_least_1d(), value.storable(x.dtype)?, Combine::Replace);
         filled.reshape(&x.sizes).laid_out(&like(x, None, None)?)

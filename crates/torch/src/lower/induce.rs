@@ -58,8 +58,11 @@ pub fn layouts(
     // Half and one more is the length of a real signal's spectrum.
     let halves = || given.iter().map(|size| size.floor_div(&2.into()) + 1);
     let size = |(a, b): (&Size, &Size)| {
-        let mut candidates = [a.clone()].into_iter().chain(given.iter().cloned()).chain(halves());
-        candidates.find(|size| a.is(size.eval(hints)) && b.is(size.eval(&spread)))
+        let candidates = [a.clone()].into_iter().chain(given.iter().cloned()).chain(halves());
+        let mut matches = candidates.filter(|size| a.is(size.eval(hints)) && b.is(size.eval(&spread)));
+        // Where several match by chance, the choice does not matter for as long as they stay equal.
+        let first = matches.next()?;
+        matches.all(|other| shapes.eq(&first, &other)).then_some(first)
     };
     let layout = |pair: (&Option<TensorMeta>, &Option<TensorMeta>)| {
         let (Some(a), Some(b)) = pair else { return Some(None) };
