@@ -68,8 +68,7 @@ def disable(fn: Callable[..., Any] | None = None, recursive: bool = True, *, rea
                 setattr(fn, name, _disable_any(getattr(fn, name), recursive))
         return fn
     if isinstance(fn, torch.nn.Module):
-        module = _module.original(fn)
-        return _module.twin(disable, module, recursive, {"__call__": staticmethod(_disable_any(module, recursive))})
+        return _disable_module(_module.original(fn), recursive)
 
     @functools.wraps(fn)
     def disabled(*args: Any, **kwargs: Any) -> Any:
@@ -80,6 +79,11 @@ def disable(fn: Callable[..., Any] | None = None, recursive: bool = True, *, rea
         return fn(*args, **kwargs)
 
     return disabled if recursive else disabled_alone
+
+
+def _disable_module(module: torch.nn.Module, recursive: bool) -> torch.nn.Module:
+    methods = {"__call__": staticmethod(_disable_any(module, recursive))}
+    return _module.twin(_disable_module, module, recursive, methods)
 
 
 def _disable_any(fn: Callable[..., Any], recursive: bool) -> Callable[..., Any]:

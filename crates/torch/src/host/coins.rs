@@ -47,10 +47,10 @@ pub fn toss(py: Python<'_>, args: &[Arg<Operand<'_, Tensor>>]) -> PyResult<bool>
     // SAFETY: the operand is a private and dense buffer of `count` elements of its dtype.
     unsafe {
         match layout.dtype {
-            DType::F32 => fill(&generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 1f32),
-            DType::F64 => fill(&generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 1f64),
-            DType::BF16 => fill(&generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 0x3F80u16),
-            DType::F16 => fill(&generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 0x3C00u16),
+            DType::F32 => fill(generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 1f32),
+            DType::F64 => fill(generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 1f64),
+            DType::BF16 => fill(generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 0x3F80u16),
+            DType::F16 => fill(generator, chance.0, std::slice::from_raw_parts_mut(data.cast(), count), 0x3C00u16),
             _ => Ok(false),
         }
     }

@@ -47,10 +47,8 @@ impl Gpu {
         for code in &needs.kernels {
             log::debug!(target: "triton_code", "{}", code.source);
             let arguments = (&code.name, &code.source, &code.parameters, code.warps, CompileId::current().0);
-            let (kernel, is_new): (_, bool) = backend
-                .call_method1("kernel", arguments)
-                .and_then(|found| found.extract().map_err(Into::into))
-                .map_err(fault)?;
+            let (kernel, is_new): (_, bool) =
+                backend.call_method1("kernel", arguments).and_then(|found| found.extract()).map_err(fault)?;
             counters::KERNELS.add(is_new.into());
             kernels.push(kernel);
         }
