@@ -200,3 +200,8 @@ def test_a_break_in_a_loop_over_parameters_takes_few_recordings():
     compiled = firesteel.compile(total)
     torch.testing.assert_close([compiled(torch.ones(2)) for _ in range(3)][-1], total(torch.ones(2)))
     assert count("captures") < 15 and count("compiled_runs") > 100
+
+
+def test_a_module_is_made_without_a_break_after_torch_compile_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(2))
+    same_as_eager(lambda x: torch.nn.MSELoss()(x, x * 2), torch.randn(3), fullgraph=True)

@@ -411,6 +411,9 @@ PYTHON_ROLES = {
     "torch.autograd.profiler record_function.__exit__": leave_range,
     "torch.autograd.forward_ad enter_dual_level": "refused",
     "torch.autograd.forward_ad exit_dual_level": "refused",
+    # Once `torch.compile` has run, each new module is noted there, for that compiler's use alone.
+    "torch._dynamo.mutation_guard GenerationTracker.tag": do_nothing,
+    "torch._dynamo.mutation_guard _GenerationTracker.tag": do_nothing,
     "torch.optim.optimizer Optimizer._accelerator_graph_capture_health_check": do_nothing,
 }
 CONSTANT_RESULT_MARKS = ("_firesteel_constant", "_dynamo_marked_constant")
