@@ -269,3 +269,13 @@ def test_compiled_method_and_its_class_can_be_collected():
     del Model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("duplicate", [lambda d: d.copy(), copy.copy, lambda d: d | {}, lambda d: {} | d])
+def test_a_copy_of_a_defaultdict_has_its_present_factory(duplicate):
+    table = collections.defaultdict(int)
+    compiled = firesteel.compile(lambda x: (x + 1, duplicate(table)["absent"]))
+    for factory in (int, list, lambda: 5, lambda: 6, int):
+        table.default_factory = factory
+        assert warm(compiled, ones())[1] == factory()
+    assert count("compiled_runs") >= 10

@@ -255,6 +255,10 @@ impl<'py> Recorder<'py> {
         arguments: &Arguments<'py>,
     ) -> Outcome<'py, Option<Obj<'py>>> {
         let (py, container) = (self.py, &arguments.positional[0]);
+        let makes_copy = matches!(name, "copy" | "__copy__" | "__or__" | "__ror__");
+        if makes_copy && object::class_name(&object::native_base(&container.get_type())) == "defaultdict" {
+            self.field(container, intern!(py, "default_factory"))?;
+        }
         Ok(match (family, name, &arguments.positional[1..]) {
             (Kind::Dict, "__getitem__" | "get" | "__contains__", [key, default @ ..])
                 if default.len() <= usize::from(name == "get") =>
