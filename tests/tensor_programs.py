@@ -43,8 +43,8 @@ torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} < {y}; {x} == {y}; {x} >= 
 {x}.masked_fill({y} < 1, {i}); {x}.bool(); {x}.float(); {x}.double(); {x}.nan_to_num(0, 9, -9).clamp(0, 99).to({t})
 {x}.sum({d}, {k}); {x}.sum(); {x}.sum(({d}, {e})); {x}.any({d}); {x}.all(); {x}.argmax({d}, {k}); {x}.argmin()
 {x}.max({d})[{k}]; {x}.cumsum({d}); {x} @ {x}.mT; {x} @ {y}; {x} + {x}.shape[{d}]; {x} * torch.arange({x}.shape[-1])
-({x} * 1).gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
-{x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x} * 1)
+{x}.gather({d}, ({x} > 0).long()); {x}[({y} > 0).long()]; {x}[..., ({y} > 0).long() - 1]; {x}[{x} > 0]
+{x}.scatter_add({d}, ({x} > 0).long(), {x}); {x}.index_add({d}, torch.arange({x}.shape[{d}]) // 2, {x})
 F.max_pool2d({x}, {n}, 2, {n} // 2); F.max_pool1d({x}, 2, 1, return_indices=True)[{k}]; {x} - {x}.amax({d}, True)
 F.interpolate({x}, scale_factor={n}); {x}.sort({d}, stable=True)[{k}]; {x} * {x}.sum({d}, True); {x}.prod({d}) == 0
 F.linear({x}, {y}.flatten(0, -2), {y}.flatten(0, -2)[:, 0]); F.embedding(({y} > 0).long(), {x}.flatten(0, -2))

@@ -178,6 +178,29 @@ def test_overwriting_a_result_is_refused_only_where_eager_saved_it(backend):
             growth.sum().backward()
 
 
+@pytest.mark.parametrize("returns_it", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.gather(1, torch.zeros(2, 1, 4, dtype=torch.long)),
+        lambda x: F.adaptive_avg_pool2d(x[1:], 3),
+        lambda x: torch.view_as_real(torch.complex(x, x)) * 2,
+        lambda x: torch.view_as_complex(x[..., :2]).gather(1, torch.zeros(2, 1, dtype=torch.long)).real,
+    ],
+)
+def test_overwriting_what_eager_saves_only_for_its_sizes_is_refused(backend, use, returns_it):
+    def fn(x):
+        source = x + 1 if returns_it else x
+        return source, use(source).sum()
+
+    for callee in [fn, *[firesteel.compile(fn, backend=backend)] * 3]:
+        source, loss = callee(leaves((2, 5, 4))[0].clone())
+        source.detach().zero_()
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            loss.backward()
+    assert count("compiled_runs") == 2
+
+
 def test_a_returned_data_tensor_has_a_version_of_its_own(backend):
     def experiment(fn, rows):
         (x,) = leaves((rows,))

@@ -128,6 +128,11 @@ impl Packer {
         self.recipes.push(Recipe::Float(port))
     }
 
+    /// Where a storage is delivered, if it is.
+    pub fn port_of(&self, storage: Storage) -> Option<Port> {
+        self.ports.get(&storage).map(|entry| entry.0)
+    }
+
     fn port(&mut self, builder: &mut Functional, storage: Storage) -> &mut (Port, bool) {
         self.ports.entry(storage).or_insert_with(|| match builder.input_of(storage) {
             Some(position) => (Port::Input(position), false),

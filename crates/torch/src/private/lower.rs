@@ -278,6 +278,32 @@ pub fn saves_tensors(node: &Object<'_>) -> PyResult<bool> {
     Ok(node.dir()?.iter().any(|name| name.to_string().starts_with("_raw_saved_")))
 }
 
+/// Looks at what autograd nodes have saved, without unpacking it. It remembers the attributes of each class of node.
+#[derive(Default)]
+pub struct SavedTensors(rustc_hash::FxHashMap<usize, Vec<Py<pyo3::types::PyString>>>);
+
+impl SavedTensors {
+    pub fn of<'py>(&mut self, node: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+        let (py, class) = (node.py(), node.get_type_ptr() as usize);
+        // The node of a write to a view holds that of the write.
+        if let Some(inner) = node.getattr_opt(intern!(py, "_wrapped_node"))?.filter(|inner| !inner.is_none()) {
+            return self.of(&inner);
+        }
+        if let std::collections::hash_map::Entry::Vacant(entry) = self.0.entry(class) {
+            let names = node.dir()?.into_iter().filter(|name| name.to_string().starts_with("_raw_saved_"));
+            entry.insert(names.map(|name| Ok(name.cast_into()?.unbind())).collect::<PyResult<_>>()?);
+        }
+        let mut tensors = Vec::new();
+        // A list that a backward has freed raises.
+        for saved in self.0[&class].iter().flat_map(|name| node.getattr(name)) {
+            let saved =
+                saved.cast::<pyo3::types::PyTuple>().map_or_else(|_| vec![saved.clone()], |list| list.iter().collect());
+            tensors.extend(saved.iter().flat_map(|it| it.getattr(intern!(py, "data"))).filter(|it| !it.is_none()));
+        }
+        Ok(tensors)
+    }
+}
+
 /// Defines an `autograd.Function`, and gives its `apply` without the Python wrapper that serves `torch.func`.
 pub fn define_function<'py>(name: &str, forward: &Object<'py>, backward: &Object<'py>) -> PyResult<Object<'py>> {
     let py = forward.py();

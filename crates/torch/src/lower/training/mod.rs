@@ -4,6 +4,7 @@ mod buckets;
 mod node;
 mod parts;
 mod rerun;
+mod watched;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
@@ -133,6 +134,7 @@ impl Differentiation {
             parcels.insert(*end, parcel);
         }
 
+        let watched = watched::ports(py, &found, &tracer, packer)?;
         let graph = &tracer.builder.graph;
         let (primals, visible, forward_nodes) = (graph.inputs.len(), graph.outputs.len(), graph.nodes.len());
         let mut tangent = |end| layouts[end].assemble(py, &mut |meta, _| tracer.input(py, meta.clone())).map(Some);
@@ -155,7 +157,7 @@ impl Differentiation {
             return Err(refuse("its backward has effects or constants"));
         }
         let (mut parts, mut positions) = (Vec::new(), FxHashMap::<Storage, usize>::default());
-        for part in &found {
+        for (part, saved) in found.iter().zip(watched) {
             let (mut distinct, mut places) = (Vec::new(), FxHashMap::default());
             let mut gradient = |fake: &Object<'py>| {
                 let Place { storage, meta } = tracer.place(fake)?.clone();
@@ -176,7 +178,7 @@ impl Differentiation {
                 tangents: numbered.by_ref().take(part.outputs.len()).collect(),
                 gradients: distinct,
                 gradient_of,
-                saved: Vec::new(),
+                saved,
                 programs: Mutex::default(),
             });
         }
@@ -197,13 +199,15 @@ impl Differentiation {
         let slot = |feed: &Feed<'_>| feed.path.is_empty().then_some(feed.slot);
         let written = feeds.map(slot).collect::<Option<_>>().ok_or_else(|| refuse("it writes to a tensor subclass"))?;
         let mut joint = Joint { graph, primals, results: visible };
-        // Autograd saves only tensors, which is what a copy of a float is.
+        // A float is no tensor, and an overwritten input no longer holds what was read, so those are saved as copies.
         let floats = lowering.feeds.iter().filter(|feed| feed.fake.is_none());
-        let floats: Vec<_> = floats.map(|float| Port::Input(float.position)).collect();
+        let overwritten = joint.graph.writes.iter().map(|write| write.0);
+        let unsaved: Vec<_> = floats.map(|float| float.position).chain(overwritten).map(Port::Input).collect();
         // What eager saves is saved here too, needed or not, so that autograd notices if it is overwritten.
         for part in &mut parts {
-            part.saved = joint.ports_read(&part.gradient_positions());
-            part.saved.retain(|port| !floats.contains(port));
+            part.saved.extend(joint.ports_read(&part.gradient_positions()));
+            let mut passed: FxHashSet<_> = unsaved.iter().copied().collect();
+            part.saved.retain(|&port| passed.insert(port));
         }
         let shared: Vec<_> = parts.iter().flat_map(|part| &part.saved).copied().collect();
         joint.graph = options.optimise(joint.graph)?;

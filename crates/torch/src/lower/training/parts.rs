@@ -60,6 +60,7 @@ pub enum End {
 pub struct Part<'py> {
     pub outputs: Vec<(End, Edge<'py>)>,
     pub inputs: Vec<(End, Edge<'py>)>,
+    pub nodes: Vec<Object<'py>>,
     /// Nodes with edges that leave the part, and for each such edge its place in the node and among `inputs`.
     exits: Vec<(Object<'py>, Vec<(usize, usize)>)>,
 }
@@ -236,6 +237,7 @@ impl<'py> Walk<'py> {
                 });
                 exits.push((index, place));
             }
+            parts[part].nodes.push(vertex.node.clone());
             parts[part].exits.extend((!exits.is_empty()).then(|| (vertex.node.clone(), exits)));
         }
     }
