@@ -3,12 +3,13 @@
 import math
 import os
 import platform
+import re
 
 import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count, run_script, warm
+from support import count, logged, run_script, warm
 
 HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
 
@@ -130,6 +131,61 @@ def test_attention_with_a_wholly_masked_row(hidden):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.4)
 
     agrees(f, leaf(2, 3, 5, 16), leaf(2, 3, 9, 16), leaf(2, 3, 9, 16), mask)
+
+
+def step_names(fn, *args, **options):
+    """The steps of the compiled call, whose results and inputs must come out as eager's."""
+    compiled = firesteel.compile(fn, **options)
+    for _ in range(3):
+        ours, eagers = ([arg.clone() for arg in args] for _ in range(2))
+        with logged("benchmarking") as messages:
+            got = compiled(*ours)
+        tolerance = 2e-2 if args[0].dtype == torch.bfloat16 else 1e-3
+        torch.testing.assert_close((got, ours), (fn(*eagers), eagers), rtol=tolerance, atol=tolerance, equal_nan=True)
+    return re.findall(r"step \d+  firesteel::(\w+)", "\n".join(messages))
+
+
+@pytest.mark.skipif(not HAS_ROUTINES, reason="ATen runs the products")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [(2, 70, 19), (33, 5, 1), (7, 900, 130), (60, 40, 400)])
+def test_elementwise_work_is_an_epilogue_of_its_product(sizes, dtype, dynamic):
+    rows, depth, cols = sizes
+
+    def f(x, w, gain, residual):
+        return F.gelu(F.linear(x, w)) * gain + residual
+
+    args = [torch.randn(rows, depth), torch.randn(cols, depth) / depth, torch.randn(cols), torch.randn(rows, cols)]
+    assert step_names(f, *(arg.to(dtype) for arg in args), dynamic=dynamic)[-1].startswith("mm_fused_")
+
+
+@pytest.mark.skipif(not HAS_ROUTINES, reason="ATen runs the convolutions")
+@pytest.mark.parametrize("special", [0.0, math.inf])
+@pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 2), (5, 32)])
+def test_batch_norm_and_activation_are_an_epilogue_of_their_convolution(size, groups, special):
+    def f(x, filters, residual, mean, variance):
+        y = F.batch_norm(F.conv2d(x, filters, padding=size // 2, groups=groups), mean, variance, variance, mean)
+        return residual.add_(y).relu_()
+
+    x, residual = (torch.randn(2, 32, 24, 20).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    x[1, 5, 20, 3] = special
+    names = step_names(f, x, torch.randn(32, 32 // groups, size, size), residual, torch.randn(32), torch.rand(32) + 1)
+    assert names[-1].startswith("convolution_fused_")
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, w: x.copy_((x @ w).tanh()),
+        lambda x, w: (x.sin() @ w).tanh() + x.sin(),
+        lambda x, w: (lambda y: y + y.T)(x @ w),
+        lambda x, w: (lambda y: y - y[0])(x @ w),
+        lambda x, w: (x @ w).flip(0).relu(),
+        lambda x, w: (x @ w)[1:].relu(),
+    ],
+)
+def test_an_epilogue_neither_reads_unfinished_elements_nor_overwrites_operands(f):
+    assert step_names(f, torch.randn(520, 520), torch.randn(520, 520) / 20)
 
 
 AUTOTUNED = """

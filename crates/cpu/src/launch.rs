@@ -12,7 +12,7 @@ use memmap2::{Mmap, MmapMut};
 use smallvec::SmallVec;
 
 use crate::evaluate::evaluate;
-use crate::lower::lower;
+use crate::lower::{Lowered, lower};
 use crate::nest::{Nest, Stages};
 use crate::plan::{Plan, typical};
 use crate::walk::{points, work};
@@ -45,7 +45,7 @@ struct Dimension {
 
 enum Body {
     Evaluated(Box<Kernel>),
-    /// See [`crate::lower::Lowered`].
+    /// See [`Lowered`].
     Emitted {
         pages: Mmap,
         sizes: Vec<Size>,
@@ -116,19 +116,8 @@ impl Stage {
             .iter()
             .map(|&axis| Dimension { extent: kernel.axes[axis].clone(), grain: grain(axis) })
             .collect();
-        if target == Target::Portable {
-            return Ok(Self { grid, work, body: Body::Evaluated(Box::new(nest.kernel)) });
-        }
         let divisible: Vec<_> = kernel.grid.iter().copied().filter(|&axis| grain(axis).is_some()).collect();
-        let lowered = lower(&nest, &plan, &divisible, target);
-        let bytes =
-            if target == Target::Neon { arm::emit(&lowered.function) } else { x86::emit(&lowered.function, target) }?;
-        let pages = executable(&bytes).map_err(|error| Fault(format!("no memory for machine code: {error}")))?;
-        Ok(Self {
-            grid,
-            work,
-            body: Body::Emitted { pages, sizes: lowered.sizes, scratch_bytes: lowered.scratch_bytes },
-        })
+        Ok(Self { grid, work, body: Body::new(nest, &plan, &divisible, target)? })
     }
 
     #[inline]
@@ -146,12 +135,12 @@ impl Stage {
         let tasks = self.tasks(symbols, threads);
         if tasks == 1 || self.grid.iter().all(|side| side.grain.is_none()) {
             // SAFETY: the caller's promise.
-            return unsafe { self.run_part(arguments, symbols, &whole) };
+            return unsafe { self.body.run(arguments, symbols, &whole) };
         }
         let (arguments, passed) = (Shared(arguments), AtomicBool::new(true));
         threads.run(tasks, &|task| {
             // SAFETY: the caller's promise, and the tasks' parts of the grid are disjoint.
-            if !unsafe { self.run_part(arguments.get(), symbols, &self.share(whole.clone(), tasks, task)) } {
+            if !unsafe { self.body.run(arguments.get(), symbols, &self.share(whole.clone(), tasks, task)) } {
                 passed.store(false, Ordering::Relaxed);
             }
         });
@@ -177,13 +166,51 @@ impl Stage {
         }
         ranges
     }
+}
+
+/// A kernel that runs on the calling thread, over whatever block of its grid it is given.
+pub struct BlockCode {
+    body: Body,
+    /// Roughly the instructions for one point of the grid.
+    pub work: Size,
+}
+
+impl BlockCode {
+    /// Vectors lie along the last axis. Stores stay in the caches, since a block is too small to stream.
+    pub fn new(kernel: &Kernel, target: Target) -> Result<Self, Fault> {
+        let plan = Plan { vector_axes: kernel.grid.last().copied().into_iter().collect(), ..Plan::default() };
+        let nest = Nest { kernel: kernel.clone(), ragged: Default::default() };
+        Ok(BlockCode { body: Body::new(nest, &plan, &kernel.grid, target)?, work: work(kernel, &kernel.body) })
+    }
+
+    /// # Safety
+    /// As for [`crate::Code::run`], with a range within each axis of the grid.
+    #[inline]
+    pub unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], block: &[Range<i64>]) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.body.run(arguments, symbols, block) }
+    }
+}
+
+impl Body {
+    fn new(nest: Nest, plan: &Plan, divisible: &[Axis], target: Target) -> Result<Self, Fault> {
+        if !target.is_supported() {
+            return Err(Fault(format!("this processor does not run {}", target.name())));
+        } else if target == Target::Portable {
+            return Ok(Body::Evaluated(Box::new(nest.kernel)));
+        }
+        let Lowered { function, sizes, scratch_bytes } = lower(&nest, plan, divisible, target);
+        let bytes = if target == Target::Neon { arm::emit(&function) } else { x86::emit(&function, target) }?;
+        let pages = executable(&bytes).map_err(|error| Fault(format!("no memory for machine code: {error}")))?;
+        Ok(Body::Emitted { pages, sizes, scratch_bytes })
+    }
 
     #[inline]
-    unsafe fn run_part(&self, arguments: &[*mut u8], symbols: &[i64], ranges: &[Range<i64>]) -> bool {
+    unsafe fn run(&self, arguments: &[*mut u8], symbols: &[i64], ranges: &[Range<i64>]) -> bool {
         if ranges.iter().any(Range::is_empty) {
             return true;
         }
-        let (pages, sizes, scratch_bytes) = match &self.body {
+        let (pages, sizes, scratch_bytes) = match self {
             // SAFETY: the caller's promise.
             Body::Evaluated(kernel) => return unsafe { evaluate(kernel, arguments, symbols, ranges) },
             Body::Emitted { pages, sizes, scratch_bytes } => (pages, sizes, scratch_bytes.eval(symbols)),

@@ -19,6 +19,7 @@ use std::sync::OnceLock;
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::machine::Threads;
 use firesteel_ir::{Fault, nest, walk};
+pub use launch::BlockCode;
 use launch::Pipeline;
 use nest::Stages;
 use plan::{guess::guess, splits};
@@ -45,9 +46,6 @@ struct ForThreads {
 
 /// `hints` are typical values of the symbols. They guide choices of speed, and the code is right for all values.
 pub fn compile(kernel: &Kernel, hints: &[i64], target: Target) -> Result<Code, Fault> {
-    if !target.is_supported() {
-        return Err(Fault(format!("this processor does not run {}", target.name())));
-    }
     let guessed = guess(kernel, hints).filter(|_| target != Target::Portable).map(|(symbols, kernel)| {
         let values = symbols.into_iter().map(|position| (position, hints[position])).collect();
         Ok((values, Version::new(&kernel, hints, target)?))

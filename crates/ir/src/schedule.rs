@@ -1,9 +1,9 @@
 //! The Schedule: a flat list of kernels and foreign calls over buffers.
 
-use cranelift_entity::{PrimaryMap, entity_impl};
+use cranelift_entity::{EntityRef, PrimaryMap, entity_impl};
 
 use crate::kernel::Kernel;
-use crate::{Arg, Foreign, Origin, Shapes, Size, TensorMeta};
+use crate::{Arg, Foreign, Origin, Shapes, Size, TensorMeta, walk};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Buffer(u32);
@@ -47,4 +47,20 @@ pub enum Work {
         /// Its fresh results, which arrive in these buffers' layouts whatever layouts the operator chooses.
         results: Vec<Option<Buffer>>,
     },
+}
+
+impl Work {
+    /// The buffers that it stores to, with repeats.
+    pub fn written(&self) -> Vec<Buffer> {
+        match self {
+            Work::Kernel { kernel, arguments } => {
+                walk::stored(&kernel.body).iter().filter_map(|array| Some(arguments.get(array.index())?.0)).collect()
+            }
+            Work::Call { op, args, results } => {
+                let mut written: Vec<_> = results.iter().flatten().copied().collect();
+                op.writes.iter().for_each(|&at| args[at].visit(&mut |window| written.push(window.buffer)));
+                written
+            }
+        }
+    }
 }

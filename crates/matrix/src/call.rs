@@ -6,6 +6,7 @@ use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, DType, Shapes, Size, TensorMeta};
 
 use crate::Routine;
+use crate::epilogue::{Epilogue, Placed};
 use crate::kernels::{self, Kernels};
 use crate::view::{Strided, View, ViewMut};
 
@@ -151,8 +152,9 @@ struct Claimed<Body> {
 }
 
 impl<Body: Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync> Routine for Claimed<Body> {
-    unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads) {
-        (self.body)(&Tensors { layouts: &self.layouts, pointers: tensors, symbols }, self.kernels, threads);
+    unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads, epilogue: Option<Epilogue>) {
+        let epilogue = epilogue.map(|epilogue| Placed { epilogue, result: tensors[tensors.len() - 1] as usize });
+        (self.body)(&Tensors { layouts: &self.layouts, pointers: tensors, symbols, epilogue }, self.kernels, threads);
     }
 }
 
@@ -161,6 +163,7 @@ pub struct Tensors<'a> {
     layouts: &'a [Layout],
     pointers: &'a [*mut u8],
     symbols: &'a [i64],
+    pub epilogue: Option<Placed<'a>>,
 }
 
 impl Tensors<'_> {

@@ -6,6 +6,7 @@
 mod attention;
 mod call;
 mod convolution;
+mod epilogue;
 mod kernels;
 mod matmul;
 mod parallel;
@@ -19,14 +20,15 @@ use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, Shapes, TensorMeta};
 
 use call::{Call, Processor};
+pub use epilogue::{Epilogue, row_length};
 
 /// Our own code for one call of an ATen operator.
 pub trait Routine: Send + Sync {
     /// # Safety
     /// `tensors` points at the first element of each tensor argument in order, then of each result that is `Some`.
     /// They have the layouts that [`find`] was given, at these values of the symbols, and no result overlaps another
-    /// tensor.
-    unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads);
+    /// tensor. An `epilogue` needs the result to have a [`row_length`], and must write no argument.
+    unsafe fn run(&self, tensors: &[*mut u8], symbols: &[i64], threads: &dyn Threads, epilogue: Option<Epilogue>);
 }
 
 /// The routine for a call that eager accepts, or `None` where ATen should run it. It notes no condition on sizes.

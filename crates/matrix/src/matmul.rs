@@ -6,7 +6,7 @@ use firesteel_ir::machine::Threads;
 use crate::Routine;
 use crate::call::{Call, Input, Output, Processor, Tensors};
 use crate::parallel::{Serial, for_each, threads_for};
-use crate::product::{self, FEW_ROWS, Product};
+use crate::product::{FEW_ROWS, Product};
 
 /// Below this many multiply-adds, calling ATen costs more than any BLAS could gain.
 const SMALL_PRODUCT: usize = 1 << 20;
@@ -71,17 +71,16 @@ impl Matmul {
         let (left, right) = (tensors.read::<3, T>(self.left), tensors.read::<3, T>(self.right));
         let out = tensors.write::<3, T>(self.out);
         let addend = self.addend.map(|addend| tensors.read(addend).broadcast(out.sizes()));
-        let one = |index: usize, threads: &dyn Threads| {
-            let product = Product::new(left.at([index]), right.at([index]), out.at([index]));
-            run(product.times(self.alpha).plus(self.beta, addend.map(|addend| addend.at([index]))), threads);
+        let product = |index: usize| {
+            let product = Product::new(left.at([index]), right.at([index]), out.at([index])).times(self.alpha);
+            product.plus(self.beta, addend.map(|addend| addend.at([index]))).then(tensors.epilogue.as_ref())
         };
-        let [batch, rows, cols] = out.sizes();
-        let work = product::work([rows, left.sizes()[2], cols]);
-        if batch == 1 || threads_for(work, threads) > batch {
-            (0..batch).for_each(|index| one(index, threads));
+        let batch = out.sizes()[0];
+        if batch <= 1 || threads_for(product(0).work(), threads) > batch {
+            (0..batch).for_each(|index| run(product(index), threads));
         } else {
             // SAFETY: each item writes its own matrix of the batch.
-            unsafe { for_each(threads, batch, work, &|index| one(index, &Serial)) }
+            unsafe { for_each(threads, batch, product(0).work(), &|index| run(product(index), &Serial)) }
         }
     }
 }

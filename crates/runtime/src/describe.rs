@@ -20,9 +20,15 @@ impl Program {
     pub fn step_name(&self, step: usize) -> String {
         match &self.steps[step].action {
             Action::Kernel { name, .. } | Action::Launch { name, .. } => format!("firesteel::{name}"),
-            Action::Routine { name, .. } => name.replacen("aten::", "firesteel::", 1),
+            Action::Routine { name, .. } => name.to_string(),
             Action::Call { op, .. } => op.name.to_string(),
         }
+    }
+
+    /// The name of the last step that stores to an output, or to an input if `position` counts on past the outputs.
+    pub fn last_writer(&self, position: usize) -> Option<String> {
+        let buffer = self.outputs.iter().chain(&self.inputs).nth(position)?;
+        self.steps.iter().rposition(|step| step.written.contains(buffer)).map(|step| self.step_name(step))
     }
 
     /// A line for each step: its name, its buffers, the steps that last touched those, and its place in the source.

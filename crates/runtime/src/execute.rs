@@ -145,10 +145,15 @@ impl<H: Host> Run<'_, H> {
                     self.host.launch(*index, programs, &self.arrays(arguments), &sizes)?;
                 }
             }
-            Action::Routine { routine, tensors, .. } => {
+            Action::Routine { routine, tensors, epilogue, .. } => {
                 let tensors: PerBuffer<_> = tensors.iter().map(|window| self.address(window)).collect();
                 // SAFETY: as for a kernel.
-                unsafe { routine.run(&tensors, symbols, threads) };
+                unsafe {
+                    match epilogue {
+                        Some(it) => it.run_with(&**routine, [&tensors, &self.arrays(&it.arguments)], symbols, threads),
+                        None => routine.run(&tensors, symbols, threads, None),
+                    }
+                }
             }
             Action::Call { index, args, results, .. } => {
                 let mut operand = |window: &Window| Operand {

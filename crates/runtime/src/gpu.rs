@@ -7,7 +7,6 @@ use firesteel_gpu::{ALIGNMENT, Argument, Code, Translation};
 use firesteel_ir::events::Phase;
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::schedule::{Buffer, Schedule, Work};
-use firesteel_ir::walk::stored;
 use firesteel_ir::{Arg, DType, Size, TensorMeta};
 use rustc_hash::FxHashMap;
 
@@ -33,12 +32,9 @@ impl Program {
         let (mut kernels, mut obstacle, mut written, mut calls) = (Vec::new(), None, Vec::new(), 0);
         let mut translations = FxHashMap::<(Kernel, Vec<Argument>), Rc<Translation>>::default();
         for step in steps {
-            let (first_step, first_written) = (program.steps.len(), written.len());
+            let (first_step, stored) = (program.steps.len(), step.work.written());
             match step.work {
                 Work::Kernel { kernel, arguments } => {
-                    written.extend(
-                        stored(&kernel.body).iter().filter_map(|it| Some(arguments.get(it.as_u32() as usize)?.0)),
-                    );
                     let mut arrays = program.in_bytes(arguments);
                     let argument = |(buffer, start): &(Buffer, Size)| Argument {
                         span: program.buffers[*buffer].span(),
@@ -64,19 +60,19 @@ impl Program {
                             sizes: launch.sizes.clone(),
                             programs: launch.programs.clone(),
                         };
-                        program.push(action, step.origin.clone());
+                        program.push(action, stored.clone(), step.origin.clone());
                     }
                 }
                 Work::Call { op, args, results } => {
-                    op.writes.iter().for_each(|&position| args[position].visit(&mut |it| written.push(it.buffer)));
                     obstacle = obstacle.or_else(|| firesteel_gpu::graphs::obstacle(&op, args.iter().any(has_number)));
-                    program.push(Action::Call { index: calls, op, args, results }, step.origin);
+                    program.push(Action::Call { index: calls, op, args, results }, stored.clone(), step.origin);
                     calls += 1;
                 }
             }
-            if written[first_written..].iter().any(|buffer| program.inputs.contains(buffer)) {
+            if stored.iter().any(|buffer| program.inputs.contains(buffer)) {
                 program.first_write = program.first_write.min(first_step);
             }
+            written.extend(stored);
         }
         program.buffers.keys().for_each(|buffer| program.homes[buffer] = Home::Allocated);
         let written = program.inputs.iter().map(|input| written.contains(input)).collect();

@@ -4,6 +4,7 @@
 //! on any [`Host`].
 
 mod describe;
+mod epilogue;
 mod execute;
 mod gpu;
 mod host;

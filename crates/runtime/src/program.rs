@@ -1,15 +1,17 @@
 //! Turns a Schedule into steps that are ready to run.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
-use firesteel_cpu::Code;
+use firesteel_cpu::{BlockCode, Code, Target};
 use firesteel_ir::events::Phase;
 use firesteel_ir::schedule::{self, Buffer, Schedule, Window, Work};
 use firesteel_ir::{Arg, Condition, Fault, Foreign, Origin, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 
-use crate::kernels::code_for;
+use crate::epilogue::{self, Candidate, Epilogue};
+use crate::kernels::{EPILOGUES, KERNELS};
 use crate::memory::Binding;
 
 pub struct Program {
@@ -47,6 +49,7 @@ pub(crate) struct Step {
     pub born: Vec<Buffer>,
     /// The buffers that it is the last to name, outputs aside.
     pub dying: Vec<Buffer>,
+    pub written: Vec<Buffer>,
     pub origin: Origin,
 }
 
@@ -69,6 +72,7 @@ pub(crate) enum Action {
         routine: Box<dyn Routine>,
         name: Arc<str>,
         tensors: Vec<Window>,
+        epilogue: Option<Epilogue>,
     },
     Call {
         index: usize,
@@ -84,7 +88,10 @@ impl Action {
             Action::Kernel { arguments, .. } | Action::Launch { arguments, .. } => {
                 arguments.iter().map(|(buffer, _)| *buffer).collect()
             }
-            Action::Routine { tensors, .. } => tensors.iter().map(|window| window.buffer).collect(),
+            Action::Routine { tensors, epilogue, .. } => {
+                let arguments = epilogue.iter().flat_map(|epilogue| &epilogue.arguments);
+                tensors.iter().map(|window| window.buffer).chain(arguments.map(|(buffer, _)| *buffer)).collect()
+            }
             Action::Call { args, results, .. } => {
                 windows(args).iter().map(|window| window.buffer).chain(results.iter().flatten().copied()).collect()
             }
@@ -103,24 +110,51 @@ impl Program {
     pub fn new(schedule: Schedule, find: &FindRoutine) -> Result<Self, Fault> {
         let _phase = Phase::begin("emit", "emit", schedule.steps.len());
         let (mut program, shapes, steps) = Program::empty(schedule);
-        let mut calls = 0;
-        for step in steps {
-            let action = match step.work {
-                Work::Kernel { kernel, arguments } => {
-                    let ((code, name), is_new) = code_for(&kernel, shapes.hints())?;
-                    program.new_kernels += usize::from(is_new);
-                    Action::Kernel { code, name, arguments: program.in_bytes(arguments) }
-                }
-                Work::Call { op, args, results } => {
-                    program.routine(find, &op, &args, &results, &shapes).unwrap_or_else(|| {
-                        calls += 1;
-                        Action::Call { index: calls - 1, op, args, results }
-                    })
-                }
+        let (mut steps, mut calls) = (VecDeque::from(steps), 0);
+        while let Some(step) = steps.pop_front() {
+            let Work::Call { op, args, results } = &step.work else {
+                program.push_kernel(step, &shapes)?;
+                continue;
             };
-            program.push(action, step.origin);
+            let mut written = step.work.written();
+            let action = if let Some((routine, tensors)) = program.routine(find, op, args, results, &shapes) {
+                let (mut name, mut epilogue) = (op.name.replacen("aten::", "firesteel::", 1), None);
+                if let Some(found) = epilogue::find(&step.work, steps.make_contiguous(), &program.buffers) {
+                    steps.drain(..found.position).try_for_each(|step| program.push_kernel(step, &shapes))?;
+                    let fused = steps.pop_front().expect("the epilogue is among the steps").work;
+                    written.extend(fused.written());
+                    epilogue = Some(program.epilogue(found, fused, &mut name)?);
+                }
+                Action::Routine { routine, name: name.into(), tensors, epilogue }
+            } else {
+                calls += 1;
+                Action::Call { index: calls - 1, op: op.clone(), args: args.clone(), results: results.clone() }
+            };
+            program.push(action, written, step.origin);
         }
         Ok(program.finish(&shapes))
+    }
+
+    fn push_kernel(&mut self, step: schedule::Step, shapes: &Shapes) -> Result<(), Fault> {
+        let written = step.work.written();
+        let Work::Kernel { kernel, arguments } = step.work else { unreachable!("calls are pushed on their own") };
+        let (code, name) = KERNELS.get(&kernel, || {
+            self.new_kernels += 1;
+            firesteel_cpu::compile(&kernel, shapes.hints(), Target::detect())
+        })?;
+        self.push(Action::Kernel { code, name, arguments: self.in_bytes(arguments) }, written, step.origin);
+        Ok(())
+    }
+
+    /// Adds the kernel's name to that of the routine.
+    fn epilogue(&mut self, found: Candidate, work: Work, name: &mut String) -> Result<Epilogue, Fault> {
+        let Work::Kernel { arguments, .. } = work else { unreachable!("only a kernel is an epilogue") };
+        let (code, kernel_name) = EPILOGUES.get(&found.kernel, || {
+            self.new_kernels += 1;
+            BlockCode::new(&found.kernel, Target::detect())
+        })?;
+        *name = format!("{name}_{kernel_name}");
+        Ok(Epilogue { code, arguments: self.in_bytes(arguments), row_length: found.row_length })
     }
 
     /// A Program with the Schedule's buffers and no steps, and the rest of the Schedule.
@@ -146,8 +180,8 @@ impl Program {
         arguments.into_iter().map(in_bytes).collect()
     }
 
-    pub(crate) fn push(&mut self, action: Action, origin: Origin) {
-        self.steps.push(Step { action, born: Vec::new(), dying: Vec::new(), origin });
+    pub(crate) fn push(&mut self, action: Action, written: Vec<Buffer>, origin: Origin) {
+        self.steps.push(Step { action, born: Vec::new(), dying: Vec::new(), written, origin });
     }
 
     pub(crate) fn finish(mut self, shapes: &Shapes) -> Self {
@@ -164,13 +198,12 @@ impl Program {
         args: &[Arg<Window>],
         results: &[Option<Buffer>],
         shapes: &Shapes,
-    ) -> Option<Action> {
+    ) -> Option<(Box<dyn Routine>, Vec<Window>)> {
         let arg_metas: Vec<_> = args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect();
         let result_metas: Vec<_> = results.iter().map(|result| Some(self.buffers[(*result)?].clone())).collect();
         let routine = find(&op.name, &arg_metas, &result_metas, shapes)?;
         let results = results.iter().flatten().map(|&buffer| Window { buffer, meta: self.buffers[buffer].clone() });
-        let tensors = windows(args).into_iter().chain(results).collect();
-        Some(Action::Routine { routine, name: op.name.clone(), tensors })
+        Some((routine, windows(args).into_iter().chain(results).collect()))
     }
 
     fn choose_homes(&mut self) {

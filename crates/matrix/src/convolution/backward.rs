@@ -103,6 +103,7 @@ impl Gradients<'_> {
         (stride == [1, 1] && groups == 1).then(|| Convolution {
             machine: self.machine,
             geometry: Geometry { padding, ..self.geometry },
+            epilogue: None,
             images: self.out_gradient.unflatten(self.out_sizes),
             filters: self.filters.permute([1, 0, 2, 3]),
             flipped: true,

@@ -8,6 +8,7 @@ use super::images::Machine;
 use super::{Geometry, offsets};
 use crate::Routine;
 use crate::call::Call;
+use crate::epilogue::Placed;
 use crate::kernels::DEPTHWISE_PIXELS;
 use crate::parallel::{even_length, for_each, part, pieces};
 use crate::product::Product;
@@ -39,12 +40,15 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
             filters: geometry.filters(tensors.read(filters)),
             flipped: false,
             bias: bias.map(|bias| tensors.read(bias)),
+            epilogue: tensors.epilogue.as_ref(),
             out_sizes: out.sizes(),
         };
         convolution.machine.write_as_matrix(out, 3, &|out| {
             if depthwise {
                 convolution.depthwise(out);
-            } else if !convolution.by_winograd(out) {
+            } else if convolution.by_winograd(out) {
+                convolution.epilogue.inspect(|epilogue| epilogue.apply_afterwards(out, threads));
+            } else {
                 convolution.by_windows(out);
             }
         });
@@ -60,6 +64,7 @@ pub struct Convolution<'a> {
     pub flipped: bool,
     /// One row.
     pub bias: Option<View<'a, 2>>,
+    pub epilogue: Option<&'a Placed<'a>>,
     pub out_sizes: [usize; 4],
 }
 
@@ -98,15 +103,16 @@ impl Convolution<'_> {
             let own = part(outputs, 1, geometry.groups, group);
             let product =
                 Product::new(windows, filters.narrow(0, own.clone()).transposed(), out.narrow(1, own.clone()));
-            product.plus(1.0, self.bias.map(|bias| bias.narrow(1, own))).run(machine.kernels, machine.threads);
+            let product = product.plus(1.0, self.bias.map(|bias| bias.narrow(1, own))).then(self.epilogue);
+            product.run(machine.kernels, machine.threads);
         }
     }
 
     /// For filters of one channel each, which read the images where they lie.
-    fn depthwise(&self, out: ViewMut<2>) {
+    fn depthwise(&self, pixels: ViewMut<2>) {
         let Self { machine: machine @ Machine { kernels, threads }, geometry, .. } = *self;
         let [for_images, for_weights, for_bias]: &mut [Scratch; 3] = &mut Default::default();
-        let (images, out) = (machine.padded(self.images, [0, 0], true, for_images), out.unflatten(self.out_sizes));
+        let (images, out) = (machine.padded(self.images, [0, 0], true, for_images), pixels.unflatten(self.out_sizes));
         let ([batch, rows, cols, channels], [_, _, tap_rows, tap_cols]) = (self.out_sizes, self.filters.sizes());
 
         let weights = for_weights.view([1, tap_rows, tap_cols, pitch(channels)]).narrow(3, 0..channels);
@@ -120,7 +126,8 @@ impl Convolution<'_> {
         let (across, bands) = (runs(1, 0..cols), rows.div_ceil(DEPTHWISE_PIXELS));
         let task = |item: usize| {
             let (image, top) = (item / bands, item % bands * DEPTHWISE_PIXELS);
-            for down in &runs(0, top..rows.min(top + DEPTHWISE_PIXELS)) {
+            let bottom = rows.min(top + DEPTHWISE_PIXELS);
+            for down in &runs(0, top..bottom) {
                 for across in &across {
                     kernels.depthwise(
                         images.at([image]).narrow(0, down.inputs.clone()).narrow(1, across.inputs.clone()),
@@ -131,6 +138,8 @@ impl Convolution<'_> {
                     );
                 }
             }
+            let band = (image * rows + top) * cols..(image * rows + bottom) * cols;
+            self.epilogue.inspect(|epilogue| epilogue.apply(pixels.narrow(0, band)));
         };
         let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
         // SAFETY: each item writes one band of rows of one image.

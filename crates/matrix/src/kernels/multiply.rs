@@ -2,6 +2,7 @@
 
 use super::vector::{Real, Vector};
 use super::{Multiplier, prefetch};
+use crate::epilogue::{BLOCK_BYTES, Placed};
 use crate::parallel::pieces;
 use crate::scratch::LINE_BYTES;
 use crate::view::{Gathered, Offsets, View, ViewMut};
@@ -14,13 +15,14 @@ pub const MAX_DEPTH: usize = 384;
 /// The terms that a tile adds up between two rounds of prefetching.
 const STRETCH: usize = 16;
 
-/// How the sums of a product become its result: `alpha * sum + beta * addend`.
+/// How the sums of a product become its result: `alpha * sum + beta * addend`, and then the epilogue.
 #[derive(Clone, Copy)]
 pub struct Finish<'a, T> {
     pub alpha: f64,
     pub beta: f64,
     /// It has the result's sizes, and may be the result itself.
     pub addend: Option<View<'a, 2, T>>,
+    pub epilogue: Option<&'a Placed<'a>>,
 }
 
 /// A walk over the cache lines of the operand that is needed next, spread over the work on the present one.
@@ -198,7 +200,7 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots<V::Lane>) {
 }
 
 impl<'a, T: Copy> Finish<'a, T> {
-    pub const PLAIN: Self = Finish { alpha: 1.0, beta: 1.0, addend: None };
+    pub const PLAIN: Self = Finish { alpha: 1.0, beta: 1.0, addend: None, epilogue: None };
 
     #[inline]
     pub fn map(self, cut: impl FnOnce(View<'a, 2, T>) -> View<'a, 2, T>) -> Self {
@@ -271,7 +273,7 @@ impl<T: Real> Multiplier<T> {
             beta: T::from_f64(finish.beta),
             ahead,
         };
-        let mut top = 0;
+        let (mut top, mut finished) = (0, 0);
         while top < rows {
             // Two middling tiles at the end are faster than a full one and a sliver.
             let rest = rows - top;
@@ -291,6 +293,11 @@ impl<T: Real> Multiplier<T> {
                 unsafe { self.tiles[full_vectors][height - 1](&mut tile) };
             }
             top += height;
+            if let Some(epilogue) = finish.epilogue
+                && (top == rows || (top - finished) * cols * size_of::<T>() >= BLOCK_BYTES)
+            {
+                epilogue.apply(out.narrow(0, std::mem::replace(&mut finished, top)..top));
+            }
         }
     }
 
@@ -311,5 +318,6 @@ impl<T: Real> Multiplier<T> {
                 unsafe { self.dots[down.len() - 1](&mut job) };
             }
         }
+        finish.epilogue.inspect(|epilogue| epilogue.apply(out));
     }
 }

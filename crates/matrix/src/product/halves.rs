@@ -53,6 +53,7 @@ impl Product<'_, u16> {
                     }
                 }
                 kernels.round(dtype, sums.view(), out);
+                finish.epilogue.inspect(|epilogue| epilogue.apply(out));
             }
         }
     }

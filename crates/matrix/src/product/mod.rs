@@ -12,6 +12,7 @@ use std::ops::Range;
 use firesteel_ir::machine::Threads;
 
 use self::shares::Shares;
+use crate::epilogue::Placed;
 use crate::kernels::{Finish, Lookahead, MAX_DEPTH, Multiplier, Panels, Real, TILE_ROWS};
 use crate::parallel::{even_length, pieces, threads_for};
 use crate::scratch::{LINE, Scratch};
@@ -64,23 +65,36 @@ impl<'a, T: Copy> Product<'a, T> {
         self
     }
 
+    #[inline]
+    pub fn then(mut self, epilogue: Option<&'a Placed<'a>>) -> Self {
+        self.finish.epilogue = epilogue;
+        self
+    }
+
+    /// What it costs in multiply-adds, its epilogue included.
+    #[inline]
+    pub fn work(&self) -> usize {
+        let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
+        work([rows, depth, cols]) + self.finish.epilogue.map_or(0, |placed| rows * cols * placed.epilogue.work)
+    }
+
     /// Calls `run` on each thread that the work deserves.
     fn share(&self, panel_width: usize, threads: &dyn Threads, run: &impl Fn(Shares)) {
-        let ([rows, depth], cols) = (self.left.sizes(), self.out.sizes()[1]);
         if !self.out.is_empty() {
-            let count = threads_for(work([rows, depth, cols]), threads);
+            let count = threads_for(self.work(), threads);
             // SAFETY: both users compute just the blocks that they are given.
-            unsafe { Shares::among(threads, count, [rows, cols], panel_width, run) }
+            unsafe { Shares::among(threads, count, self.out.sizes(), panel_width, run) }
         }
     }
 
     /// The part of the work that adds these terms to this block of the result, after the terms before them.
     fn block(&self, rows: Range<usize>, terms: Range<usize>, cols: Range<usize>) -> Self {
         let out = self.out.block(rows.clone(), cols.clone());
-        let finish = match terms.start {
+        let mut finish = match terms.start {
             0 => self.finish.map(|addend| addend.block(rows.clone(), cols.clone())),
-            _ => Finish { alpha: self.finish.alpha, beta: 1.0, addend: Some(out.view()) },
+            _ => Finish { beta: 1.0, addend: Some(out.view()), ..self.finish },
         };
+        finish.epilogue.take_if(|_| terms.end < self.right.sizes()[0]);
         let left = self.left.narrow(0, rows).narrow(1, terms.clone());
         Product { left, right: self.right.block(terms, cols), finish, out }
     }
@@ -88,8 +102,10 @@ impl<'a, T: Copy> Product<'a, T> {
 
 impl<T: Real> Product<'_, T> {
     pub fn run(mut self, kernels: &Multiplier<T>, threads: &dyn Threads) {
+        let (result, mut afterwards) = (self.out, None);
         if let Some(left) = self.left.as_strided().filter(|_| self.out.sizes()[1] == 1 && self.out.runs_along(0)) {
             // A single column would fill one lane, where a single row fills them all.
+            afterwards = self.finish.epilogue.take();
             let (finish, out) = (self.finish.map(View::transposed), self.out.transposed());
             self = Product { left: self.right.transposed().into(), right: left.transposed(), finish, out };
         }
@@ -98,6 +114,7 @@ impl<T: Real> Product<'_, T> {
             self.finish.addend = Some(self.out.view());
         }
         self.share(kernels.panel_width(), threads, &|shares| self.run_shares(kernels, shares));
+        afterwards.inspect(|epilogue| epilogue.apply_afterwards(result, threads));
     }
 
     fn run_shares(&self, kernels: &Multiplier<T>, mut shares: Shares) {

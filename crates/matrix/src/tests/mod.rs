@@ -3,12 +3,14 @@
 mod tensor;
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Mutex;
 
 use firesteel_ir::machine::ScopedThreads;
 use firesteel_ir::{Arg, DType, Float, Shapes, Size, TensorMeta};
 
 use crate::call::{Call, Processor};
-use crate::kernels;
+use crate::{Epilogue, kernels};
 use tensor::{Random, Sum, Tensor, indices};
 
 struct Case {
@@ -28,8 +30,27 @@ impl Case {
         let case = format!("{name} {args:?} -> {results:?}, {} lanes, {threads} threads", self.processor.kernels.lanes);
         let call = Call { args: &args, results: &results, shapes: &Shapes::default(), processor: self.processor };
         let routine = crate::claim(name, &call).unwrap_or_else(|| panic!("{case}: not claimed"));
+        let row_length = results[0].as_ref().and_then(|meta| crate::row_length(name, meta)?.as_const());
+        let row_length = row_length.filter(|_| self.random.one_in(2)).map(|length| length as usize);
+        let bytes = results[0].as_ref().map_or(0, |meta| meta.dtype.bytes());
+        let result = pointers.last().map_or(0, |first| *first as usize);
+        // SAFETY: only elements of a dense result are asked for, and no other thread writes them any more.
+        let element = |at: usize| unsafe { std::slice::from_raw_parts((result + at * bytes) as *const u8, bytes) };
+        let handed = Mutex::new(Vec::new());
+        let run = &|[rows, cols]: &[Range<i64>; 2]| {
+            let width = row_length.unwrap();
+            let places = rows.clone().flat_map(|row| cols.clone().map(move |col| row as usize * width + col as usize));
+            handed.lock().unwrap().extend(places.map(|at| (at, element(at).to_vec())));
+        };
+        let epilogue = row_length.map(|row_length| Epilogue { run, row_length, work: self.random.below(100) });
         // SAFETY: the tensors have these layouts, and each has memory of its own.
-        unsafe { routine.run(&pointers, &[], &ScopedThreads(threads)) };
+        unsafe { routine.run(&pointers, &[], &ScopedThreads(threads), epilogue) };
+        if let Some(meta) = results[0].as_ref().filter(|_| epilogue.is_some()) {
+            let mut handed = handed.into_inner().unwrap();
+            handed.sort_unstable();
+            let all = (0..meta.numel().as_const().unwrap() as usize).map(|at| (at, element(at).to_vec()));
+            assert!(handed.into_iter().eq(all), "{case}: the epilogue was not given each final element once");
+        }
         case
     }
 
@@ -304,7 +325,7 @@ fn one_routine_serves_every_value_of_a_symbol() {
         let (mut left, mut right, mut out) = ([1f32, 2.0, 3.0, 4.0], [1f32, 10.0], [0f32; 2]);
         let pointers = [left.as_mut_ptr().cast(), right.as_mut_ptr().cast(), out.as_mut_ptr().cast()];
         // SAFETY: the arrays are large enough for two rows.
-        unsafe { routine.run(&pointers, &[rows], &ScopedThreads(1)) };
+        unsafe { routine.run(&pointers, &[rows], &ScopedThreads(1), None) };
         assert_eq!(out, expected);
     }
 }

@@ -94,8 +94,9 @@ impl Compiled {
         self.gpu.as_ref().map_or(Ok(true), |gpu| gpu.is_ready(py))
     }
 
-    pub fn step_name(&self, step: usize) -> String {
-        self.program.step_name(step)
+    /// See [`Program::last_writer`].
+    pub fn last_writer(&self, position: usize) -> Option<String> {
+        self.program.last_writer(position)
     }
 
     /// What the symbols of a run must satisfy.

@@ -7,8 +7,7 @@ use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cranelift_entity::EntityRef;
-use firesteel_ir::schedule::{Step, Work};
-use firesteel_ir::{Arg, DType, Effect, Fault, Foreign, Graph, Op, Origin, Value, walk};
+use firesteel_ir::{Arg, DType, Effect, Fault, Foreign, Graph, Op, Origin, Value};
 use pyo3::exceptions::{PyRuntimeError, PyRuntimeWarning};
 use pyo3::prelude::*;
 
@@ -143,16 +142,9 @@ impl Trial {
 
     /// The name of the step that completes one of the results of [`Self::run`].
     fn last_writer(&self, position: usize) -> Option<String> {
-        let schedule = firesteel_fuse::schedule(&self.options.optimise(self.graph.clone()).ok()?).ok()?;
-        let written = self.graph.writes.iter().map(|write| &schedule.inputs[write.0]);
-        let buffer = *schedule.outputs.iter().chain(written).nth(position)?;
-        let writes = |step: &Step| match &step.work {
-            Work::Kernel { kernel, arguments } => walk::stored(&kernel.body)
-                .iter()
-                .any(|array| arguments.get(array.index()).is_some_and(|it| it.0 == buffer)),
-            Work::Call { results, .. } => results.contains(&Some(buffer)),
-        };
-        schedule.steps.iter().rposition(writes).map(|step| self.compiled.step_name(step))
+        let outputs = self.graph.outputs.len();
+        let input = position.checked_sub(outputs).map(|write| outputs + self.graph.writes[write].0);
+        self.compiled.last_writer(input.unwrap_or(position))
     }
 
     /// The outputs, and then the written inputs.
