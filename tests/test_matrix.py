@@ -133,6 +133,21 @@ def test_attention_with_a_wholly_masked_row(hidden):
     agrees(f, leaf(2, 3, 5, 16), leaf(2, 3, 9, 16), leaf(2, 3, 9, 16), mask)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("sizes", [(70,), (7, 300), (0, 3), (3, 0, 2), (130, 600), (2, 3, 1, 5, 4)])
+def test_running_sums_and_products_have_eagers_bits(sizes, dtype, dynamic):
+    def f(x):
+        scans = [torch.cumsum, torch.cumprod] if x.is_floating_point() else [torch.cumsum]
+        return [scan(x, dim) for scan in scans for dim in range(-x.dim(), 1)]
+
+    x = torch.randint(-(2**62), 2**62, sizes) if dtype == torch.int64 else (1 + torch.randn(sizes) / 4).to(dtype)
+    if dtype.is_floating_point:
+        x.view(-1)[50::9001], x.view(-1)[60::9007] = math.inf, math.nan
+    torch.testing.assert_close(warm(firesteel.compile(f, dynamic=dynamic), x), f(x), rtol=0, atol=0, equal_nan=True)
+    assert count("compiled_runs") == 2 and (count("aten_steps") == 0 or not HAS_ROUTINES or 0 in sizes)
+
+
 def step_names(fn, *args, **options):
     """The steps of the compiled call, whose results and inputs must come out as eager's."""
     compiled = firesteel.compile(fn, **options)

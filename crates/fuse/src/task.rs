@@ -109,6 +109,5 @@ pub struct Tasks {
 }
 
 pub fn same_layout(a: &TensorMeta, b: &TensorMeta) -> bool {
-    (a.dtype, &a.sizes) == (b.dtype, &b.sizes)
-        && (0..a.rank()).all(|d| a.sizes[d].is(1) || a.strides[d] == b.strides[d])
+    (a.dtype, &a.sizes) == (b.dtype, &b.sizes) && a.has_strides_of(b)
 }

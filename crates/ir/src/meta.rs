@@ -51,6 +51,11 @@ impl TensorMeta {
         self.sizes.iter().zip(&self.strides).fold(Size::ONE, |span, (size, stride)| span + (size - 1) * stride)
     }
 
+    /// For two layouts of the same sizes. Strides that place no element do not count.
+    pub fn has_strides_of(&self, other: &TensorMeta) -> bool {
+        (0..self.rank()).all(|dim| self.sizes[dim].is(1) || self.strides[dim] == other.strides[dim])
+    }
+
     pub fn map_sizes(&self, f: &impl Fn(&Size) -> Size) -> Self {
         let (sizes, strides) = (self.sizes.iter().map(f).collect(), self.strides.iter().map(f).collect());
         TensorMeta { dtype: self.dtype, sizes, strides, offset: f(&self.offset) }

@@ -30,8 +30,7 @@ pub fn row_length(name: &str, result: &TensorMeta) -> Option<Size> {
     };
     let order = (0..result.rank()).filter(|&dim| dim != across).chain([across]);
     let dense = TensorMeta::dense(result.dtype, &result.sizes, order);
-    let is_dense = (0..result.rank()).all(|dim| result.sizes[dim].is(1) || result.strides[dim] == dense.strides[dim]);
-    is_dense.then(|| result.sizes[across].clone())
+    result.has_strides_of(&dense).then(|| result.sizes[across].clone())
 }
 
 /// An [`Epilogue`] that knows where the result lies, so that a view of a block is all that it needs.

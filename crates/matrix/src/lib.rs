@@ -1,7 +1,7 @@
-//! Matrix products of any floats, and convolution and attention in `f32`, on the CPU.
+//! Matrix products of any floats, convolution and attention in `f32`, and running sums, on the CPU.
 //!
-//! [`find`] claims the ATen calls that these routines run faster than ATen does. All of them rest on one matrix
-//! product, and that on the vector loops in `kernels`.
+//! [`find`] claims the ATen calls that these routines run faster than ATen does. All but the running sums rest on one
+//! matrix product, and that on the vector loops in `kernels`.
 
 mod attention;
 mod call;
@@ -11,6 +11,7 @@ mod kernels;
 mod matmul;
 mod parallel;
 mod product;
+mod scan;
 mod scratch;
 #[cfg(all(test, target_arch = "x86_64", unix))]
 mod tests;
@@ -56,6 +57,8 @@ fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
     match name.strip_prefix("aten::")? {
         "mm" | "bmm" => matmul::multiply(call),
         "addmm" | "baddbmm" => matmul::multiply_and_add(call),
+        "cumsum" => scan::sum(call),
+        "cumprod" => scan::product(call),
         "convolution" => convolution::forward(call),
         "convolution_backward" => convolution::backward(call),
         "_scaled_dot_product_flash_attention_for_cpu" => attention::forward(call),

@@ -55,7 +55,7 @@ enum Reach {
 }
 
 impl Joint {
-    /// The inputs and results that these gradients read as the graph stands, and that the forward does not overwrite.
+    /// The inputs and results that these gradients read as the graph stands.
     pub fn ports_read(&self, gradients: &[usize]) -> Vec<Port> {
         let graph = &self.graph;
         let (mut read, forward) = (EntitySet::new(), self.forward_nodes(&self.reach(&|_| true), &[]));
@@ -66,8 +66,7 @@ impl Joint {
                 todo.extend(node.operands());
             }
         }
-        let written: Vec<_> = graph.writes.iter().map(|write| Port::Input(write.0)).collect();
-        self.ports().filter(|(port, value)| read.contains(*value) && !written.contains(port)).map(|it| it.0).collect()
+        self.ports().filter(|(_, value)| read.contains(*value)).map(|it| it.0).collect()
     }
 
     /// Gives the forward, whose further outputs are saved values. The user may overwrite the inputs and results that
