@@ -52,12 +52,8 @@ impl Element {
 
     /// The result of reducing no elements.
     pub fn identity(op: Reduce, dtype: DType) -> Self {
-        let (least, greatest) = match dtype {
-            DType::Bool => (0, 1),
-            DType::U8 => (0, 255),
-            _ if dtype.is_float() => (f64::NEG_INFINITY.to_bits() as i64, f64::INFINITY.to_bits() as i64),
-            _ => (i64::MIN >> (64 - 8 * dtype.bytes()), i64::MAX >> (64 - 8 * dtype.bytes())),
-        };
+        let infinities = [f64::NEG_INFINITY, f64::INFINITY].map(|limit| limit.to_bits() as i64);
+        let [least, greatest] = dtype.limits().unwrap_or(infinities);
         match op {
             Reduce::Sum => Self(0),
             Reduce::Prod => Self(1).cast(DType::I64, dtype),

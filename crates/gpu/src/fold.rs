@@ -71,6 +71,8 @@ impl Site<'_> {
                 let least = float(f64::NEG_INFINITY, dtype);
                 let term = |x: &str, peak: &str| format!("tl.where({x} == {least}, 0.0, libdevice.exp({x} - {peak}))");
                 let [peak, sums] = [format!("{max}_peak"), format!("{sum}_all")];
+                // A lane's sum is relative to its own maximum. It starts at 1, which is right for a lane that meets one
+                // element, and counts for nothing while the maximum is -∞.
                 let start = format!("{sums} = tl.broadcast_to({}, {})", float(1.0, dtype), self.shape);
                 lines.before.push(start);
                 self.update(&mut lines, &peak, binary(Binary::Max, &all, &new, dtype));
@@ -124,18 +126,12 @@ fn joining(op: Reduce) -> Binary {
 
 /// The result of reducing no elements of dtype `given`, in the wider `dtype`.
 fn identity(op: Reduce, given: DType, dtype: DType) -> String {
-    let excess = 64 - 8 * given.bytes();
-    let (least, greatest) = match given {
-        DType::Bool => (0, 1),
-        DType::U8 => (0, 255),
-        _ => (i64::MIN >> excess, i64::MAX >> excess),
-    };
-    match joining(op) {
-        Binary::Add => integer(0, dtype),
-        Binary::Mul => integer(1, dtype),
-        Binary::Max if dtype.is_float() => float(f64::NEG_INFINITY, dtype),
-        Binary::Max => integer(least, dtype),
-        _ if dtype.is_float() => float(f64::INFINITY, dtype),
-        _ => integer(greatest, dtype),
+    match (joining(op), given.limits()) {
+        (Binary::Add, _) => integer(0, dtype),
+        (Binary::Mul, _) => integer(1, dtype),
+        (Binary::Max, Some([least, _])) => integer(least, dtype),
+        (Binary::Max, None) => float(f64::NEG_INFINITY, dtype),
+        (_, Some([_, greatest])) => integer(greatest, dtype),
+        (_, None) => float(f64::INFINITY, dtype),
     }
 }

@@ -51,6 +51,19 @@ impl DType {
         matches!(self, C64 | C128)
     }
 
+    /// The least and the greatest value of an integer dtype or of `Bool`.
+    pub const fn limits(self) -> Option<[i64; 2]> {
+        match self {
+            Bool => Some([0, 1]),
+            U8 => Some([0, 255]),
+            I8 | I16 | I32 | I64 => {
+                let unused_bits = 64 - 8 * self.bytes();
+                Some([i64::MIN >> unused_bits, i64::MAX >> unused_bits])
+            }
+            _ => None,
+        }
+    }
+
     /// The dtype of a complex number's real part.
     pub fn part(self) -> Option<DType> {
         [F32, F64].into_iter().find(|part| part.complex() == Some(self))

@@ -1,18 +1,11 @@
 //! Kernels and schedules as text, for logs and snapshots.
 
-use std::fmt::{self, Debug, Display, Formatter};
+use std::fmt::{self, Display, Formatter};
 
 use crate::kernel::{Address, Affine, Axis, Expr, Fold, Kernel, Statement, Var};
+use crate::print::{list, word};
 use crate::schedule::{Buffer, Schedule, Window, Work};
-use crate::{Arg, Combine, Literal, Size};
-
-fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-fn name(op: impl Debug) -> String {
-    format!("{op:?}").to_lowercase()
-}
+use crate::{Arg, Combine, Size};
 
 impl Display for Affine {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -39,13 +32,12 @@ impl Display for Address {
 impl Display for Expr {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Expr::Literal(Literal::Int(value)) => write!(f, "{value}"),
-            Expr::Literal(Literal::Float(value)) => write!(f, "{:?}", value.0),
+            Expr::Literal(literal) => write!(f, "{literal}"),
             Expr::Index(index) => write!(f, "index({index})"),
             Expr::Load(address) => write!(f, "{address}"),
             Expr::LoadIf(condition, address) => write!(f, "{address} if {condition}"),
-            Expr::Unary(op, x) => write!(f, "{}({x})", name(op)),
-            Expr::Binary(op, a, b) => write!(f, "{}({a}, {b})", name(op)),
+            Expr::Unary(op, x) => write!(f, "{}({x})", word(op)),
+            Expr::Binary(op, a, b) => write!(f, "{}({a}, {b})", word(op)),
             Expr::Select(condition, a, b) => write!(f, "select({condition}, {a}, {b})"),
             Expr::Cast(x) => write!(f, "cast({x})"),
         }
@@ -73,10 +65,10 @@ impl Kernel {
                         write!(f, "{:indent$}  fold ", "")?;
                         match fold {
                             Fold::Reduce { op, value, result } => {
-                                writeln!(f, "{} = {}({value})", typed(result), name(op))?;
+                                writeln!(f, "{} = {}({value})", typed(result), word(op))?;
                             }
                             Fold::Position { op, value, position, result } => {
-                                writeln!(f, "{} = {}({value} at {position})", typed(result), name(op))?;
+                                writeln!(f, "{} = {}({value} at {position})", typed(result), word(op))?;
                             }
                             Fold::MaxAndSumExp { value, max, sum } => {
                                 writeln!(f, "{}, {} = max_and_sum_exp({value})", typed(max), typed(sum))?;
@@ -103,20 +95,11 @@ impl Display for Kernel {
 
 impl Schedule {
     fn argument(&self, arg: &Arg<Window>) -> String {
-        match arg {
-            Arg::Tensor(window) | Arg::Number(window) if window.meta == self.buffers[window.buffer] => {
-                window.buffer.to_string()
-            }
-            Arg::Tensor(window) | Arg::Number(window) => format!("{} as {}", window.buffer, window.meta),
-            Arg::List(items) => format!("[{}]", list(items.iter().map(|item| self.argument(item)))),
-            Arg::None => "none".into(),
-            Arg::Bool(value) => value.to_string(),
-            Arg::Int(value) => value.to_string(),
-            Arg::Float(value) => format!("{:?}", value.0),
-            Arg::DType(dtype) => dtype.to_string(),
-            Arg::MemoryFormat(format) => name(format),
-            Arg::Str(text) => format!("{text:?}"),
-        }
+        let name = |window: &Window| match window.meta == self.buffers[window.buffer] {
+            true => window.buffer.to_string(),
+            false => format!("{} as {}", window.buffer, window.meta),
+        };
+        arg.map(&mut &name).to_string()
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) fn word(variant: impl Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
 
-fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
@@ -61,8 +61,7 @@ impl Display for Op {
             Op::Input | Op::View | Op::Empty | Op::Select | Op::Cast | Op::Check => f.write_str(&word(self)),
             Op::Overlay(window) => write!(f, "overlay<{window}>"),
             Op::Call(foreign) => write!(f, "{foreign}"),
-            Op::Full(Literal::Int(value)) => write!(f, "full<{value}>"),
-            Op::Full(Literal::Float(value)) => write!(f, "full<{:?}>", value.0),
+            Op::Full(literal) => write!(f, "full<{literal}>"),
             Op::Iota(dim) => write!(f, "iota<{dim}>"),
             Op::Unary(op) => f.write_str(&word(op)),
             Op::Binary(op) => f.write_str(&word(op)),
@@ -70,6 +69,15 @@ impl Display for Op {
             Op::Cat(dim) => write!(f, "cat<{dim}>"),
             Op::Gather(lookups) => write!(f, "gather<{}>", list(lookups)),
             Op::Scatter(lookups, combine) => write!(f, "scatter<{}, {}>", word(combine), list(lookups)),
+        }
+    }
+}
+
+impl Display for Literal {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Literal::Int(value) => write!(f, "{value}"),
+            Literal::Float(value) => write!(f, "{:?}", value.0),
         }
     }
 }

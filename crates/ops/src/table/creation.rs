@@ -94,12 +94,7 @@ fn filled(value: Tensor, meta: TensorMeta) -> Result<Exact> {
 
 /// The least and the greatest value of an integer dtype that a Python int may exceed.
 pub fn narrow_range(dtype: DType) -> Option<[Size; 2]> {
-    let range: [i64; 2] = match dtype {
-        DType::U8 => [0, 255],
-        DType::I8 | DType::I16 | DType::I32 => [-1 << (8 * dtype.bytes() - 1), (1 << (8 * dtype.bytes() - 1)) - 1],
-        _ => return None,
-    };
-    Some(range.map(Size::from))
+    dtype.limits().filter(|_| !matches!(dtype, DType::Bool | DType::I64)).map(|range| range.map(Size::from))
 }
 
 impl Tensor<'_> {

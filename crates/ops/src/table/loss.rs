@@ -5,7 +5,6 @@ use firesteel_ir::{DType, Lookup, Size, TensorMeta};
 use crate::builder::Tensor;
 use crate::entry::Exact;
 use crate::table::creation::like;
-
 use crate::{Result, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;

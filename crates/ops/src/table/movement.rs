@@ -195,27 +195,27 @@ fn replicate<'b>(at: Tensor<'b>, size: &Size) -> Tensor<'b> {
     at.clamp(0, size - 1)
 }
 
-fn remap<'b>(x: Tensor<'b>, dim: usize, before: &Size, after: &Size, source: Source<'b>) -> Tensor<'b> {
-    x.pick(dim, source(x.builder.iota(&(x.size(dim) + before + after), 0, 1) - before, &x.sizes[dim]))
+/// For each position along `dim` once `x` is padded, the position in `x` that it reads.
+fn sources<'b>(x: Tensor<'b>, dim: usize, before: &Size, after: &Size, source: Source<'b>) -> Tensor<'b> {
+    source(x.builder.iota(&(x.size(dim) + before + after), 0, 1) - before, &x.sizes[dim])
 }
 
 fn flip(x: Tensor, dim: usize) -> Tensor {
-    remap(x, dim, &Size::ZERO, &Size::ZERO, |at, size| -at + (size - 1))
+    x.pick(dim, -x.builder.iota(&x.sizes[dim], 0, 1) + (x.size(dim) - 1))
 }
 
 fn extend<'b>(x: Tensor<'b>, pads: &[Size], source: Source<'b>) -> Result<Exact<'b>> {
     let (mut y, channels) = (x, x.axis(-1 - pads.len() as i64 / 2)?);
     for (dim, before, after) in padded_dims(x, pads)? {
         require_sizes(x, &[x.size(channels) - 1, x.size(dim) - 1, x.size(dim) + before + after - 1])?;
-        y = remap(y, dim, before, after, source);
+        y = y.pick(dim, sources(x, dim, before, after, source));
     }
     Ok(y.laid_out(&layout::suggested(x.shapes(), &x, &y.sizes)))
 }
 
 fn extend_backward<'b>(mut grad: Tensor<'b>, x: Tensor<'b>, pads: &[Size], source: Source<'b>) -> Result<Exact<'b>> {
     for (dim, before, after) in padded_dims(x, pads)? {
-        let positions = source(x.builder.iota(&(x.size(dim) + before + after), 0, 1) - before, &x.sizes[dim]);
-        grad = grad.widen().spread(dim, positions, &x.sizes[dim]);
+        grad = grad.widen().spread(dim, sources(x, dim, before, after, source), &x.sizes[dim]);
     }
     Ok(grad.laid_out(&layout::suggested(x.shapes(), &x, &x.sizes)))
 }

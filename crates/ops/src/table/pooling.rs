@@ -4,7 +4,6 @@ use firesteel_ir::{Combine, DType, Reduce, Size, Sizes, TensorMeta};
 
 use crate::builder::{Dims, Tensor};
 use crate::entry::{Exact, IntoOutputs, Outputs};
-
 use crate::table::indexing::Places;
 use crate::table::reduction::with_positions;
 use crate::{Result, Unsupported, layout, require};
