@@ -120,12 +120,59 @@ def test_layers_and_their_gradients(name, memory_format, dynamic):
     assert (count("aten_steps"), count("opaque_calls")) == (0, 0)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_interpolation(mode):
     def resize(x):
         return [F.interpolate(x, size=(9, 4), mode=mode), *(F.interpolate(x, None, by, mode) for by in (2.0, 1.7))]
 
     check(resize, torch.randn(2, 3, 5, 7), tolerance=1e-5)
+
+
+def exactly(fn, *args, **options):
+    """Checks values to the last bit, whoever computes them."""
+    firesteel.reset()
+    actual = warm(firesteel.compile(fn, fullgraph=True, **options), *args)
+    torch.testing.assert_close(actual, fn(*args), rtol=0, atol=0, equal_nan=True)
+    assert count("compiled_runs") > 0 and count("fallbacks") == 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_neighbours_on_which_eagers_kernels_disagree(mode, dtype, dynamic):
+    def resize(x):
+        scaled = [F.interpolate(x, None, by, mode) for by in (1.05, 2.05, (1.0, 2.0), 3.0)]
+        return scaled, F.interpolate(x, (141, 148), mode=mode), F.interpolate(x[0], 41, mode=mode)
+
+    exactly(resize, torch.randn(1, 3, 6, 2, dtype=dtype), dynamic=dynamic)
+    check(lambda x: F.interpolate(x, None, (1.0, 2.0), mode), torch.randn(1, 3, 6, 2, dtype=dtype), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("length", [3, 20])
+def test_membership_of_a_scalar_that_the_dtype_cannot_hold(length):
+    def fn(members, scalar):
+        return torch.isin(300, members), torch.isin(scalar, members), torch.isin(members, 300, invert=True)
+
+    exactly(fn, torch.arange(44, 44 + length, dtype=torch.uint8), torch.tensor(300))
+    exactly(lambda members: torch.isin(0.1, members), torch.full([length], 0.1))
+
+
+def test_membership_in_an_unusual_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        exactly(lambda x: (torch.isin(x, 2.0**24), torch.isin(2.0**24, x), x + 1), torch.tensor([2**24 + 1, 3]))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_exponents_that_no_float_holds():
+    check(lambda x: x ** (2**53 + 1), torch.tensor([-1, 3]))
+    check(lambda x: x.round(decimals=2**32 + 1), torch.tensor([1.25]))
+
+
+def test_nan_that_eager_hides():
+    x = torch.tensor([[1.0, math.nan], [3.0, 2.0]])
+    exactly(lambda x: (torch.addmv(x[1], x, x[1], alpha=0), torch.cdist(x, x, 0), torch.cdist(x, x, math.inf)), x)
 
 
 def test_max_pool_positions_with_nan_and_infinity():

@@ -60,7 +60,7 @@ operators! { b;
     "trunc" (x) => map!(Common: x => x.trunc());
     "round" (x) => map!(Common: x => x.round());
     "round.decimals" (x, decimals: i64) => {
-        let unit = 10f64.powi(decimals.abs() as i32);
+        let unit = 10f64.powf(decimals.unsigned_abs() as f64);
         map!(FloatOnly: x => if decimals < 0 { (x / unit).round() * unit } else { (x * unit).round() / unit })
     };
     "frac" (x) => map!(FloatOnly: x => x - x.trunc());
@@ -126,7 +126,7 @@ operators! { b;
     };
 }
 
-pub fn largest(dtype: DType) -> f64 {
+fn largest(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => 65504.0,
         DType::BF16 => f32::from_bits(0x7f7f_0000).into(),
@@ -204,7 +204,8 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
         Some(0.0) => base.scalar(1),
         Some(exponent) if !meta.dtype.is_float() => {
             require(exponent > 0.0, "a negative power of an integer")?;
-            integer_power(base, exponent as u64)
+            // A float holds only the leading bits of a large exponent.
+            integer_power(base, y.integer().map_or(1, |exact| x.shapes().specialise(&exact)) as u64)
         }
         Some(0.5) => base.sqrt(),
         Some(-0.5) => base.rsqrt(),

@@ -22,8 +22,11 @@ operators! { b;
     };
     "dot" | "vdot" (x, y) => require(x.rank() == 1, "not a vector").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
     "mv" (x, y) => require(x.rank() == 2, "not a matrix").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
-    "addmv" (bias, x, y, beta, alpha) =>
-        require(x.rank() == 2, "not a matrix").and(blend(bias, beta, inner(x, y)?, alpha));
+    "addmv" (bias, x, y, beta, alpha) => {
+        require(x.rank() == 2, "not a matrix")?;
+        require(alpha.constant() != Some(0.0), "a factor of zero, which hides NaN in some of eager's kernels")?;
+        blend(bias, beta, inner(x, y)?, alpha)
+    };
     "addr" (bias, x, y, beta, alpha) => {
         require(x.rank() == 1 && y.rank() == 1, "not vectors")?;
         let (x, dtype) = (x.unsqueeze(1), common_dtype(&[bias, x, y]));

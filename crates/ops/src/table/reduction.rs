@@ -5,6 +5,7 @@ use firesteel_ir::{DType, Reduce, Size, TensorMeta};
 use crate::arithmetic::Operand;
 use crate::builder::Tensor;
 use crate::elementwise::common_dtype;
+use crate::entry::Output;
 use crate::{Result, Unsupported, layout, require};
 
 type Wanted = Option<DType>;
@@ -74,17 +75,13 @@ operators! { b;
     };
     "_cdist_forward" (x, y, order: f64) => {
         require(x.rank() >= 2 && y.rank() >= 2 && order >= 0.0, "arguments out of range")?;
+        require(order != 0.0 && order.is_finite(), "an order for which eager treats NaN unlike a norm")?;
         require(b.shapes.eq(&x.size(x.rank() - 1), &y.size(y.rank() - 1)), "sizes that differ")?;
         let differences = x.unsqueeze(x.rank() - 1) - y.unsqueeze(y.rank() - 2);
         over_floats(differences, &[-1], false, None, |x, dims| norm(x, order, dims))
     };
-    "isin.Tensor_Tensor" | "isin.Tensor_Scalar" | "isin.Scalar_Tensor" (x, members, _, invert: bool) => {
-        let dtype = common_dtype(&[x, members]);
-        let matches = x.cast(dtype).widen().unsqueeze(x.rank()).eq(members.cast(dtype).widen().flatten_from(0));
-        // Eager sorts a long list, which beats comparing with each member.
-        require(members.numel().as_const().is_some_and(|count| count <= 64), "many members")?;
-        quantify(matches, Reduce::Max, Some(vec![-1]), false)? ^ i64::from(invert)
-    };
+    "isin.Tensor_Scalar" (x, member, _, invert: bool) => map!(Common: x, member => x.eq(member) ^ i64::from(invert))?.0;
+    "isin.Tensor_Tensor" | "isin.Scalar_Tensor" (x, members, _, invert: bool) => is_in(x, members, invert);
 
     "cumsum" | "cumprod" (x, dim: i64, dtype: Wanted) =>
         x.dim(dim).map(|_| TensorMeta::contiguous(total_dtype(x, dtype), &x.sizes));
@@ -145,6 +142,19 @@ fn quantify(x: Tensor, op: Reduce, dims: Option<Vec<i64>>, keep: bool) -> Result
     Ok(answer.cast(if x.dtype == DType::U8 { DType::U8 } else { DType::Bool }).keeping(&dims, keep))
 }
 
+fn is_in<'b>(x: Tensor<'b>, members: Tensor<'b>, invert: bool) -> Result<Output<'b>> {
+    // Eager sorts a long list, which beats comparing with each member. Only then does it promote a scalar as it would
+    // a vector.
+    let is_short = members.numel().as_const().is_some_and(|count| count <= 64);
+    let promotes_alike = x.dtype == members.dtype || x.rank() > 0 && members.rank() > 0;
+    if !(is_short && promotes_alike) {
+        return Ok(Output::Kept(TensorMeta::contiguous(DType::Bool, &x.sizes)));
+    }
+    let dtype = common_dtype(&[x, members]);
+    let matches = x.cast(dtype).widen().unsqueeze(x.rank()).eq(members.cast(dtype).widen().flatten_from(0));
+    Ok(Output::Built(quantify(matches, Reduce::Max, Some(vec![-1]), false)? ^ i64::from(invert)))
+}
+
 /// `finish` of the variance, and the mean. In `F64`, the squares of `F32`s cannot overflow or vanish.
 fn spread<'b>(
     x: Tensor<'b>,
@@ -165,6 +175,7 @@ fn norm<'b>(x: Tensor<'b>, order: f64, dims: &[usize]) -> Tensor<'b> {
     x.builder.insist(order >= 0.0 || !x.is_empty(), "a negative norm of no elements");
     match order {
         0.0 => x.ne(0.0).cast(x.dtype).sum(dims),
+        // As in eager, one element is not raised to a power that may overflow.
         _ if x.count(dims).is(1) => x.abs(),
         1.0 => x.abs().sum(dims),
         2.0 => x.square().sum(dims).sqrt(),

@@ -3,7 +3,7 @@
 use firesteel_ir::{DType, Size, TensorMeta};
 
 use crate::builder::{Dims, Tensor, working_dtype};
-use crate::entry::{Exact, IntoOutputs, Outputs};
+use crate::entry::{IntoOutputs, Outputs};
 use crate::table::creation::fresh;
 use crate::{Result, layout, require};
 
@@ -55,11 +55,30 @@ fn resized_layout(x: Tensor, sizes: &[Size]) -> Result<TensorMeta> {
     Ok(layout::suggested(x.shapes(), &x, &[&x.sizes[..2], sizes].concat()))
 }
 
-fn resample<'b>(x: Tensor<'b>, sizes: &[Size], factors: [Factor; 3], method: Method) -> Result<Exact<'b>> {
+fn resample<'b>(x: Tensor<'b>, sizes: &[Size], factors: [Factor; 3], method: Method) -> Result<Outputs<'b>> {
     let meta = resized_layout(x, sizes)?;
-    require(x.dtype.is_float() || matches!(method, Method::Nearest { .. }), "an interpolation of integers")?;
+    if let Method::Nearest { centred } = method {
+        if !(2..x.rank()).all(|dim| has_one_nearest(x, dim, &sizes[dim - 2], factors[dim - 2], centred)) {
+            return meta.into_outputs();
+        }
+    } else {
+        require(x.dtype.is_float(), "an interpolation of integers")?;
+    }
     let along = |x, dim: usize| resample_along(x, dim, &sizes[dim - 2], factors[dim - 2], method);
-    Ok((2..x.rank()).rev().fold(x, along).laid_out(&meta))
+    (2..x.rank()).rev().fold(x, along).laid_out(&meta).into_outputs()
+}
+
+/// Whether all of eager's kernels read the same elements along `dim`. It chooses among them by sizes and layout.
+fn has_one_nearest(x: Tensor, dim: usize, size: &Size, factor: Factor, centred: bool) -> bool {
+    let is_times = |times: i64| x.shapes().eq(size, &(&x.sizes[dim] * times));
+    let agrees = |times: i64| factor.is_none_or(|factor| factor == times as f64);
+    if centred || x.dtype == DType::F64 {
+        // They round coordinates in different ways, which shows unless those are exact.
+        [2, 1].into_iter().any(|times| agrees(times) && is_times(times))
+    } else {
+        // Only some heed the factor if it leaves the size as it is, or doubles it.
+        [2, 1].into_iter().all(|times| agrees(times) || !is_times(times))
+    }
 }
 
 /// The gradient of nearest-neighbour interpolation from `sizes`, where that doubled each of them.
