@@ -175,6 +175,14 @@ def test_nan_that_eager_hides():
     exactly(lambda x: (torch.addmv(x[1], x, x[1], alpha=0), torch.cdist(x, x, 0), torch.cdist(x, x, math.inf)), x)
 
 
+@pytest.mark.parametrize("fn", [F.relu6, F.hardswish, F.softshrink, F.hardshrink, F.selu, lambda x: x.logit(0.1)])
+def test_derivatives_at_nan_are_those_of_eagers_vector_loops(fn):
+    x = torch.tensor([math.nan, -3, 0.5, 3]).repeat(16).requires_grad_()
+    got, want = (torch.autograd.grad(y, x, torch.ones(64)) for y in (warm(firesteel.compile(fn), x), fn(x)))
+    torch.testing.assert_close(got, want, equal_nan=True)
+    assert count("kernels") > 0
+
+
 def test_max_pool_positions_with_nan_and_infinity():
     x = torch.randint(0, 3, (2, 9, 8)).float()
     x[0, :3] = -math.inf

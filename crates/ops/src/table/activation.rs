@@ -1,4 +1,7 @@
 //! Activation functions and their derivatives.
+//!
+//! Eager's vector and scalar loops disagree on some derivatives at NaN. These follow the vector loops, which take
+//! nearly all elements.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::sync::Arc;
@@ -30,19 +33,19 @@ operators! { b;
         require(common_dtype(&[x, low, high]) == x.dtype, "bounds of another kind")?;
         clamp(x, Some(low), Some(high))?.0.laid_out(&like(x, None, None)?)
     };
-    "hardtanh_backward" (grad, x, low, high) => map!(FloatOnly: grad, x => (x.le(low) | x.ge(high)).select(0, grad));
+    "hardtanh_backward" (grad, x, low, high) => map!(FloatOnly: grad, x => (x.gt(low) & x.lt(high)).select(grad, 0));
     "hardsigmoid" (x) => map!(FloatOnly: x => (x + 3).clamp(0, 6) / 6);
     "hardsigmoid_backward" (grad, x) => map!(FloatOnly: grad, x => x.abs().lt(3).select(grad * (1.0 / 6.0), 0));
     "hardswish" (x) => map!(FloatOnly: x => x * (x + 3).clamp(0, 6) / 6);
     "hardswish_backward" (grad, x) =>
-        map!(FloatOnly: grad, x => x.le(-3).select(0, x.lt(3).select(grad * (x / 3 + 0.5), grad)));
+        map!(FloatOnly: grad, x => x.le(-3).select(0, x.ge(3).select(grad, grad * (x / 3 + 0.5))));
     "hardshrink" (x, limit) => map!(FloatOnly: x, limit => x.abs().le(limit).select(0, x));
     "softshrink" (x, limit) => {
         require(limit.constant().is_some_and(|limit| limit >= 0.0), "a limit that may be negative")?;
         map!(FloatOnly: x => x.gt(limit).select(x - limit, x.lt(-limit).select(x + limit, x * 0.0)))
     };
     "hardshrink_backward" | "softshrink_backward" (grad, x, limit) =>
-        map!(FloatOnly: grad, x, limit => x.abs().le(limit).select(0, grad));
+        map!(FloatOnly: grad, x, limit => x.abs().gt(limit).select(grad, 0));
 
     "sigmoid" (x) => map!(ToFloat: x => x.sigmoid());
     "sigmoid_backward" (grad, y) => map!(FloatOnly: grad, y => grad * (1.0 - y) * y);
@@ -79,7 +82,7 @@ operators! { b;
     };
     "elu_backward" (grad, alpha, scale, rate, is_result: bool, x) => map!(FloatOnly: grad, x => {
         let slope = if is_result { x + alpha * scale } else { (x * rate).exp() * alpha * scale };
-        x.le(0).select(grad * rate * slope, grad * scale)
+        x.gt(0).select(grad * scale, grad * rate * slope)
     });
     "log_sigmoid_forward" (x) => (x.widen().log_sigmoid().cast(x.dtype), (-x.widen().abs()).exp().cast(x.dtype));
     "log_sigmoid_backward" (grad, x) => (grad.widen() * (-x.widen()).sigmoid()).laid_out(&like(grad, None, None)?);

@@ -69,7 +69,7 @@ operators! { b;
     });
     "logit_backward" (grad, x, margin: Option<f64>) => map!(FloatOnly: grad, x => {
         let (low, outside) = margin.filter(|margin| *margin >= 0.0).map_or((0.0, f64::NAN), |margin| (margin, 0.0));
-        (x.lt(low) | x.gt(1.0 - x.scalar(low))).select(outside, grad / (x * (1.0 - x)))
+        (x.ge(low) & x.le(1.0 - x.scalar(low))).select(grad / (x * (1.0 - x)), outside)
     });
 
     "erfc" | "erfinv" | "lgamma" | "digamma" | "i0" | "special_ndtri" | "special_log_ndtr" (x) => to_float(&[x]);
