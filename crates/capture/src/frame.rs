@@ -69,6 +69,10 @@ impl<V> Frame<V> {
         &self.code.instructions[self.pc.saturating_sub(1)]
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.locals.iter().flatten().chain(&self.stack)
+    }
+
     pub fn map<W>(self, mut convert: impl FnMut(V) -> W) -> Frame<W> {
         let locals = self.locals.into_iter().map(|local| local.map(&mut convert)).collect();
         Frame {

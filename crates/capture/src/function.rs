@@ -140,7 +140,7 @@ impl Function {
         site
     }
 
-    /// Shows the garbage collector the classes and other constants that guards hold.
+    /// Shows the garbage collector the classes and other constants that recordings hold.
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         let Ok(cache) = self.cache.try_lock() else { return Ok(()) };
         cache.sites.values().map(|(site, _)| site).chain([&cache.start]).try_for_each(|site| site.traverse(visit))

@@ -48,6 +48,11 @@ impl Generator {
         })
     }
 
+    /// Whether it is suspended in a `try` or `with` block, whose clean-up code runs when it is dropped.
+    pub fn has_cleanup(&self, py: Python<'_>) -> bool {
+        self.frame().as_ref().is_some_and(|frame| !lets_exit_pass(py, &frame.code, frame.current().handler))
+    }
+
     pub fn suspend(&self, mut frame: Frame<Obj<'_>>) {
         frame.set(Hidden::Generator, None);
         frame.set(Hidden::Exhausted, None);
@@ -132,8 +137,7 @@ impl Generator {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         let Ok(frame) = self.frame.try_lock() else { return Ok(()) };
-        let mut values = frame.iter().flat_map(|frame| frame.locals.iter().flatten().chain(&frame.stack));
-        values.try_for_each(|value| visit.call(value))
+        frame.iter().flat_map(Frame::values).try_for_each(|value| visit.call(value))
     }
 
     fn __clear__(&self) {

@@ -446,6 +446,9 @@ impl<'py> Machine<'py> {
             Yield { .. } => {
                 let value = pop(frame);
                 let generator = frame.hidden(Hidden::Generator).expect("only a generator yields").clone();
+                if let Some(recorder) = recorder.as_mut().filter(|_| frame.current().handler.is_some()) {
+                    recorder.note_yield_in_handler(&generator)?;
+                }
                 let generator = generator.cast_into::<Generator>().map_err(PyErr::from)?;
                 generator.get().suspend(self.frames.pop().expect("it was on top"));
                 return Ok(Next::Leave(Ok(value)));

@@ -59,6 +59,21 @@ pub fn tuple_of_class<'py>(class: &Bound<'py, PyType>, items: &[Obj<'py>]) -> Py
     }
 }
 
+/// Whether it is a native named tuple with more fields than items, as the results of `os.stat` are.
+pub fn has_hidden_fields(tuple: &Obj<'_>) -> bool {
+    let count = |name| type_item(&tuple.get_type(), &text(tuple.py(), name))?.extract::<usize>().ok();
+    count("n_sequence_fields").is_some_and(|visible| count("n_fields") > Some(visible))
+}
+
+/// A copy of `model` with other items.
+pub fn tuple_like<'py>(model: &Obj<'py>, items: &[Obj<'py>]) -> PyResult<Obj<'py>> {
+    if !has_hidden_fields(model) {
+        return tuple_of_class(&model.get_type(), items);
+    }
+    let hidden = model.call_method0("__reduce__")?.get_item(1)?.get_item(1)?;
+    model.get_type().call1((tuple(model.py(), items)?, hidden))
+}
+
 #[derive(Clone, Default)]
 pub struct Arguments<'py> {
     pub positional: SmallVec<[Obj<'py>; 4]>,

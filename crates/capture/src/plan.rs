@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
+use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
 use crate::frame::Frame;
@@ -104,7 +105,39 @@ impl<'py> Materials<'_, 'py> {
     }
 }
 
+impl Action {
+    pub fn operands(&self) -> Vec<&Operand> {
+        match self {
+            Action::Tuple { items, .. } => items.iter().collect(),
+            Action::Call { callee, arguments, .. } => arguments.iter().chain([callee]).collect(),
+            Action::SetDict { owner, dict } => vec![owner, dict],
+            Action::NewGenerator => Vec::new(),
+            Action::Suspend { generator, frame } => frame.values().chain([generator]).collect(),
+        }
+    }
+}
+
+impl Exit<Operand> {
+    pub fn operands(&self) -> Vec<&Operand> {
+        match self {
+            Exit::Return(value) => vec![value],
+            Exit::Resume { frames, .. } => frames.iter().flat_map(Frame::values).collect(),
+        }
+    }
+}
+
 impl Plan {
+    /// Shows the garbage collector the classes and other constants that it holds.
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        for action in &self.actions {
+            if let Action::Tuple { class, .. } = action {
+                visit.call(class)?;
+            }
+        }
+        let mut operands = self.actions.iter().flat_map(Action::operands).chain(self.exit.operands());
+        operands.try_for_each(|operand| if let Operand::Constant(value) = operand { visit.call(value) } else { Ok(()) })
+    }
+
     pub fn run<'py>(&self, mut materials: Materials<'_, 'py>) -> PyResult<Exit<Obj<'py>>> {
         for action in &self.actions {
             materials.built.push(materials.perform(action)?);

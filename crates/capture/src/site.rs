@@ -115,8 +115,11 @@ impl Site {
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         let Ok(entries) = self.entries.try_lock() else { return Ok(()) };
         // Each reference may be shown only once, so a shared recording counts as reachable.
-        let own = entries.iter().filter(|entry| Arc::strong_count(&entry.recording) == 1);
-        own.flat_map(|entry| &entry.recording.guards.constants).try_for_each(|constant| visit.call(constant))
+        for recording in entries.iter().map(|entry| &entry.recording).filter(|it| Arc::strong_count(it) == 1) {
+            recording.guards.constants.iter().try_for_each(|constant| visit.call(constant))?;
+            recording.plan.traverse(visit)?;
+        }
+        Ok(())
     }
 
     pub fn add(&self, entry: Entry) {

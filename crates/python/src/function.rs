@@ -69,7 +69,8 @@ impl Compiled {
     /// Binds as a method, if what it compiles would.
     fn __get__<'py>(this: Bound<'py, Self>, instance: Obj<'py>, _class: Option<Obj<'py>>) -> PyResult<Obj<'py>> {
         let (py, callee) = (this.py(), this.get().callee(this.py()));
-        match instance.is_none() || !callee.get_type().hasattr("__get__")? || callee.hasattr("__self__")? {
+        let is_static = callee.is_instance(&prelude::get(py, "staticmethod"))?;
+        match instance.is_none() || is_static || !callee.get_type().hasattr("__get__")? || callee.hasattr("__self__")? {
             true => Ok(this.into_any()),
             false => prelude::get(py, "types.MethodType").call1((this, instance)),
         }

@@ -3,7 +3,7 @@
 mod shortcut;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyComplex, PyDict, PyFloat, PyList, PyTuple, PyType};
+use pyo3::types::{PyComplex, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
@@ -14,6 +14,9 @@ use crate::library::TensorGuard;
 use crate::message::describe;
 use crate::object::{self, Obj, chars, id, items};
 use crate::prelude;
+
+/// Only this many reads of a path are shown. One through a linked list can be longer than the stack is deep.
+const PATH_LIMIT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
@@ -187,15 +190,20 @@ impl Guards {
 
     /// The path of a source, as Python.
     pub fn path(&self, py: Python<'_>, source: Source) -> String {
+        self.end_of_path(py, source, PATH_LIMIT)
+    }
+
+    fn end_of_path(&self, py: Python<'_>, source: Source, steps: usize) -> String {
         let read = match source {
+            _ if steps == 0 => return "(...)".into(),
             Source::Constant(index) => return describe(self.constants[index as usize].bind(py)),
             Source::Read(index) => &self.reads[index as usize],
         };
-        let path = |source: &Source| self.path(py, *source);
+        let path = |source: &Source| self.end_of_path(py, *source, steps - 1);
         let name = |source: &Source| match source {
             Source::Constant(index) => {
                 let key = self.constants[*index as usize].bind(py);
-                let is_name = key.is_instance_of::<pyo3::types::PyString>();
+                let is_name = key.is_instance_of::<PyString>();
                 chars(&if is_name { key.clone() } else { key.getattr("__name__").unwrap_or_else(|_| key.clone()) })
                     .to_owned()
             }
@@ -324,6 +332,16 @@ pub fn equal(left: &Obj<'_>, right: &Obj<'_>) -> bool {
     }
     match (left.cast::<PyTuple>(), items(right)) {
         (Ok(left), right) => left.len() == right.len() && left.as_slice().iter().zip(right).all(|(l, r)| equal(l, r)),
-        _ => left.eq(right).unwrap_or(false),
+        _ => left.eq(right).unwrap_or(false) && !hides_difference(left, right),
     }
+}
+
+/// Whether two equal values of one class can be told apart, as two empty ranges can, or the zeros of a numpy type.
+fn hides_difference(left: &Obj<'_>, right: &Obj<'_>) -> bool {
+    if left.is_instance_of::<PyString>() || left.is_instance_of::<PyInt>() {
+        return false;
+    }
+    let class = left.get_type();
+    matches!(object::class_name(&class), "range" | "frozenset" | "float16" | "float32" | "complex64" | "timedelta64")
+        && !left.repr().and_then(|text| text.as_any().eq(right.repr()?)).unwrap_or(false)
 }

@@ -411,6 +411,11 @@ def members_of(cls):
     return [item for item in vars(cls).values() if type(item) is types.MemberDescriptorType]
 
 
+def shown_fields(cls):
+    """The native descriptors of all that the `__str__` or `__repr__` of a native class of exceptions may show."""
+    return vars(BaseException)["args"], *[member for member in members_of(cls) if member.__name__ != "obj"]
+
+
 def copy_traceback(traceback):
     """Keeps the entries that the interpreter has made, whose frames hold no values."""
     entries, copy = [], None

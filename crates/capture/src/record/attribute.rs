@@ -236,6 +236,10 @@ impl<'py> Recorder<'py> {
                 ))
             }
             ("__dict__", _) => Ok(self.dict_of(owner).map_or(Attribute::Missing, Attribute::Value)),
+            (_, Kind::Tuple) if object::has_hidden_fields(owner) => caught(py, self.read_field(owner, descriptor)),
+            ("old_value", _) if object::class_name(&owner.get_type()) == "Token" && !self.is_outside(owner) => {
+                Err(Halt::unknown("the earlier value of a context variable is read from a token"))
+            }
             ("__class__", _) | (_, Kind::Tuple | Kind::Value | Kind::Slice) => caught(py, real()),
             (_, Kind::Tensor) => self.library.clone().get(self, owner, descriptor).map(Attribute::Value),
             (_, Kind::Number | Kind::Text) => self.pin(owner).and_then(|()| caught(py, real())),

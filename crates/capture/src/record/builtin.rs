@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::attribute::Attribute;
 use super::call::is_method_descriptor;
+use super::container::is_defaultdict;
 use super::operator::{ARITHMETIC, Binary, COMPARISONS};
 use super::{Flow, Halt, Outcome, Recipe, Recorder, Use};
 use crate::generator::Generator;
@@ -60,9 +61,9 @@ const SPECIAL: [(&str, &str); 14] = [
 const GROUPS: [(Builtin, &str); 6] = [
     (
         Builtin::Shallow,
-        "callable slice make_function fail_natively catches types.MethodType types.CellType match_sequence match_mapping",
+        "slice make_function fail_natively catches types.MethodType types.CellType match_sequence match_mapping",
     ),
-    (Builtin::Holder, "super property staticmethod classmethod types.MappingProxyType functools.partial weakref.ref"),
+    (Builtin::Holder, "super property staticmethod classmethod types.MappingProxyType weakref.ref"),
     (Builtin::Pure, "chr ord hex oct bin ascii sys.intern index_choices math.fsum math.dist"),
     (Builtin::Fold, "sum any all sorted math.prod divmod pow"),
     (Builtin::Extreme, "min max"),
@@ -72,7 +73,7 @@ const GROUPS: [(Builtin, &str); 6] = [
 const NAMED: &str = "getattr hasattr setattr delattr isinstance issubclass type len iter next bool operator.truth \
     operator.not_ operator.is_ operator.is_not operator.index int float str repr format hash id print list tuple set \
     frozenset dict zip enumerate __import__ lookup is_transparent proxied order_of build_dict build_dict_with_keys \
-    build_string merge_keywords";
+    build_string merge_keywords callable functools.partial";
 
 fn builtins(py: Python<'_>) -> &'static FxHashMap<usize, Builtin> {
     static TABLE: PyOnceLock<FxHashMap<usize, Builtin>> = PyOnceLock::new();
@@ -99,6 +100,11 @@ fn builtins(py: Python<'_>) -> &'static FxHashMap<usize, Builtin> {
     })
 }
 
+/// Whether a template for `str.format` has a field such as `{0.name}`.
+fn names_attribute(template: &str) -> bool {
+    template.split('{').skip(1).any(|field| field.split([':', '!', '}']).next().is_some_and(|name| name.contains('.')))
+}
+
 impl<'py> Recorder<'py> {
     pub(super) fn call_builtin(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
         let Some(builtin) = builtins(self.py).get(&id(callee)) else { return Ok(None) };
@@ -108,8 +114,6 @@ impl<'py> Recorder<'py> {
             }
             (Builtin::Special(name), [_, ..]) => self.unary(callee, name, arguments.clone())?,
             (Builtin::Shallow, _) => Flow::Value(arguments.pass_to(callee)?),
-            // A `partial` of a `partial` looks into it.
-            (Builtin::Holder, [first, ..]) if first.get_type().is(callee) && self.is_outside(first) => return Ok(None),
             (Builtin::Holder, _) => Flow::Value(self.hold(callee, arguments.clone())?),
             (Builtin::State, _) => Flow::Value(self.read_call(callee, arguments)?),
             (Builtin::Numeric, _) if arguments.values().all(|value| self.is_number(value)) => {
@@ -167,6 +171,21 @@ impl<'py> Recorder<'py> {
         self.pure(callee, arguments)
     }
 
+    /// As [`Self::textual`], for `%`, `format` or `format_map` of the string that is the first argument.
+    pub(super) fn fill_template(&mut self, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
+        let template = &arguments.positional[0];
+        // It decides whether the call raises, and what it looks at.
+        self.pin(template)?;
+        // A class or a module counts as a plain value, though its attributes change.
+        let has_attributes = |value: &Obj<'py>| !matches!(self.kind(value), Kind::Number | Kind::Text);
+        let reads_attributes = names_attribute(chars(template)) && arguments.values().any(has_attributes);
+        let may_add_keys = arguments.values().any(|value| is_defaultdict(value) && self.is_outside(value));
+        if reads_attributes || may_add_keys {
+            return Err(self.residual(callee));
+        }
+        self.textual(callee, arguments)
+    }
+
     fn is_immutable(&mut self, value: &Obj<'py>) -> bool {
         match self.kind(value) {
             Kind::Tuple => items(value).iter().all(|item| self.is_immutable(item)),
@@ -198,6 +217,15 @@ impl<'py> Recorder<'py> {
                 return value(prelude::get(py, "types.GeneratorType"));
             }
             ("type", [_]) | ("bool" | "list" | "tuple" | "set" | "frozenset" | "dict", []) => return natively(),
+            ("callable", [subject]) => {
+                self.type_item(&subject.get_type(), intern!(py, "__call__"));
+                return natively();
+            }
+            // A `partial` of a `partial` looks into it.
+            ("functools.partial", [first, ..]) if first.get_type().is_subclass(callee)? && self.is_outside(first) => {
+                return Ok(None);
+            }
+            ("functools.partial", _) => return natively(),
             ("len", [subject]) => self.length(callee, subject),
             ("iter", [subject]) => self.iterate(callee, subject),
             ("iter", [_, _]) => self.delegate("iterate_until", arguments.clone()),
@@ -220,6 +248,7 @@ impl<'py> Recorder<'py> {
                 self.pure(callee, arguments)
             }
             ("hash", [_]) => self.unary(callee, "__hash__", arguments.clone()),
+            ("id", [subject]) if self.is_copy_of_tuple(subject) => return Ok(None),
             ("id", [subject]) if self.is_outside(subject) || self.kind(subject) == Kind::Unique => {
                 self.addresses.insert(id(subject));
                 self.read_call(callee, arguments).map(Flow::Value)
@@ -242,6 +271,7 @@ impl<'py> Recorder<'py> {
             }
             ("__import__", [_, ..]) => self.import(callee, arguments),
             ("lookup", [class, key]) => {
+                self.pin(key)?;
                 return value(
                     self.type_item(class.cast().map_err(PyErr::from)?, key)
                         .unwrap_or_else(|| prelude::get(py, "MISSING")),
@@ -296,7 +326,8 @@ impl<'py> Recorder<'py> {
             }
         }
         let pretence = self.type_item(&subject.get_type(), intern!(py, "__class__"));
-        if name == "isinstance" && pretence.is_some_and(|found| self.kind(&found) != Kind::Unique) {
+        let is_weak_proxy = matches!(object::class_name(&subject.get_type()), "ProxyType" | "CallableProxyType");
+        if name == "isinstance" && (is_weak_proxy || pretence.is_some_and(|found| self.kind(&found) != Kind::Unique)) {
             return Err(self.residual(check));
         }
         Ok(Flow::Value(check.call1((subject, classes))?))

@@ -14,8 +14,7 @@ use crate::frame::{Frame, Hidden};
 use crate::generator::{Generator, Input};
 use crate::guard::Check;
 use crate::kind::Kind;
-use crate::machine::Live;
-use crate::machine::Until;
+use crate::machine::{Live, Until};
 use crate::message::describe;
 use crate::object::{self, Arguments, Obj, chars, class_name, id, items, none};
 use crate::{decode, prelude};
@@ -284,11 +283,8 @@ impl<'py> Recorder<'py> {
                 return self.call_container_method(method, &definer, family, chars(&name), arguments);
             }
             ("str", "join", [_]) => return self.join(method, arguments),
-            ("str", "format" | "__mod__" | "__add__", _)
-                if self.kind(&arguments.positional[arguments.positional.len() - 1]) != Kind::Other =>
-            {
-                return self.textual(method, &arguments);
-            }
+            ("str", "format" | "format_map" | "__mod__", _) => return self.fill_template(method, &arguments),
+            ("str", "__add__", [other]) if self.kind(other) != Kind::Other => return self.textual(method, &arguments),
             (_, "__format__" | "__repr__" | "__str__", _) if family.is_atom() => {
                 return self.textual(method, &arguments);
             }
@@ -307,8 +303,9 @@ impl<'py> Recorder<'py> {
                 return self.pure(method, &arguments);
             }
             (_, "__str__" | "__repr__", _) if is_exception && prelude::stand_in(method).is_none() => {
-                let parts = self.field(&owner, intern!(py, "args"))?;
-                if self.settle([&parts], Use::Text)? {
+                let fields = prelude::get(py, "shown_fields").call1((&definer,))?;
+                let parts: Vec<_> = items(&fields).iter().filter_map(|it| self.read_field(&owner, it).ok()).collect();
+                if self.settle(&parts, Use::Text)? {
                     return natively(&arguments);
                 }
             }
@@ -330,13 +327,18 @@ impl<'py> Recorder<'py> {
         let writes = self
             .effects
             .iter()
-            .filter(|effect| effect.recipe.arguments.positional.first().is_some_and(|first| first.is(variable)));
-        // Each `reset` undoes one `set`.
-        let depth: isize = writes.map(|effect| if effect.result.is_none() { -1 } else { 1 }).sum();
-        if depth < 0 {
-            return Err(self.residual(get));
+            .filter(|effect| matches!(&effect.recipe.arguments.positional[..], [first, _] if first.is(variable)));
+        // A `reset` undoes the `set` that gave its token, and all those after it.
+        let mut tokens = Vec::new();
+        for write in writes {
+            if !write.result.is_none() {
+                tokens.push(&write.result);
+                continue;
+            }
+            let undone = tokens.iter().position(|token| token.is(&write.recipe.arguments.positional[1]));
+            tokens.truncate(undone.ok_or_else(|| self.residual(get))?);
         }
-        if depth == 0 {
+        if tokens.is_empty() {
             let missing = prelude::get(py, "MISSING");
             let value = self.read_call(get, &Arguments::of(&[variable, &missing]))?;
             if !value.is(missing) {

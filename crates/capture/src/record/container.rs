@@ -10,7 +10,7 @@ use super::operator::is_operator;
 use super::{Flow, Outcome, Recorder};
 use crate::guard::{self, Check};
 use crate::kind::Kind;
-use crate::object::{self, Arguments, Obj, boolean, id, int, items, none};
+use crate::object::{self, Arguments, Obj, boolean, id, int, items, none, text};
 use crate::prelude;
 
 /// What native code is about to do with a value and all that it holds.
@@ -90,7 +90,38 @@ fn rule(family: Kind, name: &str) -> Option<Rule> {
     })
 }
 
+impl Use {
+    /// The special methods of a container that native code may call.
+    fn special_methods(self) -> &'static [&'static str] {
+        match self {
+            Use::Text => {
+                &["__repr__", "__str__", "__format__", "__iter__", "__getitem__", "__missing__", "__lt__", "__gt__"]
+            }
+            Use::Compare => &["__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"],
+            Use::Hash => &["__hash__", "__eq__"],
+        }
+    }
+}
+
+pub(super) fn is_defaultdict(value: &Obj<'_>) -> bool {
+    object::class_name(&object::native_base(&value.get_type())) == "defaultdict"
+}
+
 impl<'py> Recorder<'py> {
+    /// Whether native code that puts a builtin container to this use runs no Python code of the container's own.
+    fn is_native_for(&mut self, container: &Obj<'py>, purpose: Use) -> bool {
+        let (py, class) = (self.py, container.get_type());
+        // Its text shows its factory, and a missing key calls that.
+        if purpose == Use::Text && is_defaultdict(container) {
+            let factory = self.field(container, intern!(py, "default_factory"));
+            if !factory.is_ok_and(|factory| self.is_constant(&factory)) {
+                return false;
+            }
+        }
+        object::is_native(&class)
+            || purpose.special_methods().iter().all(|name| self.is_native_slot(&class, &text(py, name)))
+    }
+
     /// Whether `class` leaves this special method to native code.
     fn is_native_slot(&mut self, class: &Bound<'py, PyType>, name: &Obj<'py>) -> bool {
         self.type_item(class, name).is_none_or(|method| method.is_none() || super::call::is_method_descriptor(&method))
@@ -123,11 +154,6 @@ impl<'py> Recorder<'py> {
     /// Whether native code can put `value` to a use and run no Python code. Collects the twins that it would meet.
     fn scan(&mut self, value: &Obj<'py>, purpose: Use, twins: &mut Vec<Obj<'py>>, depth: usize) -> bool {
         let (py, class, kind) = (self.py, value.get_type(), self.kind(value));
-        let slot = match purpose {
-            Use::Text => intern!(py, "__repr__"),
-            Use::Compare => intern!(py, "__eq__"),
-            Use::Hash => intern!(py, "__hash__"),
-        };
         let parts = match kind {
             Kind::Number | Kind::Text => {
                 if purpose != Use::Hash {
@@ -139,7 +165,7 @@ impl<'py> Recorder<'py> {
             Kind::Unique | Kind::Value => return true,
             Kind::Slice => slice_parts(value).and_then(|parts| object::tuple(py, &parts)),
             Kind::View if depth < 32 && !self.is_outside(value) => guard::members(value),
-            _ if kind.is_container() && depth < 32 && self.is_native_slot(&class, slot) => {
+            _ if kind.is_container() && depth < 32 && self.is_native_for(value, purpose) => {
                 self.open(value);
                 guard::members(value)
             }
@@ -256,7 +282,7 @@ impl<'py> Recorder<'py> {
     ) -> Outcome<'py, Option<Obj<'py>>> {
         let (py, container) = (self.py, &arguments.positional[0]);
         let makes_copy = matches!(name, "copy" | "__copy__" | "__or__" | "__ror__");
-        if makes_copy && object::class_name(&object::native_base(&container.get_type())) == "defaultdict" {
+        if makes_copy && is_defaultdict(container) {
             self.field(container, intern!(py, "default_factory"))?;
         }
         Ok(match (family, name, &arguments.positional[1..]) {
@@ -346,6 +372,8 @@ impl<'py> Recorder<'py> {
             return Ok(Flow::Value(value));
         }
         match (family, name) {
+            // A set remembers where it was last popped, which no guard can see.
+            (Kind::Set, "pop") if self.is_outside(&container) => return Err(self.residual(method)),
             (Kind::Set, "pop" | "__iter__") => self.expose_order(&container),
             (_, "__hash__") => self.expose_hash(&container),
             _ => {}

@@ -21,7 +21,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::Origin;
 use firesteel_ir::events::CompileId;
 use pyo3::prelude::*;
-use pyo3::types::{PySet, PyType};
+use pyo3::types::{PySet, PyType, PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use computed::{Pending, Variation};
@@ -159,7 +159,8 @@ struct Known<'py> {
     opened: bool,
     /// The segment depends on its being no other outside object.
     distinct: bool,
-    /// A copy of an outside container from before the first write to it, which is what guards will see.
+    /// What guards will see: a copy of an outside container from before the first write to it, or the tuple of which
+    /// this is a copy.
     original: Option<Obj<'py>>,
     /// The keys and descriptors that have been written.
     written: Option<Bound<'py, PySet>>,
@@ -213,7 +214,10 @@ pub struct Recorder<'py> {
 
     /// For each loop, its turns so far and the length of the Trace at the last.
     loops: FxHashMap<Head, (usize, usize)>,
+    /// What [`CLEANUPS`] was when the segment began.
     cleanups: usize,
+    /// The generators that have yielded inside a `try` or `with` block, by their identity.
+    in_handlers: FxHashMap<usize, Bound<'py, PyWeakrefReference>>,
     /// How deep in tuples a walk is, and whether one has had to stop short.
     nesting: usize,
     is_too_nested: bool,
@@ -263,6 +267,7 @@ impl<'py> Recorder<'py> {
             tensor_allowance: 0,
             loops: FxHashMap::default(),
             cleanups: CLEANUPS.get(),
+            in_handlers: FxHashMap::default(),
             nesting: 0,
             is_too_nested: false,
             caller: frames[0].code.clone(),
@@ -360,6 +365,11 @@ impl<'py> Recorder<'py> {
         let holder = arguments.pass_to(callee)?;
         self.learn(&holder).recipe = Some(Recipe { callee: callee.clone(), arguments });
         Ok(holder)
+    }
+
+    pub(crate) fn note_yield_in_handler(&mut self, generator: &Obj<'py>) -> PyResult<()> {
+        self.in_handlers.insert(id(generator), PyWeakrefReference::new(generator)?);
+        Ok(())
     }
 
     pub(crate) fn is_full(&self) -> bool {

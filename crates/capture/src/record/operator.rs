@@ -9,7 +9,7 @@ use super::call::is_method_descriptor;
 use super::{Flow, Outcome, Recorder, Use};
 use crate::generator::{Generator, Input};
 use crate::kind::Kind;
-use crate::object::{self, Arguments, Obj, boolean, int, none, text};
+use crate::object::{self, Arguments, Obj, boolean, int, items, none, text};
 use crate::prelude;
 
 /// Each has a reflected and an in-place form.
@@ -107,8 +107,10 @@ impl<'py> Recorder<'py> {
             return self.numeric(operator, operands, may_fail).map(Flow::Value);
         }
         let kinds = [self.kind(left), self.kind(right)];
-        if kinds[0] == Kind::Text && (symbol == "%" || symbol == "+" && kinds[1] == Kind::Text) {
-            return self.textual(operator, operands);
+        match (kinds, symbol) {
+            ([Kind::Text, _], "%") => return self.fill_template(operator, operands),
+            ([Kind::Text, Kind::Text], "+") => return self.textual(operator, operands),
+            _ => {}
         }
         if kinds.contains(&Kind::Tensor)
             && let Some(flow) = self.library.clone().operate(self, operator, operands)?
@@ -263,6 +265,15 @@ impl<'py> Recorder<'py> {
                 self.settle([left, right], Use::Compare)?;
             }
             return Ok(self.arithmetic("operator.eq", &[left, right])?.is_truthy()?);
+        }
+        // So does a tuple that has been copied to hold twins.
+        if self.is_copy_of_tuple(left) || self.is_copy_of_tuple(right) {
+            for (left, right) in items(left).iter().zip(items(right)) {
+                if !self.is_same(left, right)? {
+                    return Ok(false);
+                }
+            }
+            return Ok(items(left).len() == items(right).len());
         }
         if self.is_outside(left) && self.is_outside(right) {
             self.distinguish(left);

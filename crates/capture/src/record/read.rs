@@ -197,9 +197,10 @@ impl<'py> Recorder<'py> {
         (varied || at_once).then(|| object::twin(value))?
     }
 
-    /// A tuple is opened at once, since the same object may also be a constant in some code.
+    /// A tuple is opened at once, since the same object may also be a constant in some code. If items of it are twins,
+    /// the interpreter gets a copy that holds those.
     fn admit_tuple(&mut self, read: u32, tuple: Obj<'py>, freedom: Freedom) -> Obj<'py> {
-        let (class, originals) = (tuple.get_type(), items(&tuple));
+        let originals = items(&tuple);
         let copyable = object::instance_dict(&tuple).is_none() && freedom != Freedom::Constant;
         let freedom = if copyable { Freedom::OnceVaried } else { Freedom::Constant };
         self.require(read, Check::Length(originals.len()));
@@ -208,8 +209,10 @@ impl<'py> Recorder<'py> {
             found.extend(self.read_as(Access::Index(Source::Read(read), index), freedom, |_, _| Some(item.clone())));
         }
         if found.iter().zip(originals).any(|(new, old)| !new.is(old))
-            && let Ok(copy) = object::tuple_of_class(&class, &found)
+            && let Ok(copy) = object::tuple_like(&tuple, &found)
         {
+            let known = self.learn(&copy);
+            (known.read, known.opened, known.original) = (Some(read), true, Some(tuple));
             return copy;
         }
         if !self.is_constant(&tuple) {
@@ -217,6 +220,10 @@ impl<'py> Recorder<'py> {
             (known.read, known.opened) = (Some(read), true);
         }
         tuple
+    }
+
+    pub(super) fn is_copy_of_tuple(&self, value: &Obj<'py>) -> bool {
+        value.is_instance_of::<PyTuple>() && self.outside(value).is_some_and(|(_, known)| known.original.is_some())
     }
 
     pub(crate) fn read_stack(&mut self, frame: &mut Live<'py>) {
@@ -227,9 +234,12 @@ impl<'py> Recorder<'py> {
             1 => (0, argument_names(&frame.stack)),
             _ => (inherited.first_root + frame.locals.len(), Vec::new()),
         };
+        // The last of them is the tuple of keywords, which decides what the others are bound to.
+        let keywords = (self.start.0 == 1).then(|| frame.stack.len() - 1);
         for (index, value) in frame.stack.iter_mut().enumerate() {
             let access = Access::Root((first + index) as u32);
-            let read = |this: &mut Self| this.read_as(access, Freedom::Argument, |_, _| Some(value.clone()));
+            let freedom = if Some(index) == keywords { Freedom::Constant } else { Freedom::Argument };
+            let read = |this: &mut Self| this.read_as(access, freedom, |_, _| Some(value.clone()));
             *value = self.labelled(labels.get(index), read).expect("it is there");
         }
     }
@@ -337,10 +347,17 @@ impl<'py> Recorder<'py> {
                 (None, _) => {}
             }
         }
-        if kind == Kind::Deque {
-            drop(self.field(container, intern!(self.py, "maxlen")));
-        }
         self.learn(container).opened = true;
+        match kind {
+            Kind::Deque => {
+                if let Ok(limit) = self.field(container, intern!(self.py, "maxlen")) {
+                    drop(self.pin(&limit));
+                }
+            }
+            // From now on lookups are native. One that finds nothing relies on its key being none of these.
+            Kind::Dict | Kind::Set => items(&members).iter().for_each(|key| drop(self.twins_in([key], Use::Hash))),
+            _ => {}
+        }
     }
 
     /// Reads one item of a dictionary, so that native code may look at it.

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyBaseException, PyNotImplementedError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::{PyDict, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::computed::slice_parts;
@@ -55,6 +55,13 @@ impl<'py> Recorder<'py> {
                 unrecorded,
             },
         };
+        // Later runs would not make one that only dead locals lead to, and so would not run its clean-up code.
+        let is_lost = |generator: Bound<'py, Generator>| {
+            generator.get().has_cleanup(planner.py) && !planner.built.contains_key(&id(&generator))
+        };
+        if planner.recorder.in_handlers.values().filter_map(|weak| weak.upgrade_as().ok()?).any(is_lost) {
+            return Err(PyNotImplementedError::new_err("a generator is left inside its `try` or `with` block"));
+        }
         Ok((Plan { actions: planner.actions, exit }, planner.reads))
     }
 }
@@ -203,6 +210,12 @@ impl<'py> Planner<'_, 'py> {
                     &attribute("__closure__")?,
                 ],
             ),
+            // Its keywords may have changed since it was made.
+            (_, "partial") if base.is(&class) => {
+                let mut arguments = Arguments::named(items(&attribute("args")?), &[]).after(attribute("func")?);
+                arguments.keywords = attribute("keywords")?.cast::<PyDict>()?.iter().collect();
+                self.repeat(&Recipe { callee: class.into_any(), arguments })
+            }
             _ if value.is_instance_of::<Generator>() => Ok(self.push(Action::NewGenerator)),
             (_, "traceback") => {
                 let copy = prelude::get(py, "copy_traceback");

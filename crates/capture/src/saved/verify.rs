@@ -7,7 +7,6 @@ use pyo3::types::{PyModule, PyString, PyType};
 use rustc_hash::FxHashSet;
 
 use super::wire::{malformed, require};
-use crate::frame::Frame;
 use crate::guard::{Access, Check, Source};
 use crate::kind::Kind;
 use crate::library::Library;
@@ -138,7 +137,7 @@ pub fn recording(py: Python<'_>, library: &dyn Library, recording: &Recording) -
         }
     }
     let outputs = if trace.steps.is_empty() { 0 } else { trace.outputs.len() };
-    let operands = |operands: &mut dyn Iterator<Item = &Operand>, built: usize| {
+    let operands = |operands: Vec<&Operand>, built: usize| {
         let is_valid = |operand: &Operand| match *operand {
             Operand::Constant(_) => true,
             Operand::Read(ref read) => needed.contains(read),
@@ -146,31 +145,20 @@ pub fn recording(py: Python<'_>, library: &dyn Library, recording: &Recording) -
             Operand::Output(output) => (output as usize) < outputs,
             Operand::Built(action) => (action as usize) < built,
         };
-        require(operands.filter(|operand| !is_valid(operand)).count() == 0, "its plan")
+        require(operands.into_iter().all(is_valid), "its plan")
     };
     for (built, action) in plan.actions.iter().enumerate() {
-        match action {
-            Action::Tuple { items, .. } => operands(&mut items.iter(), built)?,
-            Action::Call { callee: Operand::Constant(callee), arguments, names } => {
-                call(Purpose::Plan, callee)?;
-                keywords(names.as_ref().map(|names| names.bind(py).as_any()), arguments.len())?;
-                operands(&mut arguments.iter(), built)?;
-            }
-            Action::Call { .. } => return Err(PyValueError::new_err("it repeats a call of an object that may vary")),
-            Action::SetDict { owner, dict } => operands(&mut [owner, dict].into_iter(), built)?,
-            Action::NewGenerator => {}
-            Action::Suspend { generator, frame } => operands(&mut values(frame).chain([generator]), built)?,
+        if let Action::Call { callee, arguments, names } = action {
+            let Operand::Constant(callee) = callee else {
+                return Err(PyValueError::new_err("it repeats a call of an object that may vary"));
+            };
+            call(Purpose::Plan, callee)?;
+            keywords(names.as_ref().map(|names| names.bind(py).as_any()), arguments.len())?;
         }
+        operands(action.operands(), built)?;
     }
-    match &plan.exit {
-        Exit::Return(value) => operands(&mut [value].into_iter(), plan.actions.len()),
-        Exit::Resume { frames, .. } if frames.is_empty() => Err(malformed("its plan")),
-        Exit::Resume { frames, .. } => operands(&mut frames.iter().flat_map(values), plan.actions.len()),
-    }
-}
-
-fn values(frame: &Frame<Operand>) -> impl Iterator<Item = &Operand> {
-    frame.locals.iter().flatten().chain(&frame.stack)
+    require(!matches!(&plan.exit, Exit::Resume { frames, .. } if frames.is_empty()), "its plan")?;
+    operands(plan.exit.operands(), plan.actions.len())
 }
 
 /// Checks that each slot exists, and is bound once, before it is used.
