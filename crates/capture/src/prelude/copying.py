@@ -6,16 +6,6 @@ import copyreg
 ATOMS = (type(None), int, float, bool, complex, str, bytes, range, type, types.FunctionType, types.BuiltinFunctionType)
 
 
-def natively(callee, /, *args):
-    """A call that the recorder does not look into."""
-    return callee(*args)
-
-
-def call_disabled(function, /, *args, **kwargs):
-    """The interpreter records none of the frame above this one, and all of those above that."""
-    return function(*args, **kwargs)
-
-
 def is_plain_class(cls):
     """Whether an instance is made with no arguments, and all its state lies in its dictionary."""
     hooks = "__getnewargs__", "__getnewargs_ex__", "__slots__"

@@ -11,10 +11,14 @@ use rustc_hash::FxHashMap;
 
 use crate::object::{Obj, dict_item, id, is_function, none, text};
 
-const SOURCES: [&CStr; 4] = [
+/// They run in this order, in one scope.
+const SOURCES: [&CStr; 7] = [
     c_str!(include_str!("instructions.py")),
+    c_str!(include_str!("native.py")),
     c_str!(include_str!("protocols.py")),
     c_str!(include_str!("stand_ins.py")),
+    c_str!(include_str!("iteration.py")),
+    c_str!(include_str!("methods.py")),
     c_str!(include_str!("copying.py")),
 ];
 

@@ -1,6 +1,16 @@
 """The protocols that take several calls. Being Python, they can be interrupted by a graph break like any other code."""
 
 
+def natively(callee, /, *args):
+    """A call that the recorder does not look into."""
+    return callee(*args)
+
+
+def call_disabled(function, /, *args, **kwargs):
+    """The interpreter records none of the frame above this one, and all of those above that."""
+    return function(*args, **kwargs)
+
+
 def construct(cls, /, *args, **kwargs):
     instance = cls.__new__(cls, *args, **kwargs)
     if type.__subclasscheck__(cls, type(instance)):

@@ -1,0 +1,290 @@
+//! The interpreter. With a [`Recorder`] it inlines calls and reports all that it reads; without one it calls natively.
+
+mod execute;
+mod traceback;
+mod variables;
+
+use pyo3::exceptions::{PyRecursionError, PyRuntimeError, PyStopIteration};
+use pyo3::prelude::*;
+
+pub use variables::resolve_import;
+
+use self::variables::hidden;
+use crate::code::Instruction::{Call, CallSpread, Return, StoreCell, StoreLocal};
+use crate::frame::{Frame, Hidden};
+use crate::object::{self, Obj, none};
+use crate::record::{Break, Flow, Halt, Recorder};
+use crate::{message, prelude};
+
+pub type Live<'py> = Frame<Obj<'py>>;
+
+/// How long to run without a recorder.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Until {
+    #[default]
+    OneInstruction,
+    /// That, and the binding of its result to a variable, so that guards do not see the result unless it is used.
+    Bound,
+    /// The next turn of a loop.
+    Loop,
+    /// That, or the end of the current function.
+    LoopOrReturn,
+    /// The first turn of a loop after an exception.
+    LoopAfterRaise,
+    /// The next call of Python code, or the end of the current function.
+    CallOrReturn,
+    End,
+}
+
+pub enum Pause<'py> {
+    Finished(PyResult<Obj<'py>>),
+    /// The next instruction cannot be recorded.
+    Break(Break<'py>),
+    /// It has run as long as it was asked to, to the head of a loop that is too long to unroll, or to the limit
+    /// of a segment.
+    Reached,
+}
+
+pub struct Machine<'py> {
+    pub py: Python<'py>,
+    pub frames: Vec<Live<'py>>,
+    /// What came of the call in the next instruction, where the recorder has made it and then given up.
+    pub settled: Option<PyResult<Obj<'py>>>,
+    turns: u32,
+    in_instruction: bool,
+}
+
+/// What an instruction leaves to the main loop.
+enum Next<'py> {
+    Proceed,
+    Jump(u32),
+    Enter(Flow<'py>),
+    Leave(PyResult<Obj<'py>>),
+    Reraise(PyErr),
+}
+
+type Watcher<'a, 'py> = Option<&'a mut Recorder<'py>>;
+
+impl<'py> Machine<'py> {
+    pub fn new(py: Python<'py>, frames: Vec<Live<'py>>) -> Self {
+        Self { py, frames, settled: None, turns: 0, in_instruction: false }
+    }
+
+    /// Takes a call that has begun to its end, unrecorded.
+    pub fn complete(py: Python<'py>, flow: Flow<'py>) -> PyResult<Obj<'py>> {
+        let mut machine = Self::new(py, Vec::new());
+        match flow {
+            Flow::Value(value) => return Ok(value),
+            Flow::Enter(frame) => machine.frames.push(*frame),
+            Flow::Throw(frame, error) => {
+                machine.frames.push(*frame);
+                machine.unwind(error, true, &mut None)?;
+            }
+        }
+        machine.finish()
+    }
+
+    pub fn finish(&mut self) -> PyResult<Obj<'py>> {
+        match self.run(None, Until::End) {
+            Pause::Finished(result) => result,
+            _ => Err(PyRuntimeError::new_err("the interpreter stopped early")),
+        }
+    }
+
+    pub fn run(&mut self, mut recorder: Watcher<'_, 'py>, mut until: Until) -> Pause<'py> {
+        let depth = self.frames.len();
+        let mut narrator = recorder.as_ref().and_then(|_| message::Narrator::if_wanted());
+        self.activate(&mut recorder);
+        loop {
+            if let Some(narrator) = &mut narrator {
+                narrator.tell(self.py, &self.frames);
+            }
+            if recorder.is_some() && self.is_in_disabled_function() && !self.is_at_python_call() {
+                return Pause::Break(Break::in_disabled_function(self.top().pc == 0));
+            }
+            let frame = self.top();
+            let instruction = frame.code.instructions[frame.pc].instruction;
+            frame.pc += 1;
+            let (mut turned, mut raised) = (false, None);
+            self.in_instruction = true;
+            let next = self.execute(instruction, &mut recorder);
+            self.in_instruction = false;
+            match next {
+                Ok(Next::Proceed) => {}
+                Ok(Next::Jump(target)) => {
+                    turned = (target as usize) < self.top().pc;
+                    match if turned { self.attend() } else { Ok(()) } {
+                        Ok(()) => self.top().pc = target as usize,
+                        Err(error) => raised = Some((error, true)),
+                    }
+                }
+                Ok(Next::Enter(Flow::Value(value))) => self.top().stack.push(value),
+                Ok(Next::Enter(Flow::Enter(_))) if self.is_too_deep() => {
+                    raised = Some((PyRecursionError::new_err("maximum recursion depth exceeded"), true));
+                }
+                Ok(Next::Enter(Flow::Enter(frame))) => self.frames.push(*frame),
+                Ok(Next::Enter(Flow::Throw(frame, error))) => {
+                    self.frames.push(*frame);
+                    raised = Some((error, true));
+                }
+                Ok(Next::Leave(result)) if self.frames.is_empty() => return Pause::Finished(result),
+                Ok(Next::Leave(result)) => {
+                    self.activate(&mut recorder);
+                    match result {
+                        Ok(value) => self.top().stack.push(value),
+                        Err(error) => raised = Some((error, true)),
+                    }
+                }
+                Ok(Next::Reraise(error)) => raised = Some((error, false)),
+                Err(Halt::Raise(error)) => raised = Some((error, true)),
+                Err(Halt::Break(cause)) => {
+                    self.top().pc -= 1;
+                    return Pause::Break(*cause);
+                }
+            }
+            if let Some((error, fresh)) = raised {
+                if let Err(error) = self.unwind(error, fresh, &mut recorder) {
+                    return Pause::Finished(Err(error));
+                }
+                until = if until == Until::LoopAfterRaise { Until::Loop } else { until };
+            }
+            let reached = match (&mut recorder, until) {
+                (Some(recorder), _) if recorder.is_full() && !self.top().code.in_prelude => true,
+                (Some(recorder), _) => turned && recorder.ends_at_loop(&self.frames),
+                (None, Until::OneInstruction) => true,
+                (None, Until::Bound) => {
+                    let frame = self.top();
+                    let next = frame.code.instructions[frame.pc].instruction;
+                    !matches!(next, StoreLocal(_) | StoreCell(_))
+                }
+                (None, Until::Loop) => turned,
+                (None, Until::LoopOrReturn) => turned || self.frames.len() < depth,
+                (None, Until::CallOrReturn) => self.frames.len() < depth || self.is_at_python_call(),
+                (None, Until::LoopAfterRaise | Until::End) => false,
+            };
+            if reached {
+                return Pause::Reached;
+            }
+        }
+    }
+
+    /// After a panic of the recorder, gives the result of a call that had ended, or makes ready to go on without it.
+    pub fn recover(&mut self) -> Option<PyResult<Obj<'py>>> {
+        if self.frames.is_empty() {
+            return self
+                .settled
+                .take()
+                .or_else(|| Some(Err(PyRuntimeError::new_err("the interpreter lost its frames"))));
+        }
+        self.top().pc -= usize::from(std::mem::take(&mut self.in_instruction));
+        None
+    }
+
+    /// Whether all that is left to do is to hand a value to the caller.
+    pub fn is_only_returning(&self) -> bool {
+        self.frames.iter().all(|frame| frame.code.instructions[frame.pc].instruction == Return)
+    }
+
+    pub fn top(&mut self) -> &mut Live<'py> {
+        self.frames.last_mut().expect("a running machine has a frame")
+    }
+
+    /// Whether the top frame's function is marked with `disable(recursive=False)`.
+    fn is_in_disabled_function(&self) -> bool {
+        matches!(&self.frames[..], [.., caller, frame]
+            if caller.code.in_prelude && caller.code.qualified_name == "call_disabled" && !frame.code.in_prelude)
+    }
+
+    fn is_at_python_call(&self) -> bool {
+        let (frame, known) = (&self.frames[self.frames.len() - 1], prelude::known(self.py));
+        let operands = match frame.code.instructions[frame.pc].instruction {
+            Call { count, named } => count as usize + usize::from(named),
+            CallSpread { named } => 1 + usize::from(named),
+            _ => return false,
+        };
+        let callee = frame.stack[frame.stack.len() - operands - 2..].iter().find(|it| !it.is(&known.null));
+        callee.is_some_and(|callee| {
+            let class = callee.get_type();
+            object::is_function(callee) || class.is(&known.method) || !object::is_native(&class)
+        })
+    }
+
+    fn is_too_deep(&self) -> bool {
+        /// The prelude's frames count for less, since they stand for native code.
+        const PRELUDE_SHARE: usize = 8;
+        // SAFETY: the thread is attached.
+        let limit = unsafe { pyo3::ffi::Py_GetRecursionLimit() } as usize;
+        let weight = |frame: &Live<'_>| if frame.code.in_prelude { 1 } else { PRELUDE_SHARE };
+        self.frames.len() > limit && self.frames.iter().map(weight).sum::<usize>() > limit * PRELUDE_SHARE
+    }
+
+    /// Lets signals and other threads in, as CPython does in loops.
+    fn attend(&mut self) -> PyResult<()> {
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(4096) {
+            self.py.detach(std::thread::yield_now);
+        }
+        self.py.check_signals()
+    }
+
+    /// A loop can consist of segments alone. An interrupt is raised at the next instruction, and given back if no
+    /// handler takes it.
+    pub fn attend_between_segments(&mut self) -> PyResult<()> {
+        self.attend().or_else(|interrupt| {
+            self.top().pc += 1;
+            self.unwind(interrupt, true, &mut None)
+        })
+    }
+
+    fn activate(&mut self, recorder: &mut Watcher<'_, 'py>) {
+        if let Some(recorder) = recorder {
+            recorder.read_stack(self.top());
+        }
+    }
+
+    /// Goes to the nearest handler, or gives the exception back if there is none.
+    pub fn unwind(&mut self, mut error: PyErr, mut fresh: bool, recorder: &mut Watcher<'_, 'py>) -> PyResult<()> {
+        let py = self.py;
+        if fresh && let Some(handled) = self.handled(recorder) {
+            traceback::chain(&error, &handled, false);
+        }
+        while let Some(frame) = self.frames.last_mut() {
+            if fresh && !frame.code.in_prelude {
+                traceback::add_frame(py, &error, frame);
+            }
+            fresh = true;
+            if let Some(handler) = frame.current().handler {
+                if let Some(recorder) = recorder {
+                    recorder.read_stack(frame);
+                }
+                frame.stack.truncate(handler.depth as usize);
+                frame.stack.extend(handler.offset.then(|| none(py)));
+                frame.stack.push(error.into_value(py).into_bound(py).into_any());
+                frame.pc = handler.target as usize;
+                return Ok(());
+            }
+            let stops = frame.hidden(Hidden::Generator).is_some() && error.is_instance_of::<PyStopIteration>(py);
+            if stops && !frame.code.in_prelude {
+                let cause = std::mem::replace(&mut error, PyRuntimeError::new_err("generator raised StopIteration"));
+                traceback::chain(&error, cause.value(py), true);
+                error.set_cause(py, Some(cause));
+            } else if stops && let Some(exhausted) = hidden(frame, Hidden::Exhausted, recorder) {
+                // The prelude's generators stand for native iterators, which a `StopIteration` simply ends.
+                self.frames.pop();
+                self.activate(recorder);
+                self.top().stack.push(exhausted);
+                return Ok(());
+            }
+            self.frames.pop();
+        }
+        if let Some(outer) = object::handled_exception(py) {
+            traceback::chain(&error, &outer, false);
+        }
+        Err(error)
+    }
+
+    fn handled(&mut self, recorder: &mut Watcher<'_, 'py>) -> Option<Obj<'py>> {
+        let frame = self.frames.iter_mut().rev().find(|frame| frame.hidden(Hidden::Handled).is_some())?;
+        hidden(frame, Hidden::Handled, recorder)
+    }
+}

@@ -1,0 +1,100 @@
+"""What the recorder calls natively to inspect and rebuild objects, and its lists of classes."""
+
+
+def relay(callee, args, kwargs):
+    """Copies of this function bear the user's file and line, for warnings and logs to find."""
+    return callee(*args, **kwargs) if kwargs else callee(*args)
+
+
+@functools.lru_cache(maxsize=4096)
+def relay_code(file, name, line):
+    # The call is two lines below the `def`.
+    return relay.__code__.replace(co_filename=file, co_name=name, co_firstlineno=max(line - 2, 0))
+
+
+def proxied(proxy):
+    return gc.get_referents(proxy)[0]
+
+
+def local_attributes(local):
+    return _thread._local.__getattribute__(local, "__dict__")
+
+
+def warn_at(message, category, file, line, module):
+    registry = vars(sys.modules.get(module, warnings)).setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category or UserWarning, file, line, module, registry)
+
+
+def bind_native(descriptor, owner):
+    if type(descriptor) is types.ClassMethodDescriptorType:
+        return descriptor.__get__(None, owner)
+    return descriptor.__get__(owner, type(owner))
+
+
+def filled_fields(instance):
+    """The native descriptors of the fields that a blank copy of this object has yet to be given."""
+    cls = type(instance)
+    if cls is types.FunctionType:
+        blank = cls(instance.__code__, instance.__globals__, closure=instance.__closure__)
+        names = [name for name in FUNCTION_FIELDS if getattr(instance, name, None) is not getattr(blank, name, None)]
+        if getattr(instance, "__annotate__", None) is None and instance.__annotations__:
+            names.append("__annotations__")
+        return tuple(vars(cls)[name] for name in names)
+    fields = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in members_of(base)]
+    if issubclass(cls, BaseException):
+        native = [base for base in cls.__mro__ if base.__module__ == "builtins" and base is not BaseExceptionGroup]
+        # Setting a cause also suppresses the context, so the members come last.
+        details = [vars(BaseException)[name] for name in ("args", "__traceback__", "__context__", "__cause__")]
+        details += [item for base in native for item in members_of(base)]
+        fields += [field for field in details if field.__get__(instance) is not None]
+    return tuple(fields)
+
+
+FUNCTION_FIELDS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__ __annotate__".split()
+
+
+def members_of(cls):
+    return [item for item in vars(cls).values() if type(item) is types.MemberDescriptorType]
+
+
+def shown_fields(cls):
+    """The native descriptors of all that the `__str__` or `__repr__` of a native class of exceptions may show."""
+    return vars(BaseException)["args"], *[member for member in members_of(cls) if member.__name__ != "obj"]
+
+
+def copy_traceback(traceback):
+    """Keeps the entries that the interpreter has made, whose frames hold no values."""
+    entries, copy = [], None
+    while traceback is not None:
+        entries += [traceback] * (traceback.tb_lasti == -1)
+        traceback = traceback.tb_next
+    for entry in reversed(entries):
+        copy = types.TracebackType(copy, entry.tb_frame, -1, entry.tb_lineno)
+    return copy
+
+
+def sample_types(*samples):
+    return tuple(map(type, samples))
+
+
+def views_of(mapping):
+    return mapping.keys(), mapping.values(), mapping.items()
+
+
+VIEWS = sample_types(*views_of({}), *views_of(collections.OrderedDict()))
+ITERATORS = sample_types(
+    *map(iter, ([], (), "", "\u1234", b"", range(0), range(1 << 99), set(), collections.deque(), *views_of({}))),
+    *map(reversed, ([], (), collections.deque(), *views_of({}))),
+    iter(collections.OrderedDict()),
+    enumerate(()),
+    zip(),
+)
+UNIQUE = (
+    *sample_types(None, True, ..., NotImplemented, relay.__code__, re.compile(""), re.match("", ""), int | str),
+    *sample_types(list[int], str.join, int.__add__, vars(dict)["fromkeys"], type.__dict__["__name__"], slice.start),
+    *sample_types(collections.namedtuple("Pair", "first").first),
+    *(type, types.ModuleType, enum.Enum, contextvars.ContextVar, int, float, str, bytes),
+)
+VALUES = (bytes, complex, range)
+METHOD_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+PLAIN_FIELDS = (types.FunctionType, types.CellType, BaseException)
