@@ -133,6 +133,51 @@ def the_message_of_an_error_names_a_file(compile):
 
 
 @scenario
+def some_exceptions_look_at_their_arguments(compile):
+    yield on_each(compile(lambda number: type(OSError(number, "It failed"))), 1, 2, 3)
+    yield on_each(compile(lambda errors: len(ExceptionGroup("", errors).exceptions)), [KeyError()], [KeyError()] * 2)
+
+
+@scenario
+def what_was_removed_from_a_list_changes_afterwards(compile):
+    def remove(rows):
+        rows.remove(row := [1])
+        row.append(2)
+
+    remove = compile(remove)
+    for _ in range(3):
+        yield remove(rows := [[0], [1]]), rows
+
+
+@scenario
+def the_attributes_of_a_class_are_listed(compile):
+    class Config:
+        pass
+
+    listed = compile(lambda: [value for name, value in vars(Config).items() if name in ("rate", "pair")])
+    for step in range(3):
+        Config.rate, Config.pair = step + 0.5, (step, [])
+        before = Config.rate
+        # CPython's cache of class attributes would be left pointing to one that had been replaced behind its back.
+        yield warm(listed), vars(Config)["rate"] is before
+
+
+@scenario
+def a_metaclass_gives_a_class_items(compile):
+    names = []
+
+    class Listing(type):
+        def __iter__(cls):
+            return iter(names)
+
+    registry = Listing("Registry", (), {})
+    listed = compile(lambda: sorted(registry))
+    for name in "ba":
+        names.append(name)
+        yield warm(listed)
+
+
+@scenario
 def a_class_becomes_callable(compile):
     class Late:
         pass

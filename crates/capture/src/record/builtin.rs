@@ -128,8 +128,11 @@ impl<'py> Recorder<'py> {
             {
                 Flow::Value(self.numeric(callee, arguments, false)?)
             }
-            (Builtin::Fold | Builtin::Extreme, _)
-                if arguments.keyword("key").is_none() && self.are_fixed(arguments) =>
+            // A class counts as a plain value, but its metaclass can give it items that change.
+            (Builtin::Fold | Builtin::Extreme, [first, ..])
+                if !first.is_instance_of::<PyType>()
+                    && arguments.keyword("key").is_none()
+                    && self.are_fixed(arguments) =>
             {
                 Flow::Value(arguments.pass_to(callee)?)
             }

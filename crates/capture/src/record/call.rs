@@ -392,6 +392,7 @@ impl<'py> Recorder<'py> {
         let py = self.py;
         if object::is_native(class) {
             if class.is_subclass_of::<PyBaseException>()? || class.is(py.get_type::<PyAny>()) {
+                self.show_to_exception(class, &arguments.positional)?;
                 return Ok(Flow::Value(arguments.pass_to(class)?));
             }
             if matches!(self.kind_of_instances(class), Kind::Value | Kind::Text) || class_name(class) == "GenericAlias"
@@ -431,7 +432,18 @@ impl<'py> Recorder<'py> {
         if self.kind_of_instances(base) == Kind::Tuple || is_frozen {
             return self.consume(new, arguments, 1, is_frozen);
         }
+        self.show_to_exception(base, &arguments.positional[1..])?;
         Ok(Flow::Value(arguments.pass_to(new)?))
+    }
+
+    /// Reads what the allocator of `base` looks at. All exceptions but two only store their arguments.
+    fn show_to_exception(&mut self, base: &Bound<'py, PyType>, arguments: &[Obj<'py>]) -> Outcome<'py, ()> {
+        match (class_name(base), arguments) {
+            ("OSError", [number, _, ..]) => self.pin(number)?,
+            ("BaseExceptionGroup", [_, members]) => self.open(members),
+            _ => {}
+        }
+        Ok(())
     }
 }
 

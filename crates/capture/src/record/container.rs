@@ -399,6 +399,9 @@ impl<'py> Recorder<'py> {
                 (false, Need::Items | Need::Hashes) if self.kind(&value) != family && family != Kind::View => {}
                 (false, _) => return self.stand_in(method, arguments),
                 // The write is repeated later, when the argument may have changed or be used up.
+                (true, Need::Fixed) if writes && self.is_outside(&container) && self.kind(&value).is_container() => {
+                    return self.stand_in(method, arguments);
+                }
                 (true, Need::Items | Need::Hashes | Need::Mapping) if writes && self.is_outside(&container) => {
                     arguments.positional[position] = match self.kind(&value) {
                         Kind::Dict | Kind::Set if object::is_native(&value.get_type()) => value.call_method0("copy")?,
@@ -429,6 +432,11 @@ impl<'py> Recorder<'py> {
     /// The dictionary behind a read-only view of one.
     pub(super) fn proxied(&mut self, proxy: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
         let (find, arguments) = (prelude::get(self.py, "proxied"), Arguments::of(&[proxy]));
-        if self.is_outside(proxy) { self.read_call(&find, &arguments) } else { Ok(arguments.pass_to(&find)?) }
+        let dict =
+            if self.is_outside(proxy) { self.read_call(&find, &arguments)? } else { arguments.pass_to(&find)? };
+        if self.is_outside(&dict) {
+            self.learn(&dict).read_only = true;
+        }
+        Ok(dict)
     }
 }

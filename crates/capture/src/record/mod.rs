@@ -162,6 +162,8 @@ struct Known<'py> {
     /// What guards will see: a copy of an outside container from before the first write to it, or the tuple of which
     /// this is a copy.
     original: Option<Obj<'py>>,
+    /// It is a dictionary behind a read-only view, and perhaps a class's, whose items CPython caches without owning them.
+    read_only: bool,
     /// The keys and descriptors that have been written.
     written: Option<Bound<'py, PySet>>,
 }
@@ -312,6 +314,7 @@ impl<'py> Recorder<'py> {
             opened: false,
             distinct: false,
             original: None,
+            read_only: false,
             written: None,
         })
     }

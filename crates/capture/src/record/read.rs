@@ -339,9 +339,10 @@ impl<'py> Recorder<'py> {
                 }
                 _ => continue,
             };
-            // Native code must find the twin, and the program cannot tell it from the original.
+            // Native code must find the twin, so it takes the place of the original where it may.
             let found = self.read_as(access, Freedom::OnceVaried, |_, _| value.clone());
             match (found.filter(|found| !value.is_some_and(|value| value.is(found))), container.cast::<PyList>()) {
+                (Some(twin), _) if self.learn(container).read_only => self.pin_all(&twin),
                 (Some(twin), Ok(list)) => drop(list.set_item(index, twin)),
                 (Some(twin), _) => drop(container.cast::<PyDict>().map(|dict| dict.set_item(member, twin))),
                 (None, _) => {}
@@ -357,6 +358,14 @@ impl<'py> Recorder<'py> {
             // From now on lookups are native. One that finds nothing relies on its key being none of these.
             Kind::Dict | Kind::Set => items(&members).iter().for_each(|key| drop(self.twins_in([key], Use::Hash))),
             _ => {}
+        }
+    }
+
+    /// Pins a twin that a read gave, or all those in a tuple.
+    fn pin_all(&mut self, value: &Obj<'py>) {
+        drop(self.pin(value));
+        if self.is_copy_of_tuple(value) {
+            items(value).iter().for_each(|item| self.pin_all(item));
         }
     }
 
