@@ -86,6 +86,9 @@ SPECIAL = [math.nan, math.inf, -math.inf, -0.0]
 MOST_ELEMENTS = 200_000
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
+# The seeds whose results were judged by eager's in `float64`.
+eager_rounds_more = set()
+
 
 @functools.cache
 def templates(text):
@@ -196,6 +199,16 @@ def duplicate(x):
     return copy.requires_grad_(x.requires_grad)
 
 
+def widened(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.dtype == torch.float32 else x
+
+
+def is_eagers_rounding(got, want, precise, tolerance):
+    """Whether a result that is off eager's in `float32` is the one that eager gives in `float64`."""
+    is_comparable = got.dtype == want.dtype == torch.float32 and got.shape == want.shape == precise.shape
+    return is_comparable and got.double().allclose(precise.double(), tolerance, tolerance, equal_nan=True)
+
+
 def observe(function, originals, sizes, calls=1):
     """All that a caller can see of the last of some calls: tensors, and facts that must be equal."""
     for _ in range(calls - 1):
@@ -240,6 +253,10 @@ def difference(program, backend):
             try:
                 torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
             except AssertionError as error:
+                precise, _ = observe(function, list(map(widened, arguments)), sizes)
+                if precise and is_eagers_rounding(got, want, precise[position], tolerance):
+                    eager_rounds_more.add(program.seed)
+                    continue
                 return f"tensor {position} at sizes {sizes}: {' '.join(str(error).split())}"
     return None
 
@@ -277,6 +294,8 @@ def main():
             print(report, end="\n\n", flush=True)
         if (seed + 1) % 5000 == 0:
             print(f"{failures} differ up to seed {seed}", file=sys.stderr, flush=True)
+    if eager_rounds_more:
+        print(f"Eager agrees only in float64 for seeds {sorted(eager_rounds_more)}")
     print(f"{failures} of {args.programs} programs differ from eager")
     return int(failures > 0)
 

@@ -102,6 +102,13 @@ def test_uses_of_a_convolution_cannot_tell_its_layout(use):
     agrees(lambda x, w: use(F.conv2d(x, w)), leaf(2, 3, 7, 8), leaf(8, 3, 3, 3, scale=0.3), ours=False)
 
 
+def test_nearest_neighbours_of_a_convolution_are_those_of_eagers_layout():
+    def f(x, w):
+        return F.interpolate(F.conv2d(x, w), scale_factor=1.009)
+
+    agrees(f, torch.randn(1, 8, 70, 90), torch.randn(8, 8, 1, 1), ours=False)
+
+
 @pytest.mark.parametrize("queries", [1, 21])
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_shared_heads(queries, causal):

@@ -39,7 +39,6 @@ fn manner(op: &Op) -> Manner {
         | "avg_pool2d_backward"
         | "_adaptive_avg_pool2d"
         | "_adaptive_avg_pool2d_backward"
-        | "upsample_nearest2d"
         | "upsample_bilinear2d" => Manner::Following,
         "mm" | "addmm" | "bmm" | "baddbmm" => Manner::Tolerant,
         _ => Manner::Strict,
