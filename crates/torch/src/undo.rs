@@ -40,7 +40,10 @@ impl<'py> UndoLog<'py> {
             return Ok(false);
         }
         for (tensor, elements, version) in self.writes.drain(..).rev() {
-            shim::below_autograd(|| tensor.call_method1("copy_", (elements,)))?;
+            match TensorRef::plain(&tensor).zip(TensorRef::plain(&elements)) {
+                Some((tensor, elements)) => tensor.overwrite(elements)?,
+                None => drop(shim::below_autograd(|| tensor.call_method1("copy_", (&elements,)))?),
+            }
             if let Some((tensor, version)) = TensorRef::of(&tensor).zip(version) {
                 tensor.set_version(version);
             }

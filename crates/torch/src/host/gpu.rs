@@ -7,7 +7,7 @@ use firesteel_capture::trace::Device;
 use firesteel_gpu::ALIGNMENT;
 use firesteel_ir::events::CompileId;
 use firesteel_ir::{DType, Fault};
-use firesteel_runtime::{Binding, Halt, Layout, Needs, Source, Watcher, span};
+use firesteel_runtime::{Binding, Halt, Layout, Needs, Source, Watcher};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyTuple};
@@ -17,7 +17,7 @@ use super::graphs::Graphs;
 use super::{Compiled, dtype_object};
 use crate::device;
 use crate::lower::fall_back;
-use crate::private::shim::{self, Tensor, TensorRef};
+use crate::private::shim::{Tensor, TensorRef};
 
 pub type Outcome = Result<SmallVec<[Tensor; 4]>, Halt<PyErr>>;
 
@@ -141,7 +141,7 @@ impl Gpu {
         // SAFETY: the caller vouches for the layouts, which the copies have too.
         let outputs =
             unsafe { compiled.program.run(compiled, binding, inputs.into_iter().map(Source::Tensor), watcher) }?;
-        returns.iter().try_for_each(|(original, copy)| copy_memory(original.get(), copy.get()))?;
+        returns.iter().try_for_each(|(original, copy)| original.get().overwrite(copy.get()))?;
         Ok(outputs)
     }
 }
@@ -193,18 +193,7 @@ pub fn empty_like(tensor: TensorRef<'_>) -> PyResult<Tensor> {
 
 fn duplicate(tensor: TensorRef<'_>) -> PyResult<Tensor> {
     let copy = empty_like(tensor)?;
-    copy_memory(copy.get(), tensor).map(|()| copy)
-}
-
-/// Copies between tensors of one layout, which may repeat elements. Autograd notices nothing.
-pub fn copy_memory(target: TensorRef<'_>, source: TensorRef<'_>) -> PyResult<()> {
-    let (sizes, strides) = (source.sizes(), source.strides());
-    let flat = [span(sizes, strides)];
-    let (sizes, strides) = if flat[0] <= sizes.iter().product() { (&flat[..], &[1][..]) } else { (sizes, strides) };
-    let distinct = sizes.iter().zip(strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
-    let distinct: SmallVec<[i64; 6]> = distinct.collect();
-    let (target, source) = (target.window(&distinct, strides, 0)?, source.window(&distinct, strides, 0)?);
-    shim::below_autograd(|| target.get().copy_from(source.get()))
+    copy.get().overwrite(tensor).map(|()| copy)
 }
 
 /// Runs `f` inside a Python context manager.

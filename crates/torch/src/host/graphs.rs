@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use super::Compiled;
-use super::gpu::{Gpu, Outcome, copy_memory, empty_like, within};
+use super::gpu::{Gpu, Outcome, empty_like, within};
 use crate::private::shim::Tensor;
 
 pub struct Graphs(Mutex<Policy<Arc<Recording>>>);
@@ -126,12 +126,12 @@ impl Recording {
                 .zip(&gpu.written)
                 .filter_map(|((place, input), &is_written)| Some((place.as_ref()?.get(), input.get(), is_written)))
         };
-        copied().try_for_each(|(place, input, _)| copy_memory(place, input))?;
+        copied().try_for_each(|(place, input, _)| place.overwrite(input))?;
         // Memory must not run out once inputs have been written.
         let outputs: Vec<_> = self.outputs.iter().map(|output| empty_like(output.get())).collect::<PyResult<_>>()?;
         self.graph.call_method0(py, intern!(py, "replay"))?;
-        copied().filter(|copy| copy.2).try_for_each(|(place, input, _)| copy_memory(input, place))?;
-        outputs.iter().zip(&self.outputs).try_for_each(|(copy, output)| copy_memory(copy.get(), output.get()))?;
+        copied().filter(|copy| copy.2).try_for_each(|(place, input, _)| input.overwrite(place))?;
+        outputs.iter().zip(&self.outputs).try_for_each(|(copy, output)| copy.get().overwrite(output.get()))?;
         Ok(outputs.into())
     }
 }

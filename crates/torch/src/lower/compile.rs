@@ -1,14 +1,13 @@
 //! Takes a Graph through the later stages, and deals with their failures.
 
-use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use firesteel_capture::counters;
 use firesteel_capture::trace::{Device, Stop};
+use firesteel_capture::{INTERNAL_ERROR, counters, warn};
 use firesteel_ir::events::Phase;
 use firesteel_ir::{Fault, Foreign, Graph};
-use pyo3::exceptions::{PyException, PyRuntimeWarning};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::host::{Compiled, Routines};
@@ -127,11 +126,6 @@ pub fn fall_back(py: Python<'_>, cause: &str) {
     counters::FALLBACKS.add(1);
     log::debug!(target: "dispatch", "falling back to eager: {cause}");
     if !WARNED.swap(true, Relaxed) {
-        let message = format!("Firesteel met an internal error, so some code runs uncompiled: {cause}");
-        let message = CString::new(message).unwrap_or_default();
-        // A filter that turns warnings into errors must not cost the call its answer.
-        if let Err(error) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1) {
-            error.write_unraisable(py, None);
-        }
+        warn(py, &format!("{INTERNAL_ERROR}, so some code runs uncompiled: {cause}"));
     }
 }

@@ -6,18 +6,49 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
+use super::fake::Tracer;
+use super::induce::{self, Layouts, map_sizes};
 use super::schema::{Returned, Schema};
 use super::{refuse, tensors};
 use crate::private::lower as private;
 use crate::private::shim::{self, TensorRef};
 
-/// The layouts of its fresh results or views. The sizes in `args` must be constants.
-pub fn learn(
-    py: Python<'_>,
-    schema: &Schema,
-    args: &[Arg<TensorMeta>],
-    device: Device,
-) -> PyResult<Vec<Option<TensorMeta>>> {
+impl Tracer {
+    /// The layouts of an operator's fresh results or views, for sizes that may vary.
+    pub fn learn(&mut self, py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>]) -> PyResult<Layouts> {
+        if schema.returns.iter().all(|&returned| returned == Returned::Written) {
+            return Ok(Vec::new());
+        }
+        let shapes = self.symbols.lock().shapes.clone();
+        let examples: Vec<_> = args.iter().map(|arg| map_sizes(arg, &|size| shapes.hint(size).into())).collect();
+        if examples == args {
+            return self.learn_once(py, schema, examples);
+        }
+        let learn = |args| self.learn_once(py, schema, args).ok();
+        let is_fresh = !schema.returns.contains(&Returned::View);
+        if let Some(layouts) = is_fresh.then(|| induce::layouts(&shapes, args, schema.is_pointwise, learn)).flatten() {
+            self.symbols.lock().shapes = shapes;
+            return Ok(layouts);
+        } else if !self.in_backward {
+            return Err(refuse("it has no shape rule, and its sizes vary"));
+        }
+        args.iter().for_each(|arg| _ = map_sizes(arg, &|size| self.symbols.lock().shapes.specialise(size).into()));
+        self.learn_once(py, schema, examples)
+    }
+
+    fn learn_once(&mut self, py: Python<'_>, schema: &Schema, args: Vec<Arg<TensorMeta>>) -> PyResult<Layouts> {
+        let key = (schema.name.clone(), args);
+        if let Some(layouts) = self.learnt.get(&key) {
+            return Ok(layouts.clone());
+        }
+        let layouts = run_on_examples(py, schema, &key.1, self.device())?;
+        self.learnt.insert(key, layouts.clone());
+        Ok(layouts)
+    }
+}
+
+/// The sizes in `args` must be constants.
+fn run_on_examples(py: Python<'_>, schema: &Schema, args: &[Arg<TensorMeta>], device: Device) -> PyResult<Layouts> {
     let mut has_indices = false;
     args.iter().for_each(|arg| arg.visit(&mut |meta| has_indices |= meta.dtype.is_integer()));
     if device != Device::CPU && (schema.is_random || has_indices && !schema.name.contains("backward")) {

@@ -6,6 +6,7 @@
 mod compile;
 pub(crate) mod custom;
 mod delivery;
+mod dispatch;
 mod entry;
 mod example;
 mod fake;
@@ -168,7 +169,7 @@ impl Plan {
     ) -> Result<Variant, Stop> {
         let _scope = self.script.trace.id.enter();
         let (start, mut limit) = (witness.start, self.sites.len());
-        let _guards = (CollectorPause::new(py), self.script.trace.id.enter());
+        let _pause = CollectorPause::new(py);
         let lowered = compile::catching_panics(|| {
             loop {
                 let mut lowering = Lowering::new(py, self, witness, may_fix_floats)?;

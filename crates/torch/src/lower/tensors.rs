@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use super::refuse;
-use crate::private::shim::{self, Tensor, TensorRef};
+pub use crate::private::shim::with_grad;
+use crate::private::shim::{Tensor, TensorRef};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -47,11 +48,7 @@ pub fn copy<'py>(object: &Object<'py>, strides: &[i64]) -> PyResult<Object<'py>>
     let tensor = borrow(object)?;
     let dtype = tensor.dtype().ok_or_else(|| refuse("a dtype that kernels lack"))?;
     let copy = Tensor::empty_on(tensor.device(), dtype, tensor.sizes(), strides)?;
-    let distinct =
-        tensor.sizes().iter().zip(strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
-    let distinct: SmallVec<[i64; 6]> = distinct.collect();
-    let (target, source) = (copy.get().window(&distinct, strides, 0)?, tensor.window(&distinct, tensor.strides(), 0)?);
-    shim::below_autograd(|| target.get().copy_from(source.get()))?;
+    copy.get().overwrite(tensor)?;
     copy.get().to_python(object.py())
 }
 
@@ -92,13 +89,4 @@ pub fn overlap(objects: &[Object<'_>], written: &[usize]) -> bool {
         written_end = if is_written { written_end.max(end) } else { written_end };
         overlaps
     })
-}
-
-/// Runs `f` with autograd recording or not.
-pub fn with_grad<R>(enabled: bool, f: impl FnOnce() -> R) -> R {
-    let before = shim::modes().grad;
-    shim::set_grad_mode(enabled);
-    let result = f();
-    shim::set_grad_mode(before);
-    result
 }

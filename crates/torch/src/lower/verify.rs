@@ -3,12 +3,11 @@
 //! The trials work on copies and wind the generator back, so the run that follows them is the usual one.
 
 use std::collections::BTreeSet;
-use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cranelift_entity::EntityRef;
 use firesteel_ir::{Arg, DType, Effect, Fault, Foreign, Graph, Op, Origin, Value};
-use pyo3::exceptions::{PyRuntimeError, PyRuntimeWarning};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use super::compile::Options;
@@ -35,11 +34,7 @@ pub fn build(py: Python<'_>, options: Options, graph: &Graph) -> Result<Compiled
             && let Some(difference) = trial.first_difference(py, inputs, symbols)?
         {
             has_warned.store(true, Relaxed);
-            let message = CString::new(difference.message).unwrap_or_default();
-            // An exception would be taken for a failure of the run, which eager would then repeat in silence.
-            if let Err(error) = PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &message, 1) {
-                error.write_unraisable(py, None);
-            }
+            firesteel_capture::warn(py, &difference.message);
         }
         Ok(())
     }));

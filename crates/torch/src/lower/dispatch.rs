@@ -1,0 +1,324 @@
+//! The dispatch mode that turns each ATen call on fakes into nodes of the Graph, by its schema's [`Rule`].
+
+use std::sync::Arc;
+
+use firesteel_ir::{Arg, DType, Effect, Foreign, Size, TensorMeta};
+use firesteel_ops::Operator;
+use firesteel_passes::functional::Place;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
+
+use super::custom::Invocation;
+use super::fake::{Tracer, Viewing};
+use super::induce::Layouts;
+use super::refuse;
+use super::schema::{Returned, Rule, Schema};
+use super::tensors::Object;
+use crate::journal;
+use crate::private::lower::{self as private, Intercept};
+use crate::private::shim::{self, TensorRef};
+
+#[pymethods]
+impl Tracer {
+    #[pyo3(signature = (overload, types, args, kwargs = None))]
+    fn __torch_dispatch__<'py>(
+        this: &Bound<'py, Self>,
+        overload: &Object<'py>,
+        types: &Bound<'py, PyTuple>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, schema) = (this.py(), Schema::of(overload)?);
+        this.borrow_mut().calls += 1;
+        // A subclass goes first, and its calls on its inner tensors come back here.
+        let fake_type = private::fake_type(py)?;
+        if types.iter().any(|class| !class.is(fake_type)) {
+            return Ok(py.NotImplemented().into_bound(py));
+        }
+        if schema.name.starts_with("aten::_foreach_") && schema.parameters[0].is_written {
+            // These leave it to their kernels to advance the versions.
+            let targets: Vec<Object<'py>> = args.get_item(0)?.extract()?;
+            targets.iter().filter_map(TensorRef::of).for_each(TensorRef::bump_version);
+        }
+        if let Rule::Composite = schema.rule {
+            let _intercept = Intercept::new(this)?;
+            return private::run_composite(overload, args, kwargs);
+        }
+        this.borrow_mut().follow_backward(py)?;
+        let result = this.borrow_mut().dispatch(&schema, args, kwargs);
+        result.map_err(|error| super::annotate(py, &schema.name, error))
+    }
+}
+
+impl Tracer {
+    fn dispatch<'py>(
+        &mut self,
+        schema: &Arc<Schema>,
+        objects: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Object<'py>> {
+        let py = objects.py();
+        if let Rule::Refuse(reason) = schema.rule {
+            return Err(refuse(reason));
+        } else if self.overrides.has_overload(&schema.name) {
+            return Err(refuse("its kernel has been replaced"));
+        }
+        self.check_device(schema, objects, kwargs)?;
+        let is_lift = matches!(schema.rule, Rule::Lift);
+        let args = schema.parse(objects, kwargs, &mut |object| match self.find(object) {
+            Ok(fake) => Ok(self.fakes[fake].place.clone()),
+            Err(_) => self.constant(object, is_lift),
+        })?;
+        let positions = || (0..args.len()).filter(|&position| schema.parameters[position].is_written);
+        let mut targets = Vec::new();
+        positions().for_each(|position| args[position].visit(&mut |place| targets.push(place)));
+        if !matches!(schema.rule, Rule::Restride(_)) {
+            targets.iter().try_for_each(|target| self.check_writable(target))?;
+        }
+
+        let (rule, layouts) = self.choose_rule(schema, &args)?;
+        let places = match (rule, &args[..]) {
+            (Rule::Table(operator), _) if operator.is_view() => return self.views(schema, args, objects, layouts),
+            (Rule::Table(operator), _) => self.builder.call(operator.foreign(&metas(&args)), &args, layouts),
+            (Rule::Mirror(reading), [Arg::Tensor(of)]) => {
+                let place = self.mirrors.view(&mut self.builder, &self.symbols.lock().shapes, reading, of)?;
+                let viewing = self.viewing(schema, args.clone(), objects)?;
+                return self.make(py, place, Some((viewing, 0)));
+            }
+            (Rule::Store(operator), _) => {
+                let inputs = schema.parameters.iter().take_while(|parameter| !parameter.is_out).count();
+                let results = self.call(operator, &args[..inputs])?;
+                self.store(&targets, &results, inputs < args.len())?;
+                Vec::new()
+            }
+            (Rule::Restride(operator), _) => return self.restride(objects.get_item(0)?, self.infer(operator, &args)?),
+            (Rule::Copy, [Arg::Tensor(target), source, _]) => {
+                let source = match source {
+                    Arg::Tensor(source) | Arg::Number(source) => source.clone(),
+                    number => self.scalar(number.clone(), target.meta.dtype),
+                };
+                self.check_broadcast(&source.meta, &target.meta)?;
+                self.builder.assign(target, &source);
+                Vec::new()
+            }
+            (Rule::Lift, [constant @ Arg::Tensor(place)]) => {
+                let clone = Foreign::pure("aten::clone");
+                let copy = self.builder.call(clone, &[constant.clone(), Arg::None], vec![Some(place.meta.clone())]);
+                return self.results(py, schema, copy, Vec::new());
+            }
+            (Rule::Example, _) => {
+                let layouts = self.learn(py, schema, &metas(&args))?;
+                if schema.returns.contains(&Returned::View) {
+                    return self.views(schema, args, objects, layouts);
+                }
+                let effect = schema.is_random.then_some(Effect::Random);
+                let foreign =
+                    Foreign { name: schema.name.clone(), writes: positions().collect(), effect, may_fail: true };
+                self.builder.call(foreign, &args, layouts)
+            }
+            (Rule::Custom, _) => {
+                let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(py));
+                let invocation =
+                    Invocation { overload: schema.overload.bind(py).clone(), args: objects.clone(), kwargs };
+                self.custom(schema, &invocation, &args, positions().collect())?
+            }
+            // A Program's own collectives have finished when they return.
+            (Rule::Wait, [Arg::Tensor(place)]) if self.builder.input_of(place.storage).is_none() => {
+                return objects.get_item(0);
+            }
+            (Rule::Wait, _) => return Err(refuse("it waits for a collective from outside the graph")),
+            _ => return Err(refuse("its arguments have an unexpected form")),
+        };
+        let written = positions().filter_map(|position| schema.given(position, objects, kwargs).transpose());
+        self.results(py, schema, places, written.collect::<PyResult<_>>()?)
+    }
+
+    fn custom(
+        &mut self,
+        schema: &Schema,
+        invocation: &Invocation<'_>,
+        args: &[Arg<Place>],
+        writes: SmallVec<[usize; 2]>,
+    ) -> PyResult<Vec<Option<Place>>> {
+        // It is given copies to write to, which would cost too much for a cache, and would not alias as in eager.
+        for &position in &writes {
+            let Arg::Tensor(target) = &args[position] else { return Err(refuse("it writes to a list or to nothing")) };
+            let mut sharers = 0;
+            args.iter().for_each(|arg| arg.visit(&mut |it| sharers += usize::from(it.storage == target.storage)));
+            if sharers > 1 || self.builder.input_of(target.storage).is_some() {
+                return Err(refuse("it writes to a tensor from outside the graph, or to one that it gets twice"));
+            }
+        }
+        let layouts =
+            if schema.returns.contains(&Returned::Fresh) { invocation.predict(&self.symbols)? } else { vec![] };
+        // Any kernel may draw random numbers, so in a forward it keeps its place among those that do.
+        let effect = match journal::is_ordered(&invocation.overload)? {
+            true => Some(Effect::Ordered),
+            false => (schema.is_random || !self.in_backward).then_some(Effect::Random),
+        };
+        let foreign = Foreign { name: schema.name.clone(), writes, effect, may_fail: !self.in_backward };
+        Ok(self.builder.call(foreign, args, layouts.into_iter().map(Some).collect()))
+    }
+
+    /// The schema's rule if it covers these arguments, with the results' layouts if it is the table's.
+    fn choose_rule(&mut self, schema: &Schema, args: &[Arg<Place>]) -> PyResult<(Rule, Layouts)> {
+        let rule = match schema.rule {
+            Rule::Table(operator) => match self.infer(operator, args) {
+                // Decomposition asks the rule again, and then takes the default dtype for the usual one.
+                Err(_) if schema.is_learnable && !operator.is_view() && self.default_dtype == DType::F32 => {
+                    Rule::Example
+                }
+                layouts => return Ok((schema.rule, layouts?)),
+            },
+            Rule::Store(_) if schema.is_learnable && firesteel_ops::is_complex(args, &|it| it.meta.dtype) => {
+                Rule::Example
+            }
+            rule => rule,
+        };
+        if matches!(rule, Rule::Example | Rule::Mirror(_)) && !self.in_backward {
+            if self.is_wary {
+                return Err(refuse("the table has no rule for it"));
+            }
+            self.has_ventured = true;
+        }
+        Ok((rule, Layouts::new()))
+    }
+
+    fn infer(&self, operator: &Operator, args: &[Arg<Place>]) -> PyResult<Layouts> {
+        let layouts = operator.infer(&self.symbols.lock().shapes, &metas(args), self.default_dtype);
+        layouts.map_err(|unsupported| refuse(unsupported.0))
+    }
+
+    fn call(&mut self, operator: &Operator, args: &[Arg<Place>]) -> PyResult<Vec<Option<Place>>> {
+        let layouts = self.infer(operator, args)?;
+        Ok(self.builder.call(operator.foreign(&metas(args)), args, layouts))
+    }
+
+    fn store(&mut self, targets: &[&Place], results: &[Option<Place>], is_out: bool) -> PyResult<()> {
+        if targets.len() != results.len() {
+            return Err(refuse("it writes more or fewer tensors than it computes"));
+        }
+        for (target, result) in targets.iter().zip(results.iter().flatten()) {
+            // An `out` of another dtype can change the dtype in which eager computes.
+            if result.meta.rank() != target.meta.rank() || is_out && result.meta.dtype != target.meta.dtype {
+                return Err(refuse("it resizes or casts to its out argument"));
+            }
+            self.check_broadcast(&result.meta, &target.meta)?;
+            self.check_broadcast(&target.meta, &result.meta)?;
+            self.builder.assign(target, result);
+        }
+        Ok(())
+    }
+
+    fn check_broadcast(&self, source: &TensorMeta, target: &TensorMeta) -> PyResult<()> {
+        let shapes = &self.symbols.lock().shapes;
+        let mut pairs = source.sizes.iter().rev().zip(target.sizes.iter().rev());
+        let fits = source.rank() <= target.rank() && pairs.all(|(from, to)| shapes.eq(from, to) || from.is(1));
+        if fits { Ok(()) } else { Err(refuse("its result has other sizes than the tensor that it writes")) }
+    }
+
+    fn check_writable(&self, place: &Place) -> PyResult<()> {
+        if self.mirrors.involves(place.storage) {
+            return Err(refuse("it writes to memory that is viewed as other numbers"));
+        } else if place.meta.dtype.is_complex() && self.builder.input_of(place.storage).is_some() {
+            return Err(refuse("it writes to a complex input"));
+        }
+        let shapes = &self.symbols.lock().shapes;
+        let repeats_elements = |meta: &TensorMeta| {
+            let mut dimensions: Vec<_> = meta.strides.iter().zip(&meta.sizes).filter(|(_, size)| !size.is(1)).collect();
+            dimensions.sort_by_key(|(stride, _)| shapes.hint(stride));
+            let mut reach = Size::ZERO;
+            dimensions.into_iter().any(|(stride, size)| {
+                let repeats = shapes.le(stride, &reach);
+                reach = &reach + stride * (size - 1);
+                repeats
+            })
+        };
+        let is_empty = place.meta.numel().is(0);
+        match !is_empty && (repeats_elements(&place.meta) || repeats_elements(self.builder.layout(place.storage))) {
+            true => Err(refuse("it writes to a tensor whose elements share memory")),
+            false => Ok(()),
+        }
+    }
+
+    fn viewing(
+        &mut self,
+        schema: &Arc<Schema>,
+        args: Vec<Arg<Place>>,
+        objects: &Bound<'_, PyTuple>,
+    ) -> PyResult<Arc<Viewing>> {
+        let parent = self.find(&objects.get_item(0)?)?;
+        self.fakes[parent].keeps_layout = true;
+        Ok(Arc::new(Viewing { schema: schema.clone(), args, parent, grad: shim::modes().grad }))
+    }
+
+    fn views<'py>(
+        &mut self,
+        schema: &Arc<Schema>,
+        args: Vec<Arg<Place>>,
+        objects: &Bound<'py, PyTuple>,
+        layouts: Layouts,
+    ) -> PyResult<Object<'py>> {
+        let (py, viewing) = (objects.py(), self.viewing(schema, args, objects)?);
+        let Place { storage, meta: TensorMeta { dtype, .. } } = self.fakes[viewing.parent].place;
+        let mut views = Vec::with_capacity(layouts.len());
+        for (position, meta) in layouts.into_iter().enumerate() {
+            let meta = meta.filter(|meta| meta.dtype == dtype).ok_or_else(|| refuse("it views another dtype"))?;
+            if schema.name.starts_with("aten::as_strided") {
+                let end = &meta.offset + meta.span();
+                if !self.symbols.lock().shapes.le(&end, &self.builder.layout(storage).span()) {
+                    return Err(refuse("it reaches outside its tensor"));
+                }
+            }
+            views.push(self.make(py, Place { storage, meta }, Some((viewing.clone(), position)))?);
+        }
+        if schema.returns_list { views.into_bound_py_any(py) } else { pack(py, views) }
+    }
+
+    fn restride<'py>(&mut self, object: Object<'py>, layouts: Layouts) -> PyResult<Object<'py>> {
+        let fake = self.find(&object)?;
+        let info = &mut self.fakes[fake];
+        let may_change = !info.keeps_layout && private::base(&object)?.is_none();
+        let meta = layouts.into_iter().flatten().find(|_| may_change);
+        info.place.meta = meta.ok_or_else(|| refuse("it changes the layout of an input, a view or a viewed tensor"))?;
+        private::restride_fake(&object, self.symbols.layout(object.py(), &info.place.meta)?)?;
+        Ok(object)
+    }
+
+    fn results<'py>(
+        &mut self,
+        py: Python<'py>,
+        schema: &Schema,
+        fresh: Vec<Option<Place>>,
+        written: Vec<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let mut fresh = fresh.into_iter().map(|place| match place {
+            Some(place) => self.make(py, place, None),
+            None => Ok(py.None().into_bound(py)),
+        });
+        if schema.returns_list {
+            return fresh.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py);
+        }
+        let mut written = written.into_iter().map(Ok);
+        let next = |returned: &Returned| {
+            let is_written = *returned == Returned::Written;
+            let result = if is_written { written.next() } else { fresh.next() };
+            result.unwrap_or_else(|| Err(refuse("its shape rule gives too few results")))
+        };
+        pack(py, schema.returns.iter().map(next).collect::<PyResult<_>>()?)
+    }
+}
+
+fn pack<'py>(py: Python<'py>, mut results: Vec<Object<'py>>) -> PyResult<Object<'py>> {
+    match results.len() {
+        0 => Ok(py.None().into_bound(py)),
+        1 => Ok(results.remove(0)),
+        _ => Ok(PyTuple::new(py, results)?.into_any()),
+    }
+}
+
+fn metas(args: &[Arg<Place>]) -> Vec<Arg<TensorMeta>> {
+    args.iter().map(|arg| arg.map(&mut |place| place.meta.clone())).collect()
+}
