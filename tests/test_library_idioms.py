@@ -8,7 +8,7 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count, same_as_eager
+from support import count, needs_torch, same_as_eager
 
 
 def at_sizes(fn, make, sizes=(4, 4, 6, 6, 9, 12)):
@@ -170,6 +170,7 @@ def test_locals_are_passed_on(pause):
     same_as_eager(fn, torch.randn(3), fullgraph=pause is int)
 
 
+@needs_torch("2.15", "a distribution branches on whether its arguments are valid")
 def test_distributions_check_their_arguments_without_a_break():
     def score(logits, scale, action):
         policy = torch.distributions.Categorical(logits=logits)

@@ -10,7 +10,7 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count, warm
+from support import count, has_torch, warm
 from tensor_programs import failure
 from torch.utils._pytree import tree_leaves
 
@@ -21,8 +21,9 @@ MAGNITUDES = [0.0, 1e-10, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 7.1, 30.0, 88.0, 20
 
 UNARY = """
 abs neg sign floor ceil trunc round frac reciprocal sqrt rsqrt exp expm1 exp2 log log1p sin cos tan sinc asin acos
-atan sinh cosh tanh asinh acosh atanh erf sigmoid logit relu nan_to_num isnan isinf signbit logical_not square angle
+atan sinh cosh tanh asinh acosh atanh erf sigmoid logit relu nan_to_num isnan isinf signbit logical_not square
 """.split()
+UNARY += ["angle"] * has_torch("2.16")
 ACTIVATIONS = """
 silu gelu mish softplus elu selu celu leaky_relu hardtanh hardsigmoid hardswish logsigmoid hardshrink softshrink relu6
 """.split()
@@ -56,6 +57,11 @@ def edge_values(dtype):
 def each(module, names):
     functions = {name: getattr(module, name) for name in names}
     return lambda *args: {name: function(*args) for name, function in functions.items()}
+
+
+def test_the_angle_of_negative_zero_is_this_releases():
+    x = torch.tensor([-0.0, 0.0, -1.0])
+    assert warm(firesteel.compile(lambda x: x.angle()), x).tolist() == x.angle().tolist()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -21,7 +21,7 @@ import test_language
 import torch
 from firesteel import _doctor, _logs, _saved
 from firesteel._saved import container, folder
-from support import count, run_script, warm
+from support import count, needs_torch, run_script, warm
 
 TESTS = Path(__file__).parent
 SAMPLE = TESTS / "samples" / f"artifact_v{container.VERSION}.firesteel"
@@ -459,7 +459,7 @@ def test_writers_and_readers_can_share_a_folder(cache, monkeypatch):
 
 def test_install_routes_pytorchs_functions(monkeypatch):
     for name in firesteel._install.CONTROLS:
-        monkeypatch.setattr(torch.compiler, name, getattr(torch.compiler, name))
+        monkeypatch.setattr(torch.compiler, name, getattr(torch.compiler, name, None), raising=False)
     monkeypatch.setattr(torch, "compile", torch.compile)
     firesteel.install()
     warm(torch.compile(lambda x: x + 1), torch.ones(2))
@@ -485,6 +485,7 @@ saved.write_bytes(firesteel.save_cache_artifacts()[0])
     assert [done.stdout.split() for done in runs] == [["1"], ["0", "1"]]
 
 
+@needs_torch("2.12", "a recording with `.backward()` in it is not saved")
 def test_real_models_are_not_recorded_by_the_next_process(cache):
     def captures(hash_seed):
         path = os.pathsep.join([str(TESTS.parent / "benchmarks"), *sys.path])

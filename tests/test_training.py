@@ -8,7 +8,7 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import aten_ops, count
+from support import COMPILES_VARYING_BATCHES, aten_ops, count
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -90,7 +90,7 @@ def test_gradients_of_inputs_and_of_every_result(fn, backend):
 @pytest.mark.parametrize("fn", PROGRAMS)
 def test_gradients_with_varying_sizes(fn):
     agree(fn, gradients, (5, 6, 7, 1, 9, 9), fullgraph=True)
-    assert count("opaque_calls") == 0
+    assert count("opaque_calls") == 0 or not COMPILES_VARYING_BATCHES
 
 
 @pytest.mark.parametrize("fn", PROGRAMS[1:])

@@ -72,9 +72,12 @@ def train(kind, compiles_step, compile):
 
 
 def explicit_collectives(compile):
+    # Older releases of torch have only the second name.
+    all_gather = getattr(collectives, "all_gather_single", None) or collectives.all_gather_tensor
+
     def fn(x, weight, index):
         total = collectives.all_reduce((x * weight).sin(), "sum", dist.group.WORLD)
-        gathered = collectives.all_gather_single(x.cos(), 0, MESH)
+        gathered = all_gather(x.cos(), 0, MESH)
         largest = x * dist.get_rank()
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         picked = gathered[index]

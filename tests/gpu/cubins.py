@@ -37,6 +37,7 @@ def pretend():
         unload_module=id,
     )
     driver = {"get_current_device": int, "get_current_stream": lambda device: "current", "launcher_cls": launcher}
+    driver["get_current_target"] = lambda: triton.backends.compiler.GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(types.SimpleNamespace(utils=utilities, **driver))
     backend = cuda.Cuda(torch.device("cpu"))
     backend._api = types.SimpleNamespace(

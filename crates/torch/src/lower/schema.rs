@@ -14,7 +14,8 @@ use super::mirror::Reading;
 use super::refuse;
 use super::symbolic::Number;
 use crate::host::{self, dtype_from_object, to_python};
-use crate::private::{lower as private, operators, scripts, shim::TensorRef};
+use crate::private::shim::{self, TensorRef};
+use crate::private::{lower as private, operators, scripts};
 
 #[derive(Clone, Copy)]
 pub enum Rule {
@@ -125,6 +126,7 @@ impl Schema {
             (Some("view_as_complex"), _) => Rule::Mirror(Reading::AsComplex),
             (Some("_conj"), _) => Rule::Mirror(Reading::Conjugated),
             (Some("is_same_size"), _) => Rule::Composite,
+            (Some("angle"), _) if shim::is_older_than([2, 16]) => Rule::Refuse("this torch gives 0 for -0.0, not pi"),
             _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
                 Rule::Refuse("it returns something other than tensors")
             }

@@ -4,7 +4,7 @@ use firesteel_capture::trace::Device;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyCFunction, PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyCFunction, PyDict, PySet, PyTuple};
 
 use crate::device;
 
@@ -195,19 +195,29 @@ pub fn overridden_operators(py: Python<'_>) -> PyResult<Vec<String>> {
         matches!(key, "Autograd" | "CompositeExplicitAutograd")
             || backend != "Meta" && device::KINDS.iter().any(|kind| kind.2 == backend)
     };
-    let registry = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch._native.registry",))?;
-    let (its_own, mut names) = (registry.getattr_opt("_override_libs")?, Vec::new());
+    let (its_own, mut names) = (own_python_kernels(py)?, Vec::new());
     for kernel in python_kernels(py)?.try_iter()? {
         let kernel = kernel?;
         let parts = kernel.extract::<&str>()?.strip_prefix("aten/").and_then(|rest| rest.split_once('/'));
-        if let Some((name, key)) = parts.filter(|(_, key)| is_reached(key))
-            && !its_own.as_ref().map_or(Ok(false), |its_own| its_own.contains(("aten", name, key)))?
-        {
+        if parts.is_some_and(|(_, key)| is_reached(key)) && !its_own.contains(&kernel)? {
             names.push(kernel.to_string());
         }
     }
     names.sort();
     Ok(names)
+}
+
+/// Those with which PyTorch itself stands in for ATen's kernels. Its table of them has had two names.
+fn own_python_kernels(py: Python<'_>) -> PyResult<Bound<'_, PySet>> {
+    let registry = py.import("sys")?.getattr("modules")?.call_method1("get", ("torch._native.registry",))?;
+    let kernels = PySet::empty(py)?;
+    for table in ["_override_libs", "_aten_override_libs"] {
+        let Some(libraries) = registry.getattr_opt(table)? else { continue };
+        for library in libraries.call_method0("values")?.try_iter()? {
+            kernels.call_method1("update", (library?.getattr("_op_impls")?,))?;
+        }
+    }
+    Ok(kernels)
 }
 
 pub fn has_torch_function(tensor: &Object<'_>) -> PyResult<bool> {

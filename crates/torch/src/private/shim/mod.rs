@@ -81,6 +81,7 @@ entry_points! {
 const SCALAR_TYPES: [i32; 12] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7, 9, 10];
 
 struct Torch {
+    release: Vec<u32>,
     library: Library,
     call: EntryPoints,
     tensor_type: Py<PyAny>,
@@ -93,6 +94,10 @@ static TORCH: OnceLock<Torch> = OnceLock::new();
 
 fn torch() -> &'static Torch {
     TORCH.get().expect("the extension module loads the shim when it is imported")
+}
+
+pub fn is_older_than(release: [u32; 2]) -> bool {
+    torch().release[..] < release[..]
 }
 
 /// Must run before anything else here. Refuses a PyTorch whose entry points or layouts differ from those expected.
@@ -132,6 +137,7 @@ with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.in
     let (address, storage, version, plain_keys, inference_keys) = scope.as_any().get_item("facts")?.extract()?;
     let offsets = Offsets::find(&scope.as_any().get_item("probe")?, address, storage, version, plain_keys);
     let found = Torch {
+        release,
         library,
         call,
         tensor_type: module.getattr("Tensor")?.unbind(),
