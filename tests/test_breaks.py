@@ -127,6 +127,22 @@ def test_sizes_given_as_tensors_are_not_taken_for_constants():
     check(f, [(torch.randn(6), torch.tensor(n)) for n in (2, 2, 2, 5, 1)], fullgraph=True)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.zeros(size=(n,)),
+        lambda n: torch.hann_window(n),
+        lambda n: torch.fft.fftfreq(n),
+        lambda n: torch.tril_indices(n, 4),
+        lambda n: torch.cat([torch.ones(2, 2, 2)] * 2, n),
+        lambda n: torch.ones(2, 3, 4).max(dim=n)[0],
+        lambda n: torch.tensor_split(torch.ones(5), tensor_indices_or_sections=n[None])[0],
+    ],
+)
+def test_a_tensor_may_stand_for_an_integer_in_any_place(make):
+    check(lambda n: n + make(n).shape[-1], [(torch.tensor(n),) for n in (1, 1, 1, 2)])
+
+
 def test_marks_and_the_dynamic_argument():
     def sized(n, mark):
         x = torch.randn(n, 3)

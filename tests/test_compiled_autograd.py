@@ -7,7 +7,7 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count
+from support import count, needs_torch
 from test_cases import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -126,6 +126,23 @@ def test_matches_eager_and_settles_as_sizes_change(loss_of, differentiate):
 def test_graphs_that_need_the_engine_match_eager(loss_of):
     want = history(loss_of, contextlib.nullcontext, by_backward)
     assert_same(history(loss_of, firesteel.compiled_autograd.enable, by_backward), want)
+
+
+@needs_torch("2.13", "there is no `boxed_grads_call`")
+def test_a_custom_function_may_take_its_gradients_in_a_list():
+    class Boxed(Pair):
+        boxed_grads_call = True
+
+        @staticmethod
+        def backward(ctx, gradients):
+            return Pair.backward(ctx, *gradients)
+
+    def loss_of(x, w):
+        return sum(Boxed.apply(x @ w, 2.0)).sum()
+
+    want = history(loss_of, contextlib.nullcontext, by_backward)
+    assert_same(history(loss_of, firesteel.compiled_autograd.enable, by_backward), want)
+    assert count("backward_captures") > 0
 
 
 def test_retained_graph_with_a_compiled_node_runs_twice():

@@ -193,6 +193,13 @@ def test_a_formula_sees_changes_to_what_it_reads_and_keeps_its_side_effects(monk
     assert_same_gradients(compiled, fn, x)
     assert count("opaque_calls") == 0
 
+    def formula(ctx, grad):
+        return grad * formula.gain
+
+    rounded.register_autograd(formula)
+    for formula.gain in 2.0, 3.0:
+        assert_same_gradients(compiled, fn, x)
+
     rounded.register_autograd(lambda ctx, grad: (calls.append(1), grad)[1])
     assert_same_gradients(compiled, fn, x)
     assert len(calls) == 6

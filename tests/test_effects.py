@@ -3,7 +3,7 @@
 import firesteel
 import pytest
 import torch
-from support import count, logged, warm
+from support import count, logged, run_script, warm
 from torch._library.effects import EffectType
 
 journal = []
@@ -216,6 +216,33 @@ def test_a_failure_after_a_backward_does_not_repeat_its_effects():
         return x.grad
 
     assert_same_history(experiment, fn)
+
+
+def test_nor_those_of_an_operator_with_no_result_where_no_effect_is_registered(tmp_path):
+    source = """
+import torch, firesteel
+
+@torch.library.custom_op("effects::say", mutates_args=())
+def say(x: torch.Tensor) -> None:
+    print("said")
+
+class Says(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: (say(grad), grad)[1])
+
+@firesteel.compile
+def fn(x, index):
+    Says.apply(x).sum().backward()
+    try:
+        return x.grad[index]
+    except IndexError:
+        return None
+
+x = torch.ones(2, requires_grad=True)
+for index in 1, 1, 1, 1, 5:
+    fn(x, torch.tensor([index]))
+"""
+    assert run_script(tmp_path, source).stdout.count("said") == 5
 
 
 def test_an_operator_with_no_result_is_in_the_graph_of_compiled_autograd():

@@ -61,3 +61,12 @@ def test_convolutions_and_autocast():
         with torch.autocast("cpu", enabled=lowered):
             torch.testing.assert_close(warm(compiled, x), net(x), rtol=2e-2, atol=1e-2)
     assert count("compiled_runs") == 4
+
+
+@torch.inference_mode()
+def test_a_write_to_a_parameter_that_was_made_in_inference_mode_is_seen():
+    net, x = Merged(), torch.randn(3, 8)
+    compiled = firesteel.compile(net, options={"freezing": True})
+    warm(compiled, x)
+    net.low.mul_(2)
+    torch.testing.assert_close(compiled(x), net(x))

@@ -191,6 +191,36 @@ def test_a_failure_after_an_earlier_region_undoes_its_writes_and_draws(backend):
     assert history(firesteel.compile(fn, backend=backend)) == history(fn)
 
 
+def update_statistics(x):
+    return torch.batch_norm_update_stats(torch.arange(4.0).view(2, 2), x[:2], None, 0.5)[0]
+
+
+@pytest.mark.parametrize("change", [lambda x: x.expand(2, -1).fill_(3), torch._sample_dirichlet, update_statistics])
+def test_a_miss_undoes_unusual_writes_and_draws(change):
+    def fn(x):
+        y = change(x)
+        return y * 2 if len(x) > 4 else y + 1
+
+    check(fn, lambda size: (torch.ones(size),), "eager", (2, 3, 3, 3, 6, 6))
+
+
+@pytest.mark.parametrize("mix", [lambda n: n * n * n, lambda n: (n * 1103515245 + 12345) * 1103515245])
+def test_arithmetic_on_varying_integers_does_not_overflow(mix, backend):
+    numbers = 3, 4, 5, 6, 2**30 + 1, 2**30 + 3, -(2**30), 7
+    check(lambda x, n: x * (mix(n) % 1009), lambda n: (torch.ones(2), n), backend, numbers)
+
+
+def test_an_operator_that_refuses_a_varying_float_raises_inside_the_function(backend):
+    def fn(x, chance):
+        x.add_(1)
+        try:
+            return torch.dropout(x, chance, True)
+        except RuntimeError:
+            return -x
+
+    check(fn, lambda chance: (torch.ones(2), chance), backend, (0.1, 0.2, 0.3, 0.4, 2.0))
+
+
 def test_varying_floats_share_one_graph(backend):
     def fn(x, rate):
         scale = 1 - 0.9 ** x[0, 0].abs().item()

@@ -82,6 +82,76 @@ def test_custom_functions_are_no_break(inside):
     assert count("captures") == 2
 
 
+def test_an_input_that_a_custom_function_gives_back_is_detached_without_gradients():
+    compiled, x = firesteel.compile(lambda x: Reversed.apply(x), fullgraph=True), torch.ones(2, requires_grad=True)
+    with torch.no_grad():
+        assert not any(compiled(x).requires_grad for _ in range(3))
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.Function, "set_output_grad_dtype"), reason="this torch lacks it")
+def test_a_custom_function_may_choose_its_gradients_dtype():
+    class Wide(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_output_grad_dtype(torch.float64)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * grad.element_size()
+
+    compiled, x = firesteel.compile(lambda x: Wide.apply(x).sum(), fullgraph=True), torch.ones(2, requires_grad=True)
+    assert [torch.autograd.grad(compiled(x), x)[0].tolist() for _ in range(3)] == [[8, 8]] * 3
+
+
+class AddedInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.mark_dirty(x)
+        return x.add_(w)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad
+
+
+def add_to_row(h, w):
+    h[0] += w[0]
+
+
+def scale_row(h, w):
+    h[0] = h[0] * 2 + w[0]
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, add_to_row, scale_row, AddedInPlace.apply])
+@pytest.mark.parametrize("make", [lambda w: w * 3, torch.ones_like, lambda w: w.new_ones(2, *w.shape)[1]])
+def test_a_write_enters_the_history_of_an_input_once(write, make):
+    def f(h, w, index):
+        write(h, w)
+        try:
+            return h[index].sum() if len(h) > 4 else h[index].mean()
+        except IndexError:
+            return h.sum()
+
+    compiled = firesteel.compile(f, fullgraph=True)
+    for rows, index in (2, 0), (3, 0), (3, 0), (3, 0), (6, 0), (6, 0), (6, 9), (6, 0):
+        w, index = torch.ones(rows, 2, requires_grad=True), torch.tensor([index])
+        torch.testing.assert_close(*(torch.autograd.grad(it(make(w), w, index), w) for it in (compiled, f)))
+
+
+def test_a_write_to_a_view_that_the_call_made_keeps_one_graph():
+    def f(x, frozen, w):
+        y = nn.functional.linear(x, frozen, frozen[0])
+        y[0] += w
+        y.sin().sum().backward()
+
+    compiled, w = firesteel.compile(f), torch.ones(4, requires_grad=True)
+    for _ in range(3):
+        w.grad = None
+        compiled(torch.ones(2, 3, 4), torch.ones(4, 4), w)
+    assert count("captures") == 1
+
+
 def test_hook_added_to_a_leaf_later_is_run():
     w = torch.randn(3, requires_grad=True)
     compiled = firesteel.compile(lambda x: (w * x).sum().backward())

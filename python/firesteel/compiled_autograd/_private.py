@@ -56,6 +56,11 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def takes_list(context: Any) -> bool:
+    """Whether its `backward` takes all the gradients in one list."""
+    return bool(getattr(context._forward_cls, "boxed_grads_call", False))
+
+
 def backward_of(context: Any) -> Callable[..., Any]:
     """The user's `backward`, or its other name `vjp`."""
     function, base = context._forward_cls, torch.autograd.Function

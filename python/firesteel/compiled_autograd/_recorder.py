@@ -91,7 +91,8 @@ class Recorder:
         self, gradients: list[Tensor], outputs: Sequence[Any], saved: list[Tensor], index: int, context: Any, *_: object
     ) -> tuple[Tensor | None, ...]:
         takes = [output is not None for output in outputs]
-        args = _private.backward_of(context), _hook(index), list(saved), list(gradients), takes
+        given = [list(gradients)] if _private.takes_list(context) else list(gradients)
+        args = _private.backward_of(context), _hook(index), list(saved), given, takes
         results = self._add(self._node, len(takes), _steps.custom_backward, *args)
         return tuple(result if taken else None for result, taken in zip(results, takes))
 

@@ -61,7 +61,7 @@ class _Context:
 
 
 def custom_backward(
-    backward: Callable[..., Any], context: Any, saved: list[Gradient], gradients: list[Gradient], takes: list[bool]
+    backward: Callable[..., Any], context: Any, saved: list[Gradient], gradients: list[Any], takes: list[bool]
 ) -> list[Gradient]:
     """The gradients of those arguments of the forward that `takes` marks as tensors."""
     results = backward(_Context(context, saved), *gradients)

@@ -26,11 +26,11 @@ struct Kept {
     results: Vec<Py<PyAny>>,
 }
 
-type State = Option<(usize, Option<u32>)>;
+type State = Option<(usize, u32)>;
 
-/// This shows every change but a write through `.data`.
+/// This shows every change but a write through `.data`. `None` for an inference tensor, whose writes leave no trace.
 fn state(parameter: &Object<'_>) -> State {
-    TensorRef::of(parameter).map(|tensor| (tensor.data() as usize, tensor.version()))
+    TensorRef::of(parameter).and_then(|tensor| Some((tensor.data() as usize, tensor.version()?)))
 }
 
 impl Freezer {
@@ -60,7 +60,9 @@ impl Freezer {
         let slot = || self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let is_current = |kept: &Arc<Kept>| {
             parameters().zip(&kept.sources).all(|(parameter, (source, was))| {
-                source.bind(py).upgrade().is_some_and(|source| source.is(parameter)) && state(parameter) == *was
+                source.bind(py).upgrade().is_some_and(|source| source.is(parameter))
+                    && was.is_some()
+                    && state(parameter) == *was
             })
         };
         let kept = slot().clone();

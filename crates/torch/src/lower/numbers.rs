@@ -4,7 +4,7 @@
 //! to Python, in the checks before the Graph runs.
 
 use firesteel_capture::trace::{Call, Device, Observed, Pattern, Slot, Term};
-use firesteel_ir::{Arg, Condition, DType, Float, Foreign, Size, TensorMeta};
+use firesteel_ir::{Arg, Atom, Condition, DType, Float, Foreign, Size, TensorMeta};
 use firesteel_passes::functional::Place;
 use pyo3::prelude::*;
 
@@ -39,7 +39,12 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             let number = self.float_operation(call, name)?;
             return self.bind_number(&call.result, number);
         }
-        if slots.iter().all(|&slot| matches!(self.witness.observed(slot), Observed::Int(_)))
+        // A large number from outside would be fixed at its example.
+        let suits = |&slot: &Slot| match self.witness.observed(slot) {
+            Observed::Int(example) => self.items[slot].is_some() || (-SYMBOL_LIMIT..SYMBOL_LIMIT).contains(example),
+            _ => false,
+        };
+        if slots.iter().all(suits)
             && let Some(number) = self.integer_operation(call, name)
         {
             return self.bind_number(&call.result, number);
@@ -179,11 +184,19 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             ("neg", [Number::Int(a)]) if is_small(a) => Some(Number::Int(-a)),
             ("bool" | "truth", [Number::Int(a)]) => Number::integer_operation("ne", a, &Size::ZERO),
             ("floordiv" | "mod", [_, Number::Int(b)]) if self.symbols.lock().shapes.eq(b, &Size::ZERO) => None,
-            (_, [Number::Int(a), Number::Int(b)]) if is_small(a) && is_small(b) => {
+            (_, [Number::Int(a), Number::Int(b)]) if is_small(a) && is_small(b) && self.cannot_overflow(name, a, b) => {
                 Number::integer_operation(name, a, b)
             }
             _ => None,
         }
+    }
+
+    /// Sizes have 64 bits and Python's integers any number, so a result that may be large needs small operands.
+    fn cannot_overflow(&self, name: &str, a: &Size, b: &Size) -> bool {
+        let most = if name == "mul" { magnitude(a) * magnitude(b) } else { magnitude(a) + magnitude(b) };
+        let shapes = &self.symbols.lock().shapes;
+        let is_small = |size| shapes.le(size, &SYMBOL_LIMIT.into()) && shapes.le(&(-SYMBOL_LIMIT).into(), size);
+        most < i64::MAX as f64 || is_small(a) && is_small(b)
     }
 
     fn float_operation(&mut self, call: &Call, name: &str) -> PyResult<Number> {
@@ -209,5 +222,19 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         let place = tracer.scalar_call(operator, &args, DType::F64);
         self.must_be_finite.extend(may_raise.then(|| place.clone()));
         Ok(Number::Varying(place, None))
+    }
+}
+
+/// A bound on its absolute value, for symbols within their limit.
+fn magnitude(size: &Size) -> f64 {
+    let atom = |atom: &Atom| match atom {
+        Atom::Symbol(_) => SYMBOL_LIMIT as f64,
+        Atom::Apply(_, pair) => magnitude(&pair.0).max(magnitude(&pair.1)),
+    };
+    match size {
+        Size::Const(value) => (*value as f64).abs(),
+        Size::Sum(terms) => {
+            terms.iter().map(|(atoms, factor)| atoms.iter().map(atom).product::<f64>() * (*factor as f64).abs()).sum()
+        }
     }
 }

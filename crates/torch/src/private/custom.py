@@ -125,6 +125,7 @@ def vet(value, readings, seen=()):
         closure = Closure(value)
         reached = [value.__defaults__, *(value.__kwdefaults__ or {}).values()]
         reached += [read(closure, name, readings) for name in closure.cells]
+        reached += [read(vars(value), name, readings) for name in vars(value)]
         for name in globals_read(value.__code__, closure.cells):
             if name in value.__globals__ or name not in HARMLESS_BUILTINS:
                 reached.append(read(value.__globals__, name, readings) if name in value.__globals__ else builtins)

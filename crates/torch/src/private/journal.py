@@ -34,6 +34,9 @@ def any_is_ordered():
     """Whether code that cannot be seen into could call an ordered operator."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
+    definitions = list(torch._library.custom_ops.OPDEFS.values())
+    if any(is_ordered(it._opoverload) for it in definitions if not str(it._init_fn.__module__).startswith("torch.")):
+        return True
     is_own = ("aten::", "higher_order::", "profiler::")
     return any(entry.effect.effect and not name.startswith(is_own) for name, entry in list(REGISTRY.items()))
 

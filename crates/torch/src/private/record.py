@@ -43,6 +43,15 @@ def leave_checkpoint(outer):
     pass
 
 
+def end_segment():
+    """The recorder answers this with a break that is not the user's concern."""
+
+
+def after_segment(result):
+    end_segment()
+    return result
+
+
 def native_operators():
     """Not as a dictionary, in which `mm` would be lost: two names of one C function compare equal."""
     native = torch._C
@@ -77,6 +86,7 @@ def native_roles():
         | {
             capture_backward: "backward apart",
             attach_backward: "foreign",
+            end_segment: "end segment",
             FUNCTION_APPLY: apply_function,
             apply_natively: "refused",
             torch.distributions.utils._lazy_property_and_property: "constant",
@@ -221,6 +231,9 @@ class Context:
     def set_materialize_grads(self, value):
         self._told.append(("set_materialize_grads", (value,)))
 
+    def set_output_grad_dtype(self, *dtypes):
+        self._told.append(("set_output_grad_dtype", dtypes))
+
     def save_for_forward(self, *tensors):
         pass
 
@@ -237,9 +250,15 @@ def apply_function(cls, *args, **kwargs):
         if has_setup:
             cls.setup_context(context, args, result)
     attributes = vars(context).copy()
-    if not any(attributes.pop("needs_input_grad")) or not torch.is_grad_enabled():
+    if not any(attributes.pop("needs_input_grad")) or not (torch.is_grad_enabled() or needs_detaching(result)):
         return result
     return attach_backward(cls, inputs, result, attributes.pop("_told"), list(attributes.items()))
+
+
+def needs_detaching(result):
+    """A forward pass may give back a tensor that requires a gradient, such as its input. `apply` then detaches it."""
+    outputs = result if type(result) is tuple else (result,)
+    return any([isinstance(output, torch.Tensor) and output.requires_grad for output in outputs])
 
 
 def apply_natively(cls, args, kwargs):
@@ -288,11 +307,28 @@ def awaited(tensor):
     return torch.ops._c10d_functional.wait_tensor.default(tensor)
 
 
+def schemas_of(name):
+    return torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+
+
+@functools.cache
+def may_give_view(name):
+    """That is assumed of an unknown operator."""
+    schemas = schemas_of(name)
+    return not schemas or any(it.alias_info and not it.is_write for schema in schemas for it in schema.returns)
+
+
+@functools.cache
+def is_factory(name):
+    """Whether some form of this ATen operator makes a tensor from integers in its first argument."""
+    makers = [schema for schema in schemas_of(name) if any("Tensor" in str(it.type) for it in schema.returns)]
+    return any("int" in str(first.type) for schema in makers for first in schema.arguments[:1])
+
+
 @functools.cache
 def takes_integers(name):
     """Whether some form of this ATen operator has an integer parameter. That is assumed of an unknown one."""
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-    on_tensors = [schema for schema in schemas if any("Tensor" in str(it.type) for it in schema.arguments)]
+    on_tensors = [schema for schema in schemas_of(name) if any("Tensor" in str(it.type) for it in schema.arguments)]
     return not on_tensors or any("int" in str(it.type) for schema in on_tensors for it in schema.arguments)
 
 
@@ -385,6 +421,7 @@ PYTHON_ROLES = {
     "torch.nn.modules.lazy LazyModuleMixin._infer_parameters": "setup",
     "torch.distributed._functional_collectives _maybe_wrap_tensor": awaited,
     "torch.distributed._functional_collectives _resolve_group": "query",
+    "torch.distributed._functional_collectives _resolve_group_name": "query",
     "torch.distributed._functional_collectives _group_or_group_name": "query",
     "torch.distributed.distributed_c10d _get_group_size_by_name": "query",
     "torch.distributed.distributed_c10d get_rank": "query",

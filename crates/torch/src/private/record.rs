@@ -46,6 +46,7 @@ pub enum Role {
     Checkpoint,
     EnterCheckpoint,
     LeaveCheckpoint,
+    EndSegment,
     /// Runs natively as a whole.
     Refused,
     /// Makes the parameters of a lazy module.
@@ -81,6 +82,7 @@ impl Role {
             "checkpoint" => Role::Checkpoint,
             "enter checkpoint" => Role::EnterCheckpoint,
             "leave checkpoint" => Role::LeaveCheckpoint,
+            "end segment" => Role::EndSegment,
             "setup" => Role::Setup,
             "refused" => Role::Refused,
             _ => Role::StandIn(role.clone().unbind()),

@@ -1,9 +1,12 @@
-//! Backward passes and checkpoints.
+//! Backward passes, checkpoints, and writes that autograd records.
 
 use firesteel_capture::object::{self, Arguments, Obj, boolean, int, items, none};
-use firesteel_capture::{Flow, Halt, Kind, Outcome, Recorder, counters, prelude};
+use firesteel_capture::trace::{Pattern, Slot, Step, Term};
+use firesteel_capture::{Claim, Flow, Halt, Kind, Outcome, Recorder, counters, prelude};
 use pyo3::prelude::*;
 
+use super::conduct::parts;
+use crate::private::lower as private;
 use crate::private::shim::TensorRef;
 
 pub fn apart<'py>(recorder: &Recorder<'py>) -> Halt<'py> {
@@ -78,6 +81,59 @@ fn own_leaves<'py>(recorder: &mut Recorder<'py>, outputs: &Obj<'py>) -> PyResult
         }
     }
     Ok(Some(leaves))
+}
+
+/// Records a call, and ends the segment after it if it has changed the autograd history of an input. A run that stops
+/// at a later step could give that input its elements back, but nothing takes a node out of autograd's graph.
+pub fn minding_histories<'py>(
+    recorder: &mut Recorder<'py>,
+    arguments: &Arguments<'py>,
+    record: impl FnOnce(&mut Recorder<'py>) -> Claim<'py>,
+) -> Claim<'py> {
+    let position = recorder.steps().len();
+    let flow = record(recorder)?;
+    let (Some(Flow::Value(result)), Some(Step::Call(call))) = (&flow, recorder.steps().get(position)) else {
+        return Ok(flow);
+    };
+    if !call.modes.grad || call.conduct.writes.is_empty() {
+        return Ok(flow);
+    }
+    let writes = call.conduct.writes.clone();
+    let has_history = |value: &Obj<'py>| TensorRef::of(value).is_some_and(TensorRef::requires_grad);
+    for tensor in arguments.values().flat_map(parts).filter(has_history) {
+        let slot = recorder.tensor(&tensor)?;
+        if writes.contains(&slot) && shares_outside_history(recorder, &tensor, slot)? {
+            return recorder.delegate("after_segment", Arguments::of(&[result])).map(Some);
+        }
+    }
+    Ok(flow)
+}
+
+/// Whether it is a tensor from outside the segment, or may be a view of one.
+fn shares_outside_history<'py>(recorder: &Recorder<'py>, target: &Obj<'py>, mut slot: Slot) -> PyResult<bool> {
+    let Some(base) = private::base(target)? else { return Ok(recorder.is_outside(target)) };
+    if recorder.is_outside(&base) {
+        return Ok(true);
+    }
+    // The recorder never meets the base of an input that is a view itself, so the way back leads through the steps.
+    for step in recorder.steps().iter().rev() {
+        let Step::Call(call) = step else { continue };
+        let mut makes_it = false;
+        if !matches!(call.result, Pattern::Same(_)) {
+            call.result.visit(&mut |result| makes_it |= result == slot);
+        }
+        match call.args.first() {
+            _ if !makes_it => {}
+            Some(Term::Slot(first)) if may_give_view(call.callee.bind(recorder.py))? => slot = *first,
+            _ => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+fn may_give_view(callee: &Obj<'_>) -> PyResult<bool> {
+    let name = callee.getattr_opt("__name__")?;
+    prelude::get(callee.py(), "may_give_view").call1((name,))?.is_truthy()
 }
 
 /// Inlines the checkpointed function, whose steps then bear a mark.

@@ -36,7 +36,9 @@ const DATA_DEPENDENT: &str = "argwhere bincount combinations masked_select nonze
 /// The sizes of their results depend on floats too.
 const RANGES: &str = "arange range";
 
-const RANDOM: &str = "rand bernoulli normal uniform multinomial poisson exponential geometric cauchy _standard_gamma dirichlet binomial rrelu";
+/// Besides those with `rand` or `dropout` in their names.
+const RANDOM: &str = "bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rrelu \
+    rrelu_with_noise uniform _sample_dirichlet _standard_gamma";
 
 pub fn is_among(name: &str, names: &str) -> bool {
     names.split(' ').any(|listed| listed == name)
@@ -65,7 +67,8 @@ impl<'a> Name<'a> {
     }
 }
 
-fn parts<'py>(value: &Obj<'py>) -> Vec<Obj<'py>> {
+/// The value itself, or all that its lists and tuples hold.
+pub fn parts<'py>(value: &Obj<'py>) -> Vec<Obj<'py>> {
     match (value.cast::<PyList>(), value.is_instance_of::<PyTuple>()) {
         (Ok(list), _) => list.iter().flat_map(|item| parts(&item)).collect(),
         (_, true) => items(value).iter().flat_map(parts).collect(),
@@ -82,13 +85,14 @@ fn is_scalar(value: &Obj<'_>) -> bool {
     TensorRef::plain(value).is_some_and(|tensor| tensor.sizes().iter().all(|size| *size == 1))
 }
 
-fn takes_integers(py: Python<'_>, stem: &str) -> bool {
-    prelude::get(py, "takes_integers").call1((stem,)).and_then(|answer| answer.is_truthy()).unwrap_or(true)
+/// Puts one of the questions of `record.py` to an operator's schemas. Yes is the safe answer to each.
+fn schemas_say(py: Python<'_>, question: &str, stem: &str) -> bool {
+    prelude::get(py, question).call1((stem,)).and_then(|answer| answer.is_truthy()).unwrap_or(true)
 }
 
 /// Whether the sizes of the results depend on the elements of tensors.
 fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
-    let others = || arguments.values().skip(1).flat_map(parts);
+    let others = || arguments.values().skip(arguments.positional.len().min(1)).flat_map(parts);
     let is_tensor = |value: Option<&Obj<'_>>| value.is_some_and(|value| TensorRef::of(value).is_some());
     match stem {
         "getitem" => others().any(|index| match index.cast::<PySlice>() {
@@ -105,20 +109,17 @@ fn is_data_dependent(stem: &str, arguments: &Arguments<'_>) -> bool {
                 && (is_tensor(arguments.get(1, "repeats")) || arguments.values().count() == 1)
         }
         "linspace" | "logspace" => is_tensor(arguments.get(2, "steps")),
-        "tensor_split" => is_tensor(arguments.positional.get(1)),
+        "tensor_split" => others().any(|value| is_tensor(Some(&value))),
+        "cat" | "concat" | "stack" | "index_select" => is_tensor(arguments.get(1, "dim")),
+        _ if is_tensor(arguments.keyword("dim")) => true,
         _ if is_among(stem, RANGES) => arguments.values().any(|value| is_tensor(Some(value))),
         _ if is_among(stem, POINTWISE) || is_among(stem, INDEXING) => false,
         _ => {
-            // A factory takes sizes in its first argument too.
-            let first = arguments
-                .positional
-                .first()
-                .filter(|_| is_among(stem, "zeros ones empty full rand randn randint randperm eye"));
+            let is_size = |value: &Obj<'_>| is_scalar(value) && dtype(value).is_some_and(DType::is_integer);
+            let mut first = arguments.positional.iter().take(1).flat_map(parts);
             is_among(stem, DATA_DEPENDENT)
-                || others()
-                    .chain(first.into_iter().flat_map(parts))
-                    .find(|value| is_scalar(value) && dtype(value).is_some_and(DType::is_integer))
-                    .is_some_and(|value| takes_integers(value.py(), stem))
+                || others().find(is_size).is_some_and(|size| schemas_say(size.py(), "takes_integers", stem))
+                || first.find(is_size).is_some_and(|size| schemas_say(size.py(), "is_factory", stem))
         }
     }
 }
@@ -133,7 +134,7 @@ fn is_random(stem: &str, arguments: &Arguments<'_>) -> bool {
         "scaled_dot_product_attention" => is_on(4, "dropout_p"),
         "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => true,
         _ if stem.ends_with("dropout") => is_on(2, "train"),
-        _ => stem.contains("rand") || stem.ends_with("log_normal") || is_among(stem, RANDOM),
+        _ => stem.contains("rand") || is_among(stem, RANDOM),
     }
 }
 
@@ -142,8 +143,14 @@ fn targets<'py>(name: &Name<'_>, arguments: &Arguments<'py>) -> Vec<Obj<'py>> {
     let is_on =
         |position: usize| arguments.positional.get(position).is_none_or(|flag| flag.is_truthy().unwrap_or(true));
     let written: Vec<_> = match name.stem {
-        "batch_norm" | "native_batch_norm" | "instance_norm" if is_on(5) => {
-            arguments.positional.iter().skip(3).take(2).collect()
+        "batch_norm" | "native_batch_norm" | "instance_norm" => {
+            let statistics = [arguments.get(3, "running_mean"), arguments.get(4, "running_var")];
+            statistics.into_iter().flatten().filter(|_| is_on(5)).collect()
+        }
+        // These update statistics too, in various places, and advance no version.
+        stem if stem.contains("batch_norm") && !stem.contains("backward") || stem.contains("moving_avg") => {
+            let is_statistic = |value: &&Obj<'py>| TensorRef::of(value).is_some_and(|it| !it.requires_grad());
+            arguments.values().skip(1).filter(is_statistic).collect()
         }
         // The fused optimizers update all their lists.
         stem if stem.starts_with("_fused_") && name.in_place => arguments.positional.iter().collect(),
@@ -180,6 +187,8 @@ pub fn of(name: &Name<'_>, arguments: &Arguments<'_>, pending: &Pending<'_>) -> 
         "pow" => all_float,
         _ => is_pointwise || is_among(stem, TOTAL),
     };
-    let may_fail = !is_total || variation.max(pending.ints) != Variation::Fixed;
+    // A probability has a range, while a step size has none. An optimizer's writes therefore need no undo log.
+    let numbers = if is_pointwise { pending.ints } else { pending.ints.max(pending.floats) };
+    let may_fail = !is_total || variation.max(numbers) != Variation::Fixed;
     (Conduct { writes, random: is_random(stem, arguments), data_dependent, may_fail }, variation)
 }

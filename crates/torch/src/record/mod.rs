@@ -47,7 +47,8 @@ impl Library for Torch {
     fn ambient(&self, py: Python<'_>) -> Option<Ambient> {
         let ThreadState { modes, default_dtype, dispatch_modes, function_modes, local_keys } = ThreadState::now();
         // Inference mode and autocast account for all the dispatch keys that a thread can differ in and be compiled.
-        let is_intercepted = dispatch_modes + function_modes > 0 || local_keys[0] != 0 && !modes.inference;
+        // The first of them drops one included key.
+        let is_intercepted = dispatch_modes + function_modes > 0 || local_keys[0].count_ones() > modes.inference.into();
         let code = |dtype: Option<DType>| dtype.map_or(0, |dtype| dtype as u8 + 2);
         let accelerator = code(modes.accelerator_autocast.map(|(_, dtype)| dtype));
         let settings = [
@@ -111,7 +112,7 @@ impl Library for Torch {
     fn call<'py>(&self, recorder: &mut Recorder<'py>, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
         match roles(recorder.py).of(callee) {
             Some(role) => play(recorder, role, callee, arguments),
-            None if is_allowed_in_graph(callee) => tensor::foreign(recorder, callee, arguments).map(Some),
+            None if is_allowed_in_graph(callee) => play(recorder, &Role::Foreign, callee, arguments),
             None => Ok(None),
         }
     }
@@ -132,7 +133,7 @@ impl Library for Torch {
     }
 
     fn operate<'py>(&self, recorder: &mut Recorder<'py>, operator: &Obj<'py>, operands: &Arguments<'py>) -> Claim<'py> {
-        tensor::operate(recorder, operator, operands)
+        autograd::minding_histories(recorder, operands, |recorder| tensor::operate(recorder, operator, operands))
     }
 
     fn get<'py>(
@@ -199,13 +200,19 @@ fn is_torch(module: &str) -> bool {
 fn play<'py>(recorder: &mut Recorder<'py>, role: &Role, callee: &Obj<'py>, arguments: &Arguments<'py>) -> Claim<'py> {
     let py = recorder.py;
     let value = match role {
-        Role::Operator => return tensor::call(recorder, callee, arguments).map(Some),
-        Role::OperatorObject => return tensor::call_object(recorder, arguments).map(Some),
+        Role::Operator | Role::OperatorObject | Role::Foreign => {
+            let record = |recorder: &mut Recorder<'py>| match role {
+                Role::Operator => tensor::call(recorder, callee, arguments).map(Some),
+                Role::OperatorObject => tensor::call_object(recorder, arguments).map(Some),
+                _ => tensor::foreign(recorder, callee, arguments).map(Some),
+            };
+            return autograd::minding_histories(recorder, arguments, record);
+        }
+        Role::EndSegment => return Err(Halt::sequel("a write has changed the autograd history of an input")),
         Role::StandIn(function) => return recorder.call(function.bind(py), arguments.clone()).map(Some),
         Role::Pure => return recorder.pure(callee, arguments).map(Some),
         Role::Backward => return autograd::backward(recorder, callee, arguments).map(Some),
         Role::BackwardApart => return Err(autograd::apart(recorder)),
-        Role::Foreign => return tensor::foreign(recorder, callee, arguments).map(Some),
         Role::Checkpoint => return autograd::checkpoint(recorder, callee, arguments).map(Some),
         Role::Setup => return Err(Halt::at_setup("a lazy module makes its parameters")),
         Role::Refused => return Err(recorder.residual(callee)),
