@@ -54,6 +54,7 @@ torch.gcd({x}, {y}); {x}.index_fill({d}, torch.tensor([{i}]), {n}); {x}.rot90({i
 torch.view_as_real(torch.complex({x}, {y}).flip({d})); (torch.view_as_complex(torch.stack([{x}, {y}], -1)) * 2).imag
 {x} * {y}.flatten()[0].item(); {x} + ({y} > 0).sum().item(); {x} if ({y} > 0).any() else -{x}; {x}.lerp({y}, 0.25)
 """
+# Bilinear interpolation is given floats, since eager's kernel for `uint8` misreads some strides.
 ROUNDED = """
 {x} / {n}; {x} / ({y}.abs() + 1); {x}.sigmoid(); {x}.tanh(); {x}.clamp(-9, 9).exp(); {x}.abs().sqrt(); {x}.sin()
 {x}.log1p(); {x}.mean({d}, {k}); {x}.var({d}); {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d})
@@ -63,7 +64,7 @@ F.scaled_dot_product_attention(*[{x}.nan_to_num(0, 1, 1)] * 2, {x}.nan_to_num(0,
 F.group_norm({x}, {n}, eps=0.1); torch.special.i0e({x}); torch.fft.rfft({x}.nan_to_num(0, 1, 1) / 64, dim={d}).real
 F.rms_norm({x}, {x}.shape[-1:], eps=0.1); F.softplus({x}); {x}.erf()
 F.cross_entropy({x}, ({x}[:, 0] > 0).long()); F.mse_loss({x}, {y}.expand_as({x})); {x} + torch.rand({x}.shape)
-F.interpolate({x}.nan_to_num(0, 1, 1), ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
+F.interpolate({x}.nan_to_num(0, 1, 1) * 1.0, ({n} + 2, 4), mode="bilinear"); F.adaptive_avg_pool2d({x}, {n})
 """
 WRITES = """
 {x}.add_({y}); {x}.mul_({c}); {x}.sub_({y}, alpha=2); {x}.copy_({y}); {x}.zero_(); {x}.fill_({n}); {x}.neg_()
@@ -83,6 +84,8 @@ CHOICES = {
 }
 SIZES = [0, 1, 1, *[2, 3, 4, 5] * 4, 7, 8, 9, 16, 17, 33, 70, 131, 1031]
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0]
+# The gradients of these jump where two values tie.
+KINKED = "abs|relu|amax|amin"
 MOST_ELEMENTS = 200_000
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
@@ -169,7 +172,8 @@ def generate(seed):
         fields = dict(zip("xyz", rng.choices([*values, *list(values)[-2:]], k=3), strict=True))
         used = [values[fields[field]] for field in operands]
         x, is_rounded = values[fields["x"]], bool(rounded) and any(memory(value) in rounded for value in used)
-        if is_rounded and family is not MOVES or family is WRITES and 0 in x.stride():
+        magnifies = family is not MOVES or grad and re.search(KINKED, template)
+        if is_rounded and magnifies or family is WRITES and 0 in x.stride():
             continue
         if family is WRITES and memory(values[fields["y"]]) == memory(x):
             fields["y"] += ".clone()"  # Eager leaves a write that overlaps its source undefined.
