@@ -175,3 +175,15 @@ def test_backward_across_a_break_is_compiled_on_its_own():
         compiled(x)
         torch.testing.assert_close(x.grad, (2 * x).sin().detach())
     assert 1 <= count("backward_captures") <= 2
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_hooks_on_the_node_of_a_leaf_are_called(register):
+    weight, seen = torch.ones(3, requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    getattr(node, register)(lambda *gradients: seen.append(gradients[-1][0].clone()))
+    step = firesteel.compile(lambda x: (x * weight).sum().backward())
+    for value in range(4):
+        step(torch.full((3,), float(value)))
+    assert [gradient.tolist() for gradient in seen] == [[value] * 3 for value in range(4)]
+    assert weight.grad.tolist() == [6] * 3 and count("compiled_runs") > 0

@@ -193,8 +193,17 @@ def is_distributed():
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def has_hooks(node):
+    """PyTorch does not list a node's hooks, but the handle of a new one shows the dictionary that holds them all."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
 def leaves_since(mark, outputs):
-    """The leaves of the outputs' autograd graph, or None if a node of it is older than this sequence number."""
+    """The leaves of the outputs' autograd graph. None if a leaf's node has hooks, or a node is older than `mark`."""
     pending, seen, leaves = [output.grad_fn for output in outputs], set(), []
     if None in pending or is_distributed():
         return None
@@ -203,6 +212,8 @@ def leaves_since(mark, outputs):
             continue
         seen.add(node)
         if type(node) is torch._C._functions.AccumulateGrad:
+            if has_hooks(node):
+                return None
             leaves.append(node.variable)
         elif node._sequence_nr() < mark:
             return None
