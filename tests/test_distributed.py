@@ -53,6 +53,6 @@ def test_the_example_starts_an_all_reduce_before_its_backward_ends(tmp_path):
     def starts(name):
         return [event["ts"] for event in events if event.get("name") == name]
 
-    assert min(starts("gloo:all_reduce")) < max(starts("CompiledBackward"))
+    assert min(starts("c10d::allreduce_")) < max(starts("CompiledBackward"))
     first, last = output.splitlines()[0].removeprefix("loss ").split(" -> ")
     assert float(last) < float(first)
