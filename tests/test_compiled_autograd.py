@@ -51,6 +51,12 @@ def hooks_on_branches(x, w):
     return (deeper * early + late).sum()
 
 
+def a_hook_that_waits_for_several_gradients(x, w):
+    product, wave, unused = x @ w, x.cos(), x.sin()
+    torch.autograd.graph.register_multi_grad_hook([product, wave, unused], noted("all"))
+    return (product * wave).sum()
+
+
 def custom_function_with_an_unused_result(x, w):
     return Pair.apply(x @ w, len(x))[0].sum()
 
@@ -120,6 +126,13 @@ def test_matches_eager_and_settles_as_sizes_change(loss_of, differentiate):
     assert_same(history(loss_of, firesteel.compiled_autograd.enable, differentiate), want)
     assert 1 <= count("backward_captures") <= 4 and count("compiled_runs") >= 4
     assert count("opaque_calls") == 0
+
+
+@pytest.mark.parametrize("differentiate", [by_backward, twice])
+def test_a_hook_is_told_which_nodes_will_run(differentiate):
+    loss_of = a_hook_that_waits_for_several_gradients
+    want = history(loss_of, contextlib.nullcontext, differentiate)
+    assert_same(history(loss_of, firesteel.compiled_autograd.enable, differentiate), want)
 
 
 @pytest.mark.parametrize("loss_of", [retained_gradient, checkpoints, final_callback, sparse_embedding])

@@ -7,7 +7,7 @@ give its cached tape and gather its tensors and hooks. The pass runs afterwards,
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -93,11 +93,16 @@ class _Task(torch.autograd.Function):
         return None, None
 
 
-def _in_backward_pass(function: Callable[..., Any], arguments: Sequence[Any], keep_graph: bool) -> Any:
+def _in_backward_pass(function: Callable[[], Any], nodes: Container[Any], keep_graph: bool) -> Any:
     results = []
+
+    def work() -> None:
+        with _private.standing_in_for(nodes):
+            results.append(function())
+
     with torch.enable_grad():
         anchor = torch.zeros((), device="cpu", requires_grad=True)
-        root = _Task.apply(lambda: results.append(function(*arguments)), anchor)
+        root = _Task.apply(work, anchor)
     _private.ENGINE.run_backward((root,), (anchor.detach(),), keep_graph, False, (), True, True)
     return results[0]
 
@@ -125,9 +130,10 @@ class _Engine:
 
         backward, arguments = described
         hooks = arguments[3]
-        function = backward.compiled(settings, eager_turns(tensors, inputs) if hooks else None)
+        turns = eager_turns(tensors, inputs) if hooks else {}
+        run = functools.partial(backward.compiled(settings, tuple(turns.values()) or None), *arguments)
         with _scope(None), torch.no_grad():
-            gradients = _in_backward_pass(function, arguments, keep_graph) if hooks else function(*arguments)
+            gradients = _in_backward_pass(run, turns, keep_graph) if hooks else run()
         if accumulate_grad:
             return None
         if not allow_unreachable and any(gradient is None for gradient in gradients):

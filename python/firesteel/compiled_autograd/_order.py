@@ -32,8 +32,8 @@ def _walk(children: dict[Any, list[Any]], priority: Callable[[Any, int], Any]) -
                 heapq.heappush(ready, (priority(child, arrival), arrival, child))
 
 
-def eager_turns(outputs: Edges, inputs: Edges) -> tuple[int, ...]:
-    """For each node, in the depth-first order in which the compiler hook is shown them, its turn in eager."""
+def eager_turns(outputs: Edges, inputs: Edges) -> dict[Any, int]:
+    """For each node that runs, in the depth-first order in which the compiler hook is shown them, its turn in eager."""
     roots = _nodes(outputs)
     children: dict[Any, list[Any]] = {None: roots}  # The engine adds a node above the roots.
     todo = list(roots)
@@ -50,4 +50,4 @@ def eager_turns(outputs: Edges, inputs: Edges) -> tuple[int, ...]:
             if children[node]:
                 needed.add(node)
     turns = {node: turn for turn, node in enumerate(eager)}
-    return tuple(turns[node] for node in _walk(children, lambda _, arrival: -arrival))
+    return {node: turns[node] for node in _walk(children, lambda _, arrival: -arrival)}

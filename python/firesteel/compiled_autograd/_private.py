@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,19 @@ def compiler_hook(compiler: Callable[[], object], on_miss: Callable[[str], None]
     finally:
         _C._dynamo.compiled_autograd.set_verbose_logger(None)
         _C._dynamo.compiled_autograd.set_autograd_compiler(*previous)
+
+
+@contextlib.contextmanager
+def standing_in_for(nodes: Container[Any]) -> Iterator[None]:
+    """Tells hooks that the present pass runs these nodes. `register_multi_grad_hook` waits for just those that do."""
+    ask_engine, task = _C._will_engine_execute_node, _C._current_graph_task_id()
+    _C._will_engine_execute_node = lambda node: (
+        node in nodes if _C._current_graph_task_id() == task else ask_engine(node)
+    )
+    try:
+        yield
+    finally:
+        _C._will_engine_execute_node = ask_engine
 
 
 def forget_graphs() -> None:

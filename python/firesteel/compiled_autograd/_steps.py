@@ -19,7 +19,9 @@ def accumulate_grad(leaf: Tensor, gradient: Gradient) -> list[Gradient]:
     old = leaf.grad
     if gradient is not None:
         if old is None:
-            leaf.grad = gradient.clone() if gradient.is_sparse else torch.empty_like(leaf).copy_(gradient)
+            leaf.grad = (
+                gradient.clone() if gradient.is_sparse else torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
+            )
         elif old.is_sparse and not gradient.is_sparse:
             leaf.grad = gradient + old
         else:
