@@ -116,6 +116,54 @@ def test_second_derivatives_of_an_input_that_a_later_step_overwrites():
     agree(fn, experiment)
 
 
+@pytest.mark.parametrize("is_frozen_first", [False, True])
+def test_second_derivatives_after_a_parameter_is_frozen_or_thawed(is_frozen_first):
+    def experiment(fn, rows):
+        (x,), w = leaves((rows,)), nn.Parameter(torch.randn(rows), requires_grad=not is_frozen_first)
+        loss = fn(x, w)
+        w.requires_grad_(is_frozen_first)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    agree(lambda x, w: (x * w).sin().sum(), experiment)
+
+
+def test_a_graph_can_run_twice_only_if_eager_saved_nothing(backend):
+    def experiment(fn, rows):
+        (x,) = leaves((rows,))
+        shifted, doubled = fn(x)
+        shifted.sum().backward(), shifted.sum().backward(), doubled.sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            doubled.sum().backward()
+        return x.grad
+
+    agree(lambda x: (x + 1, x * 2), experiment, backend=backend)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_anomaly_detection_names_the_operator(whole):
+    def step(x):
+        loss = (x * 2).sqrt().sum()
+        return loss.backward() if whole else loss
+
+    compiled = firesteel.compile(step)
+    for _ in range(3):
+        compiled(torch.ones(3, requires_grad=True))
+    assert count("compiled_runs") > 0
+    with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning), pytest.raises(RuntimeError, match="Sqrt"):
+        compiled(torch.full((3,), -1.0, requires_grad=True)).backward()
+
+
+def test_a_whole_step_gives_gradients_their_chosen_dtype():
+    def experiment(fn, case):
+        w = torch.randn(4, dtype=torch.bfloat16, requires_grad=True)
+        w.grad_dtype = torch.float32 if case > 2 else torch.bfloat16
+        fn(w)
+        return w.grad
+
+    agree(lambda w: w.square().sum().backward(), experiment, range(6))
+
+
 def test_batched_gradients():
     def experiment(fn, rows):
         (x,) = leaves((rows,))
@@ -201,6 +249,17 @@ def test_overwriting_what_eager_saves_only_for_its_sizes_is_refused(backend, use
     assert count("compiled_runs") == 2
 
 
+def test_overwriting_an_input_that_was_written_and_then_saved_is_refused(backend):
+    def experiment(fn, rows):
+        (w,), average = leaves((rows,)), torch.randn(rows)
+        first, second = fn(average, w), fn(average, w)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            first.backward()
+        return torch.autograd.grad(second, w)
+
+    agree(lambda average, w: (average.mul_(0.5) * w).sum(), experiment, backend=backend)
+
+
 def test_a_returned_data_tensor_has_a_version_of_its_own(backend):
     def experiment(fn, rows):
         (x,) = leaves((rows,))
@@ -274,6 +333,18 @@ def test_a_backward_lets_go_of_the_inputs():
         loss.backward()
         gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_input_that_takes_in_its_own_result_is_freed(requires_grad):
+    compiled, (w,) = firesteel.compile(lambda x, w: (x + w).relu()), leaves((4,))
+    for _ in range(3):
+        x = torch.randn(4, requires_grad=requires_grad) * 2
+        x += compiled(x, w)
+        alive = weakref.ref(x)
+        del x
+        gc.collect()
+    assert alive() is None and count("compiled_runs") > 0
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -56,6 +56,7 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub must_be_finite: Vec<Place>,
     /// The roots of backward passes that freed their graphs.
     pub spent: Vec<Object<'py>>,
+    pub runs_backward: bool,
     /// Whether its torch calls run in inference mode.
     pub inference: Option<bool>,
     /// The conditions that `checks` has.
@@ -100,6 +101,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             feeds: Vec::new(),
             must_be_finite: Vec::new(),
             spent: Vec::new(),
+            runs_backward: false,
             inference: None,
             checked: BTreeSet::new(),
             by_example: FxHashMap::default(),
@@ -300,6 +302,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
 
     /// The engine can run on fakes only if they have the whole history that the real tensors have.
     fn before_backward(&mut self, call: &Call) -> PyResult<()> {
+        self.runs_backward = true;
         for feed in self.feeds.iter().filter(|feed| feed.requires_grad) {
             if self.witness.is_derived(feed.slot) {
                 return Err(refuse("its forward began in an earlier region"));

@@ -9,6 +9,7 @@ use firesteel_ir::{Effect, Op};
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::PyFloat;
 
 use super::compile::Failure;
@@ -34,6 +35,8 @@ pub struct Region {
     inference: bool,
     /// Whether the Program can fail where eager does not.
     is_cautious: bool,
+    /// Whether it runs a backward, or leaves nodes for one.
+    differentiates: bool,
     /// `None` where there is nothing to compute.
     program: Option<Compiled>,
     freezer: Option<Freezer>,
@@ -125,6 +128,7 @@ impl Region {
             has_ordered_effects,
             inference: lowering.inference.unwrap_or(false),
             is_cautious: !lowering.must_be_finite.is_empty(),
+            differentiates: lowering.runs_backward || training.is_some(),
             program,
             freezer,
             recipes: packer.recipes,
@@ -160,7 +164,9 @@ impl Region {
         let is_ready = self.program.as_ref().map_or(Ok(true), |program| program.is_ready(py))?;
         let is_futile = |training: &Arc<Training>| training.misjudges_tangents.load(Relaxed);
         let is_futile = self.training.as_ref().is_some_and(is_futile);
-        if overlap || !is_ready || is_futile || self.training.is_some() && private::is_inside_checkpoint(py)? {
+        let needs_eager_nodes = self.training.is_some() && private::is_inside_checkpoint(py)?
+            || self.differentiates && detects_anomalies(py)?;
+        if overlap || !is_ready || is_futile || needs_eager_nodes {
             return Ok(Err(None));
         }
         replay.modes.set(Modes { inference: self.inference, ..shim::modes() })?;
@@ -230,4 +236,10 @@ impl Region {
         }
         if self.draws { replay.before_draw(keep) } else { Ok(()) }
     }
+}
+
+/// Whether autograd is to check the result of each node for NaN, and to name the operator that made it.
+fn detects_anomalies(py: Python<'_>) -> PyResult<bool> {
+    static IS_ENABLED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    IS_ENABLED.import(py, "torch", "is_anomaly_enabled")?.call0()?.is_truthy()
 }

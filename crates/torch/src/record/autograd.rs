@@ -73,6 +73,10 @@ fn own_leaves<'py>(recorder: &mut Recorder<'py>, outputs: &Obj<'py>) -> PyResult
         return Ok(None);
     }
     for leaf in items(&leaves) {
+        // Fakes have gradients of their own dtypes.
+        if !recorder.field(leaf, &object::text(py, "grad_dtype"))?.is(&leaf.getattr("dtype")?) {
+            return Ok(None);
+        }
         for field in items(&prelude::get(py, "LEAF_FIELDS")) {
             let found = recorder.read_field(leaf, field)?;
             if !found.is_none() && (recorder.kind(&found) != Kind::Dict || recorder.has_items(&found)) {

@@ -68,6 +68,8 @@ struct Part {
     /// For each input, one of `gradients`. Inputs that share one must get one object, or each would keep it as `.grad`.
     gradient_of: Vec<Option<Nested<usize>>>,
     saved: Vec<Port>,
+    /// Whether eager's nodes save any tensor. If not, they can run again without `retain_graph`.
+    saves_in_eager: bool,
     programs: Mutex<Vec<Arc<BackwardProgram>>>,
 }
 
@@ -179,6 +181,7 @@ impl Differentiation {
                 gradients: distinct,
                 gradient_of,
                 saved,
+                saves_in_eager: part.nodes.iter().any(|node| private::saves_tensors(node).unwrap_or(true)),
                 programs: Mutex::default(),
             });
         }
@@ -201,15 +204,16 @@ impl Differentiation {
         let mut joint = Joint { graph, primals, results: visible };
         // A float is no tensor, and an overwritten input no longer holds what was read, so those are saved as copies.
         let floats = lowering.feeds.iter().filter(|feed| feed.fake.is_none());
-        let overwritten = joint.graph.writes.iter().map(|write| write.0);
-        let unsaved: Vec<_> = floats.map(|float| float.position).chain(overwritten).map(Port::Input).collect();
+        let floats: FxHashSet<_> = floats.map(|float| Port::Input(float.position)).collect();
+        let overwritten: FxHashSet<_> = joint.graph.writes.iter().map(|write| Port::Input(write.0)).collect();
+        let keeps_its_value = |port: &Port| !overwritten.contains(port);
         // What eager saves is saved here too, needed or not, so that autograd notices if it is overwritten.
         for part in &mut parts {
-            part.saved.extend(joint.ports_read(&part.gradient_positions()));
-            let mut passed: FxHashSet<_> = unsaved.iter().copied().collect();
+            part.saved.extend(joint.ports_read(&part.gradient_positions()).into_iter().filter(keeps_its_value));
+            let mut passed = floats.clone();
             part.saved.retain(|&port| passed.insert(port));
         }
-        let shared: Vec<_> = parts.iter().flat_map(|part| &part.saved).copied().collect();
+        let shared: Vec<_> = parts.iter().flat_map(|part| &part.saved).copied().filter(keeps_its_value).collect();
         joint.graph = options.optimise(joint.graph)?;
         let _phase = Phase::begin("autograd", "partition", joint.graph.nodes.len());
         let (forward, split) = joint.split(&shared, options.memory_budget);

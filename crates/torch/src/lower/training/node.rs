@@ -113,9 +113,11 @@ impl Memory {
         tangents: &[Option<Object<'py>>],
     ) -> PyResult<Vec<Option<Object<'py>>>> {
         let (py, part, symbols) = (context.py(), &self.training.parts[self.part], &self.symbols[..]);
-        // This raises where the graph has been freed, or a saved tensor overwritten.
-        let saved: Vec<Object<'py>> = context.getattr(intern!(py, "saved_tensors"))?.extract()?;
-        let is_last_use = !saved.is_empty() && !private::is_graph_kept(py)?;
+        let is_freed_by_use = part.saves_in_eager || !part.saved.is_empty();
+        // This raises where the graph has been freed, even with nothing in it, or a saved tensor overwritten.
+        let saved = is_freed_by_use.then(|| context.getattr(intern!(py, "saved_tensors"))?.extract());
+        let saved: Vec<Object<'py>> = saved.transpose()?.unwrap_or_default();
+        let is_last_use = is_freed_by_use && !private::is_graph_kept(py)?;
         let snapshot = self.snapshot(is_last_use);
         if tangents.iter().all(Option::is_none) {
             return Ok(vec![None; part.inputs.len()]);

@@ -1,18 +1,20 @@
 //! Differentiates a region by running its forward again under eager autograd.
 //!
-//! This serves `create_graph=True`, dispatch modes, and gradients that kernels cannot read.
-//! The second run draws the same random
-//! numbers as the first, its writes go to copies, and its ordered effects are answered from a journal.
+//! This serves `create_graph=True`, dispatch modes, and gradients that kernels cannot read. The second run draws the
+//! same random numbers as the first, its writes go to copies, and its ordered effects are answered from a journal.
 
 use std::ops::Range;
 
 use firesteel_capture::trace::{Observed, Slot, Step, Trace};
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::parts::{self, End};
 use super::{Parcel, Training};
+use crate::host::operator;
 use crate::journal::Journal;
 use crate::lower::lowering::argument_slots;
 use crate::lower::tensors::{self, Object};
@@ -51,8 +53,8 @@ pub fn reads(trace: &Trace, steps: &Range<usize>, inputs: &[Slot]) -> Vec<(Slot,
 
 /// What a run of a region started from.
 pub struct Snapshot {
-    /// For each of [`Training::reads`], the object and its version.
-    reads: Vec<(Py<PyAny>, Option<u32>)>,
+    /// For each of [`Training::reads`].
+    reads: Vec<Read>,
     /// The earlier elements of the inputs that it overwrote.
     earlier: Vec<(Slot, Py<PyAny>)>,
     generator: Option<Py<PyAny>>,
@@ -62,13 +64,12 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn take(training: &Training, replay: &Replay<'_, '_>, generator: Option<&Object<'_>>) -> PyResult<Self> {
-        let read = |&(slot, is_overwritten): &(Slot, bool)| -> PyResult<_> {
+        let read = |&(slot, is_overwritten): &(Slot, bool)| {
             let mut object = replay.get(slot)?.clone();
             if is_overwritten {
                 object = tensors::with_grad(true, || object.call_method0("clone"))?;
             }
-            let version = version(&object);
-            Ok((object.unbind(), version))
+            Read::new(object)
         };
         let copy = |&slot: &Slot| Ok((slot, tensors::duplicate(replay.get(slot)?)?.unbind()));
         Ok(Snapshot {
@@ -90,8 +91,9 @@ impl Snapshot {
         let (create_graph, _seclusion) = (shim::modes().grad, Seclusion::new(py)?);
         let mut replay = Replay::new(py, &training.script, &[]);
         replay.journal = self.effects.as_ref().map(|it| Journal(it.bind(py).clone()).since(0)).transpose()?;
-        for (&(slot, _), (object, recorded)) in training.reads.iter().zip(&self.reads) {
-            replay.set(slot, private::unwatched(py, || self.stand_in(slot, object.bind(py), *recorded))??);
+        for (&(slot, _), read) in training.reads.iter().zip(&self.reads) {
+            let earlier = self.earlier.iter().find(|earlier| earlier.0 == slot).map(|earlier| &earlier.1);
+            replay.set(slot, private::unwatched(py, || read.stand_in(py, earlier))??);
         }
         let objects =
             |replay: &Replay<'_, 'py>, slots: &[Slot]| slots.iter().map(|&slot| replay.get(slot).cloned()).collect();
@@ -126,22 +128,59 @@ impl Snapshot {
         }
         Ok(gradients)
     }
+}
+
+/// An object as a run found it.
+struct Read {
+    object: Py<PyAny>,
+    requires_grad: bool,
+    /// A tensor with the version counter of the original, and its count.
+    counter: Py<PyAny>,
+    version: Option<u32>,
+}
+
+impl Read {
+    /// An activation is not itself kept. It may yet come to refer to the region's results, as in `x += f(x)`, and
+    /// Python cannot collect a cycle through autograd's nodes.
+    fn new(original: Object<'_>) -> PyResult<Self> {
+        static RESHAPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (py, requires_grad, version) = (original.py(), requires_grad(&original), version(&original));
+        let detach = || original.call_method0(intern!(py, "detach"));
+        let (object, counter) = match TensorRef::plain(&original).filter(|_| !TensorRef::is_parameter(&original)) {
+            Some(_) if !requires_grad => detach().map(|alias| (alias.clone(), alias))?,
+            Some(tensor) if !original.getattr(intern!(py, "is_leaf"))?.is_truthy()? => {
+                // Its result has the memory and the history of its argument, but is no view, which would hold that.
+                let reshape = RESHAPE.get_or_try_init(py, || operator(py, "aten::_unsafe_view").map(Bound::unbind))?;
+                (tensors::with_grad(true, || reshape.bind(py).call1((&original, tensor.sizes())))?, detach()?)
+            }
+            _ => (original.clone(), original.clone()),
+        };
+        Ok(Read { object: object.unbind(), requires_grad, counter: counter.unbind(), version })
+    }
 
     /// A copy, where the second run must not write to the original or the engine must not go on into its history.
-    fn stand_in<'py>(&self, slot: Slot, object: &Object<'py>, recorded: Option<u32>) -> PyResult<Object<'py>> {
-        let earlier = self.earlier.iter().find(|earlier| earlier.0 == slot).map(|earlier| &earlier.1);
-        if earlier.is_none() && version(object) != recorded {
+    fn stand_in<'py>(&self, py: Python<'py>, earlier: Option<&Py<PyAny>>) -> PyResult<Object<'py>> {
+        if earlier.is_none() && version(self.counter.bind(py)) != self.version {
             let message = "an input of compiled code that is needed for a second derivative has been modified by an inplace operation";
             return Err(PyRuntimeError::new_err(message));
-        } else if earlier.is_none() && !TensorRef::of(object).is_some_and(TensorRef::requires_grad) {
-            return Ok(object.clone());
         }
-        let copy = tensors::with_grad(true, || object.call_method0("clone"))?;
-        earlier
-            .iter()
-            .try_for_each(|earlier| tensors::with_grad(false, || copy.call_method1("copy_", (earlier,)).map(drop)))?;
-        Ok(copy)
+        let mut object = self.object.bind(py).clone();
+        // A parameter may have been frozen or thawed since.
+        if requires_grad(&object) != self.requires_grad {
+            object = object.call_method0("detach")?.call_method1("requires_grad_", (self.requires_grad,))?;
+        }
+        if earlier.is_some() || self.requires_grad {
+            object = tensors::with_grad(true, || object.call_method0("clone"))?;
+        }
+        if let Some(earlier) = earlier {
+            tensors::with_grad(false, || object.call_method1("copy_", (earlier,)))?;
+        }
+        Ok(object)
     }
+}
+
+fn requires_grad(object: &Object<'_>) -> bool {
+    TensorRef::of(object).is_some_and(TensorRef::requires_grad)
 }
 
 fn version(object: &Object<'_>) -> Option<u32> {
