@@ -5,8 +5,10 @@ A scenario compiles a function with what it is given, changes something between 
 
 import collections
 import contextvars
+import enum
 import functools
 import gc
+import math
 import os
 import time
 import weakref
@@ -243,6 +245,81 @@ def a_forgotten_generator_cleans_up_after_a_break(compile):
         yield on_each(compile(take_first), wrap), len(log)
 
 
+@scenario
+def the_class_of_a_power_depends_on_signs(compile):
+    for exponents in (1, 2, -1, 3), (-1, -2, 1, -3):
+        yield on_each(compile(lambda exponent: type(2**exponent)), *exponents)
+    yield on_each(compile(lambda base: type(base**0.5)), 1.0, 4.0, -4.0, 9.0)
+    yield on_each(compile(lambda exponent: type((-2) ** exponent)), 1.0, 2.0, 0.5, 3.0)
+
+
+@scenario
+def a_computed_zero_changes_its_sign(compile):
+    yield on_each(compile(lambda value: str([-value])), 1.0, 0.0, -0.0)
+
+
+@scenario
+def rounding_starts_to_raise(compile):
+    def is_finite(rounding, value):
+        try:
+            rounding(value)
+        except OverflowError:
+            return False
+        return True
+
+    for rounding in math.floor, math.ceil, math.trunc:
+        yield on_each(functools.partial(compile(is_finite), rounding), 0.5, 1.5, math.inf)
+
+
+@scenario
+def a_format_specification_stops_fitting(compile):
+    def show(specification):
+        try:
+            return f"{1.5:{specification}}"
+        except ValueError:
+            return None
+
+    yield on_each(compile(show), ".1f", ".2f", "d")
+
+
+@scenario
+def an_atom_has_methods_that_read_state(compile):
+    state = Thing()
+
+    class Shown:
+        __str__ = __repr__ = lambda self: str(state.value)
+
+    class Name(Shown, str):
+        __eq__ = __lt__ = lambda self, other: state.value == 1
+
+    members = Name("a"), enum.Enum("Colour", "RED", type=Shown).RED, type("Meta", (Shown, type), {})("Class", (), {})
+    uses = [
+        lambda atom: "%s" % atom,  # noqa: UP031
+        lambda atom: repr([atom]),
+        lambda atom: atom in ["b"],
+        lambda atom: isinstance(atom, str) and max(atom, "b") is atom,
+    ]
+    for use in uses:
+        for atom in members:
+            compiled = compile(use)
+            yield [warm(compiled, atom) for state.value in range(3)]
+
+
+@scenario
+def a_class_stops_being_hashable(compile):
+    class Key:
+        pass
+
+    def is_hashable(key):
+        try:
+            return key in {key}
+        except TypeError:
+            return False
+
+    compiled = compile(is_hashable)
+    yield [warm(compiled, Key()) for Key.__hash__ in (object.__hash__, None)]
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
 def test_scenario(scenario):
     def compile(function):
@@ -263,6 +340,30 @@ def test_the_names_of_keywords_never_become_free(dynamic):
         for _ in range(3):
             torch.testing.assert_close(compiled(x, **{name: 3}), f(x, **{name: 3}))
     assert count("captures") == 3
+
+
+def test_keywords_are_merged_after_a_break_among_the_arguments():
+    def interrupt(value):
+        firesteel.graph_break()
+        return value
+
+    compiled = firesteel.compile(lambda x: torch.add(x, other=x, **interrupt({"alpha": 2})))
+    compiled(x := torch.ones(1))
+    captures = count("captures")
+    assert warm(compiled, x) == 3 and count("captures") == captures
+
+
+def test_powers_and_plain_enums_keep_one_graph():
+    mode = enum.Enum("Mode", "FAST").FAST
+
+    def f(x, steps):
+        return x * x.sum().item() ** 0.5 * 2 ** int(x.max()) * 2**steps, f"{[mode]}", "{}".format(mode)  # noqa: UP032
+
+    compiled, x = firesteel.compile(f, fullgraph=True), torch.ones(4)
+    for steps in range(6):
+        (got, *texts), (want, *wanted) = compiled(x, steps), f(x, steps)
+        assert torch.equal(got, want) and texts == wanted
+    assert count("captures") == 2
 
 
 def test_a_varying_tuple_is_given_back_as_it_came():

@@ -142,7 +142,8 @@ impl<'py> Recorder<'py> {
     }
 
     fn are_fixed(&mut self, arguments: &Arguments<'py>) -> bool {
-        self.twins_in(arguments.values(), Use::Text).is_some_and(|twins| twins.is_empty())
+        let is_fixed = |purpose| self.twins_in(arguments.values(), purpose).is_some_and(|twins| twins.is_empty());
+        [Use::Text, Use::Compare].into_iter().all(is_fixed)
     }
 
     /// Calls native code that has no effect, if its arguments are plain values and its result can be rebuilt.
@@ -183,7 +184,7 @@ impl<'py> Recorder<'py> {
         let has_attributes = |value: &Obj<'py>| !matches!(self.kind(value), Kind::Number | Kind::Text);
         let reads_attributes = names_attribute(chars(template)) && arguments.values().any(has_attributes);
         let may_add_keys = arguments.values().any(|value| is_defaultdict(value) && self.is_outside(value));
-        if reads_attributes || may_add_keys {
+        if reads_attributes || may_add_keys || self.twins_in(arguments.values(), Use::Show).is_none() {
             return Err(self.residual(callee));
         }
         self.textual(callee, arguments)
@@ -288,8 +289,11 @@ impl<'py> Recorder<'py> {
             ("build_dict", parts) if self.settle(parts.iter().step_by(2), Use::Hash)? => return natively(),
             ("build_dict_with_keys", _) => return natively(),
             ("build_string", _) => self.textual(callee, arguments),
-            ("merge_keywords", [_, mapping])
-                if mapping.is_exact_instance_of::<PyDict>() && self.is_transparent(mapping) =>
+            // After a graph break among the arguments, the dictionary of those so far is outside.
+            ("merge_keywords", [target, mapping])
+                if !self.is_outside(target)
+                    && mapping.is_exact_instance_of::<PyDict>()
+                    && self.is_transparent(mapping) =>
             {
                 return natively();
             }
@@ -365,12 +369,14 @@ impl<'py> Recorder<'py> {
         subject: &Obj<'py>,
         arguments: &Arguments<'py>,
     ) -> Outcome<'py, Flow<'py>> {
+        // Like a template, a specification decides whether the call raises.
+        arguments.positional.iter().skip(1).try_for_each(|specification| self.pin(specification))?;
         let is_bare =
             arguments.positional.get(1).is_none_or(|spec| spec.is_instance_of::<PyString>() && chars(spec).is_empty());
         if name != "repr" && self.kind(subject) == Kind::Text && is_bare {
             return Ok(Flow::Value(subject.clone()));
         }
-        if object::is_native(&subject.get_type()) && self.twins_in(arguments.values(), Use::Text).is_some() {
+        if object::is_native(&subject.get_type()) && self.twins_in(arguments.values(), Use::Show).is_some() {
             return self.textual(callee, arguments);
         }
         let mut arguments = arguments.clone();
@@ -383,7 +389,7 @@ impl<'py> Recorder<'py> {
     /// Printing plain values changes nothing that the program can see, so it can wait until the Trace has run.
     fn print(&mut self, print: &Obj<'py>, arguments: &Arguments<'py>) -> Outcome<'py, Flow<'py>> {
         let advice = "To keep one graph, print only strings and numbers, or print outside the compiled function.";
-        if self.twins_in(arguments.values(), Use::Text).is_none() {
+        if self.twins_in(arguments.values(), Use::Show).is_none() {
             return Err(Halt::because("`print` is given something other than plain values", advice));
         }
         let mut arguments = arguments.clone();

@@ -305,7 +305,7 @@ impl<'py> Recorder<'py> {
             (_, "__str__" | "__repr__", _) if is_exception && prelude::stand_in(method).is_none() => {
                 let fields = prelude::get(py, "shown_fields").call1((&definer,))?;
                 let parts: Vec<_> = items(&fields).iter().filter_map(|it| self.read_field(&owner, it).ok()).collect();
-                if self.settle(&parts, Use::Text)? {
+                if self.settle(&parts, Use::Show)? {
                     return natively(&arguments);
                 }
             }

@@ -124,7 +124,14 @@ impl<'py> Recorder<'py> {
             (_, Some(slot), _) if self.variations[slot] == Variation::Data => {
                 return Err(Halt::on_data("Python needs a number that depends on the elements of a tensor"));
             }
-            (_, Some(slot), _) => self.trace.steps.push(Step::Assume(slot, twin.clone().unbind())),
+            (_, Some(slot), _) => {
+                // An assumption asks only for an equal number, and the two zeros are equal.
+                if twin.cast::<PyFloat>().is_ok_and(|float| float.value() == 0.0) {
+                    let sign = self.arithmetic("math.copysign", &[&object::int(self.py, 1), twin])?;
+                    self.pin(&sign)?;
+                }
+                self.trace.steps.push(Step::Assume(slot, twin.clone().unbind()));
+            }
             (.., Some(recipe)) => drop(self.settle(recipe.arguments.values(), Use::Text)?),
             _ => {}
         }

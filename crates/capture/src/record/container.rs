@@ -16,8 +16,10 @@ use crate::prelude;
 /// What native code is about to do with a value and all that it holds.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
-    /// Anything at all, such as turning it into text.
+    /// Anything that goes by the values of the atoms in it.
     Text,
+    /// That, and formatting, which calls the methods of those atoms too.
+    Show,
     Compare,
     Hash,
 }
@@ -49,7 +51,8 @@ fn rule(family: Kind, name: &str) -> Option<Rule> {
     const INDEX: Need = All(Use::Text);
     const KEY: Need = All(Use::Hash);
     Some(match (family, name) {
-        (_, "__repr__" | "__hash__") => (All(Use::Text), &[Nothing], false),
+        (_, "__repr__") => (All(Use::Show), &[Nothing], false),
+        (_, "__hash__") => (All(Use::Text), &[Nothing], false),
         (List | Tuple | Dict, "__eq__" | "__ne__" | "__lt__" | "__le__" | "__gt__" | "__ge__") => {
             (Fixed, &[Fixed], false)
         }
@@ -94,11 +97,20 @@ impl Use {
     /// The special methods of a container that native code may call.
     fn special_methods(self) -> &'static [&'static str] {
         match self {
-            Use::Text => {
+            Use::Text | Use::Show => {
                 &["__repr__", "__str__", "__format__", "__iter__", "__getitem__", "__missing__", "__lt__", "__gt__"]
             }
             Use::Compare => &["__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"],
             Use::Hash => &["__hash__", "__eq__"],
+        }
+    }
+
+    /// Those of an atom whose class is written in Python. Its hash may not change, by Python's own rule.
+    fn special_methods_of_atom(self) -> &'static [&'static str] {
+        match self {
+            Use::Show => &["__repr__", "__str__", "__format__"],
+            Use::Compare => self.special_methods(),
+            Use::Text | Use::Hash => &[],
         }
     }
 }
@@ -112,7 +124,7 @@ impl<'py> Recorder<'py> {
     fn is_native_for(&mut self, container: &Obj<'py>, purpose: Use) -> bool {
         let (py, class) = (self.py, container.get_type());
         // Its text shows its factory, and a missing key calls that.
-        if purpose == Use::Text && is_defaultdict(container) {
+        if matches!(purpose, Use::Text | Use::Show) && is_defaultdict(container) {
             let factory = self.field(container, intern!(py, "default_factory"));
             if !factory.is_ok_and(|factory| self.is_constant(&factory)) {
                 return false;
@@ -120,6 +132,17 @@ impl<'py> Recorder<'py> {
         }
         object::is_native(&class)
             || purpose.special_methods().iter().all(|name| self.is_native_slot(&class, &text(py, name)))
+    }
+
+    /// Likewise for the class of an atom, such as a subclass of `str`. The methods of `enum` itself read no state.
+    fn is_plain_for(&mut self, class: &Bound<'py, PyType>, purpose: Use) -> bool {
+        let py = self.py;
+        let is_of_enum = |method: Obj<'py>| method.getattr(intern!(py, "__module__"))?.eq("enum");
+        object::is_native(class)
+            || purpose.special_methods_of_atom().iter().map(|name| text(py, name)).all(|name| {
+                self.is_native_slot(class, &name)
+                    || self.type_item(class, &name).is_some_and(|method| is_of_enum(method).unwrap_or(false))
+            })
     }
 
     /// Whether `class` leaves this special method to native code.
@@ -162,7 +185,8 @@ impl<'py> Recorder<'py> {
                 twins.extend(self.known.contains_key(&id(value)).then(|| value.clone()));
                 return true;
             }
-            Kind::Unique | Kind::Value => return true,
+            Kind::Unique => return self.is_plain_for(&class, purpose),
+            Kind::Value => return true,
             Kind::Slice => slice_parts(value).and_then(|parts| object::tuple(py, &parts)),
             Kind::View if depth < 32 && !self.is_outside(value) => guard::members(value),
             _ if kind.is_container() && depth < 32 && self.is_native_for(value, purpose) => {
@@ -171,9 +195,11 @@ impl<'py> Recorder<'py> {
             }
             _ => {
                 let equality = self.type_item(&class, intern!(py, "__eq__")).and_then(|method| slot_owner(&method));
+                self.type_item(&class, intern!(py, "__hash__"));
                 let by_identity = object::hashes_by_identity(&class)
                     && equality.is_some_and(|definer| definer.is(py.get_type::<PyAny>()));
-                let is_fit = by_identity && purpose != Use::Text || kind == Kind::Tensor && purpose == Use::Hash;
+                let is_fit = by_identity && matches!(purpose, Use::Compare | Use::Hash)
+                    || kind == Kind::Tensor && purpose == Use::Hash;
                 if is_fit {
                     self.distinguish(value);
                 }

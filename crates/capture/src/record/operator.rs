@@ -2,7 +2,7 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyType};
+use pyo3::types::{PyBool, PyFloat, PyType};
 
 use super::attribute::Attribute;
 use super::call::is_method_descriptor;
@@ -86,6 +86,24 @@ impl<'py> Recorder<'py> {
         }
     }
 
+    /// The class of a power depends on the signs of its operands, so a run that would get another class has to stop.
+    fn power(&mut self, operator: &Obj<'py>, operands: &Arguments<'py>) -> Outcome<'py, Obj<'py>> {
+        let (py, base, exponent) = (self.py, &operands.positional[0], &operands.positional[1]);
+        if exponent.is_instance_of::<PyFloat>() && operands.pass_to(operator).is_ok_and(|it| self.is_number(&it)) {
+            // It raises where the operator would give a complex number.
+            return self.numeric(&prelude::get(py, "math.pow"), operands, true);
+        }
+        let power = self.numeric(operator, operands, true)?;
+        if base.is_instance_of::<PyFloat>() || !self.is_tracked(exponent) {
+            return Ok(power);
+        }
+        // Two ints give a float if the exponent is negative.
+        match power.is_instance_of::<PyFloat>() {
+            true => self.arithmetic("operator.lt", &[exponent, &int(py, 0)]).map(|_| power),
+            false => self.numeric(&prelude::get(py, "operator.index"), &Arguments::of(&[&power]), true),
+        }
+    }
+
     pub(super) fn binary(
         &mut self,
         operator: &Obj<'py>,
@@ -102,8 +120,11 @@ impl<'py> Recorder<'py> {
         let is_moot = in_place && self.is_native_atom(left);
         let operator = &if is_moot { prelude::get(py, &format!("operator.__{stem}__")) } else { operator.clone() };
         if self.is_number(left) && self.is_number(right) {
+            if symbol == "**" {
+                return self.power(operator, operands).map(Flow::Value);
+            }
             let may_fail =
-                matches!(symbol, "/" | "//" | "%") && self.is_tracked(right) || matches!(symbol, "**" | "<<" | ">>");
+                matches!(symbol, "/" | "//" | "%") && self.is_tracked(right) || matches!(symbol, "<<" | ">>");
             return self.numeric(operator, operands, may_fail).map(Flow::Value);
         }
         let kinds = [self.kind(left), self.kind(right)];
@@ -149,7 +170,8 @@ impl<'py> Recorder<'py> {
             return Ok(flow);
         }
         if operands.values().all(|value| self.is_number(value)) {
-            return self.numeric(builtin, &operands, name == "__round__").map(Flow::Value);
+            let is_rounding = matches!(name, "__round__" | "__floor__" | "__ceil__" | "__trunc__");
+            return self.numeric(builtin, &operands, is_rounding).map(Flow::Value);
         }
         if name == "__round__"
             && (!operands.keywords.is_empty() || operands.get(1, "").is_some_and(|digits| digits.is_none()))
