@@ -9,16 +9,24 @@ import types
 import numpy
 import torch
 
+ATOMS = str | bytes | int | float | complex | range | enum.Enum | numpy.generic | None
+
 
 def portrait(value, seen):
     """All that a caller can find out about a result, as text that compares across runs."""
+    # The commonest classes come first, since this is most of what a random program costs.
+    if (cls := type(value)) in (int, float, bool) or cls is str and "0x" not in value:
+        return repr(value)
+    if cls is tuple:
+        return f"tuple({', '.join([portrait(item, seen) for item in value])})"
+    if id(value) in seen:
+        return f"#{seen[id(value)][0]}"
     if isinstance(value, type):
         return value.__qualname__
-    if isinstance(value, str | bytes | int | float | complex | range | enum.Enum | numpy.generic | None):
+    if isinstance(value, ATOMS):
         return re.sub(r" at 0x\w+", "", repr(value))
-    if type(value) is not tuple:
-        if id(value) in seen:
-            return f"#{seen[id(value)][0]}"
+    # An immutable value may come back as an equal copy.
+    if not isinstance(value, tuple | frozenset) or hasattr(value, "__dict__"):
         seen[id(value)] = len(seen), value
     if isinstance(value, numpy.ndarray | torch.Tensor):
         parts = [str(value.dtype), value.tolist()]
@@ -27,13 +35,16 @@ def portrait(value, seen):
     elif isinstance(value, dict):
         parts = list(value.items())
     elif isinstance(value, set | frozenset):
-        parts = sorted(value, key=repr)
+        parts = sorted(portrait(member, dict(seen)) for member in value)
     elif isinstance(value, list | tuple | collections.deque):
         parts = list(value)
+    elif isinstance(value, torch.nn.Module):
+        return repr(value)
     elif isinstance(value, collections.abc.Iterator):
         return f"iter({', '.join([portrait(item, seen) for item in value])})"
     elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
-        parts = [getattr(value, name, None) for name in ("__qualname__", "__doc__", "__annotations__")] + [value()]
+        parts = [getattr(value, name, None) for name in ("__qualname__", "__doc__", "__annotations__")]
+        parts.append(caught(value))
     else:
         parts = [getattr(value, name, "unset") for name in getattr(value, "__slots__", ())]
     parts += getattr(value, "__dict__", {}).items()

@@ -23,7 +23,7 @@ def outcomes(code, compile):
     program = compile(world["program"])
     for call in range(CALLS):
         caught(world["change"], call, *world["arguments"].values())
-        result = caught(program, *world["arguments"].values())
+        result = caught(world["invoke"], program)
         seen.append(portrait((result, world["state"]()), {}))
         world["log"].clear()
     return seen

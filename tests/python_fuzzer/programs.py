@@ -1,5 +1,6 @@
 """Seeded random programs as trees, their source, and their simpler versions."""
 
+import functools
 import random
 import re
 import textwrap
@@ -9,18 +10,19 @@ from python_fuzzer.grammar import GRAMMAR, PREAMBLE
 
 HOLE = re.compile(r" ?<block>|<([a-z]+)>")
 SUBJECTS = ["float", "str", "list", "dict", "object", "function", "tensor"]
+SUBJECTS += ["scalar", "key", "tuple", "record", "set", "deque", "arguments"]
 DEPTH = 4
 CALLS = 12
 TEMPLATE = """\
-def helper(n, x=weight, items=spare_rows, thing=second):
+def helper(n, x=weight, items=spare_rows, thing=second, given=0.5, *rest, gain=1, **options):
 {preamble}{helper}
     return a
 
-def program(x, n, items, thing):
+def program(x, n, items, thing, given=1, *rest, gain=2, **options):
 {preamble}{body}
     return {result}, t + 1
 
-def change(call, x, n, items, thing):
+def change(call, x, n, items, thing, given=2, *rest, gain=3, **options):
 {preamble}{changes}
 """
 
@@ -31,6 +33,7 @@ class Node(NamedTuple):
     parts: tuple["Node", ...] = ()
 
 
+@functools.cache
 def holes(form):
     return [found[1] or "block" for found in HOLE.finditer(form)]
 
@@ -77,10 +80,10 @@ def generate(seed):
         grow(rng, grammar, "block", DEPTH),
         grow(rng, grammar, "any", DEPTH - 1),
     )
-    words = set(re.findall(r"\w{3,}", " ".join(map(text, code[1:])))) | {"arguments"}
+    words = set(re.findall(r"\w{3,}", " ".join(map(text, code[1:])))) | {"arguments", "extras", "keywords"}
     changes = [
         Node("change", f"if call {rng.choice(['==', '==', '>='])} {rng.randrange(1, CALLS)}: <block>", (block,))
-        for block in (Node("block", "", (related_change(rng, grammar, words),)) for _ in range(rng.randint(2, 8)))
+        for block in (Node("block", "", (related_change(rng, grammar, words),)) for _ in range(rng.randint(3, 10)))
     ]
     return Node("program", "", (*code, Node("block", "", tuple(changes))))
 

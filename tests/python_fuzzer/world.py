@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import contextvars
+import copy
+import dataclasses
 import enum
 import functools
 import itertools
@@ -42,6 +44,10 @@ class Base:
     def scaled(self, value):
         self.value = value // 2
 
+    @functools.cached_property
+    def cached(self):
+        return self.value + 1
+
     @classmethod
     def from_class(cls):
         return cls.shared + 1
@@ -77,23 +83,47 @@ class Mode(enum.Enum):
     LOW, HIGH = 1, 2
 
 
+class Level(enum.IntEnum):
+    ONE = 1
+
+
+class Right(enum.Flag):
+    READ, WRITE = 1, 2
+
+
+@dataclasses.dataclass
+class Box:
+    a: int = 1
+    b: int = dataclasses.field(default_factory=lambda: number)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    a: int = 1
+    b: int = 2
+
+
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.gain, self.layer = 2, torch.nn.ReLU()
+        self.stack = torch.nn.Sequential(torch.nn.Hardtanh(-9, 9))
         self.bias = torch.nn.Parameter(weight.clone(), requires_grad=False)
         self.register_buffer("steps", weight * 0)
 
-    def forward(self, x):
+    def forward(self, x, gain=0, **others):
         if self.training:
             self.steps += 1
-        return self.layer(x) * (self.gain % 3) + self.bias + self.steps
+        x = self.layer(x) * ((self.gain + gain) % 3) + self.steps
+        return x if self.bias is None else x + self.bias
 
 
-Point = collections.namedtuple("Point", "x y")
+Point = collections.namedtuple("Point", "a b")
 first, second, slotted, net, mode = Base(), Derived(2), Slotted(), Net(), Mode.LOW
 slotted.value = 1
 space = types.SimpleNamespace(value=4)
+point, box, frozen, rights, queue, hooks = Point(1, 2), Box(), Frozen(), Right.WRITE, collections.deque([2, 3]), []
+loose, token, index, marks = 2.0, first, {first: 1, (1, 2): 2, weight: 3, 1: 4}, {second, 1}
 
 
 def make_counter(count):
@@ -111,6 +141,22 @@ def shift(k=1, *, by=1):
 
 def shift_back(k=1, *, by=1):
     return k - by
+
+
+def spread(a=1, b=2, *rest, c=3, k=0, **others):
+    return a + 2 * b + 3 * c + k + len(rest) - sum(others.values())
+
+
+def collect(*args, **kwargs):
+    return args, kwargs
+
+
+def attempt(operation):
+    try:
+        log.append(type(result := operation()))
+        return result
+    except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, RuntimeError):
+        return -1
 
 
 def note(value):
@@ -148,6 +194,13 @@ def produce(values):
 bump, peek = make_counter(0)
 action = shift
 arguments = {"x": weight * 2, "n": 2, "items": [7, 8], "thing": Base(3)}
+extras, keywords, named = [3], {}, 0
+
+
+def invoke(program):
+    """Passes the last `named` of the arguments by name, in which case the extras have no place."""
+    pairs, split = list(arguments.items()), len(arguments) - named
+    return program(*[value for _, value in pairs[:split]], *extras * (not named), **dict(pairs[split:]), **keywords)
 
 
 def state():
@@ -155,5 +208,6 @@ def state():
         (number, ratio, flag, word, maybe, pair, mode, library.value, setting.get(), peek(), globals().get("fleeting")),
         (rows, spare_rows, table, spare_table, tally, members, window, nested, log, weight, spare_weight),
         (first, second, slotted, space, action, Base.shared, Derived.shared, arguments),
-        (net.gain, net.training, net.bias, net.steps, torch.is_grad_enabled()),
+        (loose, token, index, marks, queue, point, box, frozen, rights, keywords),
+        (net.gain, net.training, [*net.parameters(), *net.buffers()], len(net.stack), torch.is_grad_enabled()),
     )
