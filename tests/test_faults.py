@@ -223,7 +223,7 @@ def test_deeply_nested_containers_go_in_and_out(link):
 
 @pytest.mark.parametrize("link", ["x = x * 0.5 + 1", "x = x.t()", "x[0] += 1", "x = torch.cat([x[1:], x[:1]])"])
 def test_a_long_chain_of_operations_fits_a_small_stack(link, pytestconfig):
-    scope, length = {"torch": torch}, 10_000 if pytestconfig.getoption("long") else 600
+    scope, length = {"torch": torch}, 10_000 if pytestconfig.getoption("long") else 4_000 if ".t()" in link else 600
     exec("def f(x):\n x = x.clone()\n" + f" {link}\n" * length + " return x", scope)
     usual = threading.stack_size(1 << 20)
     try:

@@ -75,11 +75,6 @@ impl Packer {
                 {
                     return Err(refuse("a result depends on where an input lies in its storage"));
                 }
-                /// Views are made again by recursion.
-                const VIEW_DEPTH_LIMIT: usize = 200;
-                if tracer.ancestry(fake).nth(VIEW_DEPTH_LIMIT).is_some() {
-                    return Err(refuse("a result is a view of too many views"));
-                }
                 let parent = tracer.fakes[viewing.parent].object.bind(py).clone();
                 let parent = self.tensor(tracer, &parent)?;
                 if viewing.schema.returns_list {

@@ -251,6 +251,11 @@ impl Tracer {
     ) -> PyResult<Arc<Viewing>> {
         let parent = self.find(&objects.get_item(0)?)?;
         self.fakes[parent].keeps_layout = true;
+        /// Both PyTorch's record of a fake's views and our delivery of them work by recursion.
+        const VIEW_DEPTH_LIMIT: usize = 200;
+        if self.ancestry(parent).nth(VIEW_DEPTH_LIMIT).is_some() {
+            return Err(refuse("it makes a view of too many views"));
+        }
         Ok(Arc::new(Viewing { schema: schema.clone(), args, parent, grad: shim::modes().grad }))
     }
 
