@@ -256,3 +256,35 @@ def test_results_in_inference_mode_are_inference_tensors(backend):
         results = [compiled(x, w) for _ in range(3)]
     assert results[-1].is_inference() and count("opaque_calls") == 0
     torch.testing.assert_close(results[-1], results[0])
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "native"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, n: x.flatten(n),
+        lambda x, n: torch.tensordot(x, x, n),
+        lambda x, n: x.sum(0, keepdim=n > 1),
+        lambda x, n: x[:n].squeeze(),
+    ],
+)
+def test_a_rank_that_hangs_on_a_varying_number(make, backend):
+    def fn(x, n):
+        made = make(x, n)
+        return made.dim(), made * len(made.shape)
+
+    compiled, x = firesteel.compile(fn, backend=backend), torch.ones(3, 3, 3)
+    for n in [0, 1, 2, 0, 0, 1, 1, 2, 2, 0]:
+        torch.testing.assert_close(compiled(x, n), fn(x, n))
+    assert count("compiled_runs") > 0
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "native"])
+def test_a_copy_that_is_the_tensor_itself_at_other_strides(backend):
+    def fn(x):
+        return x * (x.contiguous() is x)
+
+    compiled = firesteel.compile(fn, backend=backend, dynamic=True)
+    for x in [torch.ones(2, 3).T] * 3 + [torch.ones(4, 5)] * 3 + [torch.ones(4, 5).T]:
+        torch.testing.assert_close(compiled(x), fn(x))
+    assert count("compiled_runs") > 0

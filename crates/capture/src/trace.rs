@@ -95,6 +95,7 @@ pub enum Term {
 
 /// The form of a result. A run in which it has another form is a [`Stop::Miss`].
 pub enum Pattern {
+    /// A tensor must have the rank that it had, and be none of the arguments.
     Bind(Slot),
     /// A tuple or list of exactly these items.
     Items(Vec<Pattern>),
@@ -157,10 +158,17 @@ impl Step {
         match self {
             Step::Assume(slot, _) => f(*slot),
             Step::Call(call) => {
-                call.args.iter().chain(call.kwargs.iter().map(|(_, term)| term)).for_each(|term| term.visit(f));
+                call.visit_arguments(f);
                 call.result.visit(f);
             }
         }
+    }
+}
+
+impl Call {
+    /// Visits each slot that it reads, in order.
+    pub fn visit_arguments(&self, f: &mut impl FnMut(Slot)) {
+        self.args.iter().chain(self.kwargs.iter().map(|(_, term)| term)).for_each(|term| term.visit(f));
     }
 }
 

@@ -237,9 +237,9 @@ impl<'a, 'py> Replay<'a, 'py> {
         let result = journal.map_or_else(make, |journal| journal.around_call(make))?;
         let may_be_custom = call.conduct.random && !call.conduct.data_dependent;
         if may_be_custom && (self.doubts_fakes || !self.script.varies) {
-            return Ok(self.bind(&call.result, result.clone())? && self.keeps_promise(call, &result)?);
+            return Ok(self.bind(call, &call.result, result.clone())? && self.keeps_promise(call, &result)?);
         }
-        self.bind(&call.result, result)
+        self.bind(call, &call.result, result)
     }
 
     /// The Trace takes the sizes of a custom operator's results from its fake kernel, which may be wrong only now.
@@ -261,8 +261,18 @@ impl<'a, 'py> Replay<'a, 'py> {
         Ok(is_kept)
     }
 
-    fn bind(&mut self, pattern: &Pattern, object: Bound<'py, PyAny>) -> PyResult<bool> {
+    /// The recorded Python took a new tensor's rank and identity for fixed. Both can hang on sizes and numbers that
+    /// vary, as in `x.flatten(n)` and `x.contiguous()`.
+    fn is_like_recorded(&self, call: &Call, slot: Slot, object: &Bound<'py, PyAny>) -> bool {
+        let Observed::Tensor(facts) = &self.script.trace.slots[slot] else { return true };
+        let mut is_argument = false;
+        call.visit_arguments(&mut |slot| is_argument |= self.peek(slot).is_some_and(|it| it.is(object)));
+        !is_argument && TensorRef::plain(object).is_none_or(|tensor| tensor.sizes().len() == facts.sizes.len())
+    }
+
+    fn bind(&mut self, call: &Call, pattern: &Pattern, object: Bound<'py, PyAny>) -> PyResult<bool> {
         match pattern {
+            Pattern::Bind(slot) if !self.is_like_recorded(call, *slot, &object) => return Ok(false),
             Pattern::Bind(slot) => self.set(*slot, object),
             Pattern::Same(slot) => return Ok(self.get(*slot)?.is(&object)),
             Pattern::Constant(value) => return Ok(object.is(value) || object.eq(value)?),
@@ -271,7 +281,7 @@ impl<'a, 'py> Replay<'a, 'py> {
                     return Ok(false);
                 }
                 for (pattern, item) in patterns.iter().zip(object.try_iter()?) {
-                    if !self.bind(pattern, item?)? {
+                    if !self.bind(call, pattern, item?)? {
                         return Ok(false);
                     }
                 }

@@ -392,13 +392,12 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
 /// The slots that a call reads, in order.
 pub fn argument_slots(call: &Call) -> SmallVec<[Slot; 4]> {
     let mut slots = SmallVec::new();
-    let terms = call.args.iter().chain(call.kwargs.iter().map(|(_, term)| term));
-    terms.for_each(|term| term.visit(&mut |slot| slots.push(slot)));
+    call.visit_arguments(&mut |slot| slots.push(slot));
     slots
 }
 
 fn visit_slots(call: &Call, f: &mut impl FnMut(Slot)) {
-    argument_slots(call).into_iter().for_each(&mut *f);
+    call.visit_arguments(f);
     call.result.visit(f);
 }
 
