@@ -288,3 +288,15 @@ def test_a_copy_that_is_the_tensor_itself_at_other_strides(backend):
     for x in [torch.ones(2, 3).T] * 3 + [torch.ones(4, 5)] * 3 + [torch.ones(4, 5).T]:
         torch.testing.assert_close(compiled(x), fn(x))
     assert count("compiled_runs") > 0
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "native"])
+def test_a_rank_that_is_changed_in_place_at_some_sizes(backend):
+    def fn(x):
+        made = (x * 2).squeeze_()
+        return made * made.dim()
+
+    compiled = firesteel.compile(fn, backend=backend)
+    for rows in [2, 3, 4, 5, 1, 1, 1, 6]:
+        torch.testing.assert_close(compiled(torch.ones(rows, 3)), fn(torch.ones(rows, 3)))
+    assert count("compiled_runs") > 0

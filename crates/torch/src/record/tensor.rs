@@ -223,9 +223,9 @@ pub fn emit<'py>(
         let current = recorder.read_call(&prelude::get(recorder.py, "current_device"), &Arguments::default())?;
         recorder.pin(&current)?;
     }
-    // A replay checks the ranks of plain tensors by itself, but knows nothing of a subclass's.
+    // A replay checks the ranks of new plain tensors by itself, but neither a subclass's nor one changed in place.
     let is_subclass = TensorRef::of(&result).is_some() && TensorRef::plain(&result).is_none();
-    if is_subclass && is_among(name.stem, "squeeze flatten tensordot") && variation != Variation::Fixed {
+    if (is_subclass || reshapes) && is_among(name.stem, "squeeze flatten tensordot") && variation != Variation::Fixed {
         let rank = read(
             recorder,
             &prelude::get(recorder.py, "TENSOR_BASE.dim"),
