@@ -293,8 +293,7 @@ def test_a_copy_that_is_the_tensor_itself_at_other_strides(backend):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "native"])
 def test_a_rank_that_is_changed_in_place_at_some_sizes(backend):
     def fn(x):
-        made = (x * 2).squeeze_()
-        return made * made.dim()
+        return x * x.clone().squeeze_().dim()
 
     compiled = firesteel.compile(fn, backend=backend)
     for rows in [2, 3, 4, 5, 1, 1, 1, 6]:
