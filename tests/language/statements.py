@@ -204,6 +204,13 @@ def signatures(n):
     return f(n, d=1), f(1, 2, 3, 4, n, d=0, a=1), f(*[1, n], **{"d": 4}, **{"z": n}), f(*"ab", *(n,), d=note(n), e=n)
 
 
+OPERANDS = 5, 3
+
+
+def spreading_a_global(n):
+    return operator.sub(*OPERANDS) + n, max(*(OPERANDS if n else (n, 1))), divmod(*OPERANDS, **{})
+
+
 def bad_calls(n):
     def f(a, *, b=1):
         return a

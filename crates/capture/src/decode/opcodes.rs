@@ -24,7 +24,12 @@ pub(super) fn decode(out: &mut Builder<'_>, opcode: &Opcode) -> PyResult<()> {
         "NOP" | "NOT_TAKEN" | "RESUME" | "PRECALL" | "COPY_FREE_VARS" => {}
         _ if opcode.is_generator_handler() => {}
         "POP_TOP" => out.pop(1),
+        // Since 3.14, a call with no `**` has `NULL` for its keywords, and a load of a global may push that too.
         "PUSH_NULL" if opcode.following.0 == "CALL_FUNCTION_EX" => out.apply("dict", 0),
+        "LOAD_GLOBAL" if argument & 1 != 0 && opcode.following.0 == "CALL_FUNCTION_EX" => {
+            out.load_global(argument >> 1, opcode)?;
+            out.apply("dict", 0);
+        }
         "PUSH_NULL" => out.push_known("NULL"),
         "COPY" => out.emit(&[Copy(argument)]),
         "SWAP" => out.emit(&[Swap(argument)]),
