@@ -334,3 +334,14 @@ def test_a_class_statement_does_not_recompile():
 
     assert warm(firesteel.compile(fn), torch.zeros(2)).tolist() == [1, 1]
     assert (count("recompiles"), count("compiled_runs")) == (0, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_strides_that_place_no_element_still_choose_a_later_memory_format(dtype):
+    def f(x):
+        pooled = [x.isinf(), x**2, x.clamp(0, 3), x.clamp(min=0), x.relu(), F.hardtanh(x), x * 2]
+        return [F.interpolate(y * 1.0, (4, 4), mode="bilinear") for y in pooled]
+
+    x = torch.empty_strided((3, 3, 1, 1), (3, 1, 3, 3), dtype=dtype).fill_(1)
+    assert [y.stride() for y in warm(firesteel.compile(f), x)] == [y.stride() for y in f(x)]
+    assert count("compiled_runs") == 2 and count("opaque_calls") == 0

@@ -43,10 +43,16 @@ pub fn result_layout(promotion: Promotion, operands: &[Tensor]) -> Result<Tensor
     let (builder, common) = (operands[0].builder, common_dtype(operands));
     require(promotion != Promotion::FloatOnly || common.is_float(), "a dtype that the operator lacks")?;
     let dtype = if promotion == Promotion::ToFloat && !common.is_float() { builder.default_dtype } else { common };
+    layout_in(dtype, operands)
+}
+
+/// Where eager takes a number as a setting of its kernel, that is not among the `operands`.
+pub fn layout_in(dtype: DType, operands: &[Tensor]) -> Result<TensorMeta> {
+    let shapes = operands[0].builder.shapes;
     // Eager converts operands first, which makes them dense.
-    let converted = |x: &Tensor| if x.dtype == dtype { x.meta.clone() } else { layout::preserved(builder.shapes, x) };
+    let converted = |x: &Tensor| if x.dtype == dtype { x.meta.clone() } else { layout::preserved(shapes, x) };
     let metas: Vec<_> = operands.iter().map(converted).collect();
-    layout::elementwise(builder.shapes, dtype, &metas.iter().collect::<Vec<_>>())
+    layout::elementwise(shapes, dtype, &metas.iter().collect::<Vec<_>>())
 }
 
 /// Applies `compute` to promoted and widened operands, and rounds what it gives unless that is `Bool`.

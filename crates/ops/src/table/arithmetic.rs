@@ -6,7 +6,7 @@ use firesteel_ir::{DType, Size, TensorMeta};
 
 use crate::arithmetic::Operand;
 use crate::builder::{Tensor, working_dtype};
-use crate::elementwise::{Promotion, common_dtype, map, result_layout};
+use crate::elementwise::{Promotion, common_dtype, layout_in, map, result_layout};
 use crate::entry::{Exact, Output, Outputs};
 use crate::table::creation::narrow_range;
 use crate::{Result, Unsupported, layout, require};
@@ -92,7 +92,10 @@ operators! { b;
     "gt.Tensor" | "gt.Scalar" (x, y) => map!(Common: x, y => x.gt(y));
     "ge.Tensor" | "ge.Scalar" (x, y) => map!(Common: x, y => x.ge(y));
     "isnan" (x) => map!(Common: x => x.is_nan());
-    "isinf" (x) => map!(Common: x => x.is_infinite());
+    "isinf" (x) => match x.dtype.is_float() {
+        true => map!(Common: x => x.is_infinite())?,
+        false => x.is_infinite().laid_out(&layout::like(b.shapes, &x, DType::Bool, None)?),
+    };
     "isposinf" (x) => map!(Common: x => x.is_infinite() & x.gt(0));
     "isneginf" (x) => map!(Common: x => x.is_infinite() & x.lt(0));
     "signbit" (x) => map!(Common: x => x.is_signed());
@@ -161,13 +164,15 @@ pub fn clamp<'b>(x: Tensor<'b>, low: Maybe<'b>, high: Maybe<'b>) -> Result<Exact
             Some((value, range)) => saturate(&value, range).tensor(x.builder).storable(dtype),
             None => Ok(bound),
         };
+    let has_tensors = [low, high].iter().flatten().any(|bound| !bound.is_number);
     let low = low.map(|low| bound(low, |low, [least, _]| low.maximum(&least))).transpose()?;
-    match (low, high.map(|high| bound(high, |high, [_, most]| high.minimum(&most))).transpose()?) {
+    let clamped = match (low, high.map(|high| bound(high, |high, [_, most]| high.minimum(&most))).transpose()?) {
         (Some(low), Some(high)) => map!(Common: x, low, high => x.clamp(low, high)),
         (Some(low), None) => map!(Common: x, low => x.max(low)),
         (None, Some(high)) => map!(Common: x, high => x.min(high)),
         (None, None) => Err(Unsupported("a clamp with no bounds")),
-    }
+    }?;
+    Ok(if has_tensors { clamped } else { clamped.0.laid_out(&layout_in(clamped.0.dtype, &[x])?) })
 }
 
 fn divisor<'b>(x: Tensor, y: Tensor<'b>) -> Tensor<'b> {
@@ -198,6 +203,8 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
     let mut meta = result_layout(Promotion::Common, &[x, y])?;
     if x.is_number {
         meta = TensorMeta::contiguous(meta.dtype, &meta.sizes);
+    } else if y.is_number {
+        meta = layout_in(meta.dtype, &[x])?;
     }
     let base = x.cast(meta.dtype).widen();
     let power = match y.constant() {
