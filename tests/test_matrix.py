@@ -66,6 +66,34 @@ def test_convolution(filters, options, memory_format):
     agrees(lambda x, w, b: F.conv2d(x / 8, w, b, **options).tanh(), x, w, leaf(filters[0]))
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [
+        ((32, 40, 3, 3), {"padding": 1}),
+        ((32, 3, 4, 4), {"stride": 2, "padding": 1}),
+        ((32, 16, 3, 2), {"stride": (3, 2), "output_padding": (2, 1), "padding": (0, 2), "dilation": (1, 2)}),
+        ((32, 24, 1, 1), {}),
+        ((64, 8, 2, 2), {"stride": 2, "groups": 2}),
+        ((32, 8, 3, 3), {"dilation": 2, "output_padding": 1}),
+    ],
+)
+def test_transposed_convolution(filters, options, memory_format):
+    def f(x, w, b):
+        return F.conv_transpose2d(x / 8, w, b, **options).tanh()
+
+    images = (2, filters[0], 11, 12)
+    x, w = (torch.randn(sizes).to(memory_format=memory_format).requires_grad_() for sizes in [images, filters])
+    agrees(f, x, w, leaf(filters[1] * options.get("groups", 1)), ours=options.get("output_padding") != 1)
+
+
+def test_a_vocoder_upsamples_to_one_channel():
+    def f(x, upsampling, last):
+        return F.conv1d(F.conv_transpose1d(x, upsampling, stride=4, padding=2).relu(), last, padding=3).tanh()
+
+    agrees(f, leaf(1, 32, 3000), leaf(32, 32, 8, scale=0.1), leaf(1, 32, 7, scale=0.1), tolerance=1e-2)
+
+
 def test_a_large_batch_is_padded_in_parts():
     agrees(lambda x, w: F.conv2d(x, w, stride=8, padding=1), torch.randn(5, 8, 256, 256), torch.randn(8, 8, 3, 3))
 

@@ -25,7 +25,7 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let (images, filters, bias, out) = (call.input(0)?, call.input(1)?, call.input(2), call.output(0)?);
     let geometry = Geometry::parse(call, 1, 3)?;
     let depthwise = geometry.is_depthwise(call, 1);
-    if !depthwise && !geometry.suits_products(call, call.results.first()?.as_ref()?, 1) {
+    if !depthwise && !geometry.suits_products(call, [call.meta(0)?, call.results.first()?.as_ref()?], 1) {
         return None;
     }
     call.routine(DType::F32, 4, move |tensors, kernels, threads| {
@@ -43,24 +43,18 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
             epilogue: tensors.epilogue.as_ref(),
             out_sizes: out.sizes(),
         };
-        convolution.machine.write_as_matrix(out, 3, &|out| {
-            if depthwise {
-                convolution.depthwise(out);
-            } else if convolution.by_winograd(out) {
-                convolution.epilogue.inspect(|epilogue| epilogue.apply_afterwards(out, threads));
-            } else {
-                convolution.by_windows(out);
-            }
-        });
+        let method = if depthwise { Convolution::depthwise } else { Convolution::by_products };
+        convolution.machine.write_as_matrix(out, 3, &|out| method(&convolution, out));
     })
 }
 
+#[derive(Clone, Copy)]
 pub struct Convolution<'a> {
     pub machine: Machine<'a>,
     pub geometry: Geometry,
     pub images: View<'a, 4>,
     pub filters: View<'a, 4>,
-    /// Whether the filters are turned by half a circle, as for the gradient of the images.
+    /// Whether the filters are turned by half a circle, as for a transposed convolution.
     pub flipped: bool,
     /// One row.
     pub bias: Option<View<'a, 2>>,
@@ -69,6 +63,21 @@ pub struct Convolution<'a> {
 }
 
 impl Convolution<'_> {
+    pub fn by_products(&self, out: ViewMut<2>) {
+        if self.geometry.transposed {
+            self.transposed(out);
+        } else if self.by_winograd(out) {
+            self.finish(out);
+        } else {
+            self.by_windows(out);
+        }
+    }
+
+    /// Runs the epilogue, for a method that has no part of its result final before its end.
+    pub fn finish(&self, out: ViewMut<2>) {
+        self.epilogue.inspect(|epilogue| epilogue.apply_afterwards(out, self.machine.threads));
+    }
+
     pub fn by_windows(&self, out: ViewMut<2>) {
         let ([batch, rows, cols, channels], image) = (self.out_sizes, &self.images.sizes()[1..]);
         let at_once = (PADDED_AT_ONCE / image.iter().product::<usize>().max(1)).max(1);

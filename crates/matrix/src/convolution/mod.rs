@@ -1,12 +1,14 @@
 //! Convolution over one or two dimensions.
 //!
 //! Images are indexed here by batch, row, column and channel, and filters by output channel, input channel, row and
-//! column. Any strides will do, but channels-last images and contiguous filters need no copies.
+//! column. Any strides will do, but channels-last images and contiguous filters need no copies. A transposed
+//! convolution has the filters of the convolution that it is the gradient of, so its input channels come first.
 
 mod backward;
 mod depthwise_backward;
 mod forward;
 mod images;
+mod transposed;
 mod winograd;
 
 pub use backward::backward;
@@ -20,8 +22,14 @@ use crate::view::Strided;
 /// With fewer channels in a group than this, most lanes would idle.
 const FEWEST_CHANNELS: usize = 8;
 
+/// With fewer input channels in a group than this, a transposed convolution has too little to multiply for each pixel.
+const FEWEST_TRANSPOSED_INPUTS: usize = 32;
+
 /// Below this many multiply-adds, idle lanes cost less than calling ATen.
 const SMALL_CONVOLUTION: usize = 1 << 20;
+
+/// The taps in a block of products that waits in the second-level cache to be put in its place.
+const STAGED_TAPS: usize = 576;
 
 /// Pairs are for rows and for columns.
 #[derive(Clone, Copy)]
@@ -30,6 +38,7 @@ pub struct Geometry {
     padding: [usize; 2],
     dilation: [usize; 2],
     groups: usize,
+    transposed: bool,
     one_dimensional: bool,
 }
 
@@ -47,21 +56,32 @@ impl Geometry {
         let (stride, padding, dilation) = (pair(first, 1)?, pair(first + 1, 0)?, pair(first + 2, 1)?);
         let (transposed, groups) = (call.flag(first + 3)?, *call.counts(first + 5)?.first()?);
         let has_weights = meta.sizes.iter().all(|size| size.surely_ge(&1.into()));
-        (!transposed && has_weights).then_some(Geometry { stride, padding, dilation, groups, one_dimensional })
+        // With more output padding than this, it is the gradient of no convolution.
+        let is_regular = !transposed || pair(first + 4, 0)?.iter().zip(&stride).all(|(extra, stride)| extra < stride);
+        let geometry = Geometry { stride, padding, dilation, groups, transposed, one_dimensional };
+        (has_weights && is_regular).then_some(geometry)
     }
 
     /// Whether each of many channels has a filter of its own, among the filters at this position.
     fn is_depthwise(&self, call: &Call, filters: usize) -> bool {
         let has_one_each = |meta: &TensorMeta| meta.sizes[0].is(self.groups as i64) && meta.sizes[1].is(1);
-        self.groups >= FEWEST_CHANNELS && call.meta(filters).is_some_and(has_one_each)
+        !self.transposed && self.groups >= FEWEST_CHANNELS && call.meta(filters).is_some_and(has_one_each)
     }
 
-    /// Whether matrix products beat ATen, for the convolution with this output and the filters at this position.
-    fn suits_products(&self, call: &Call, out: &TensorMeta, filters: usize) -> bool {
+    /// Whether matrix products beat ATen, for the convolution of `images` to `out` with the filters at this position.
+    fn suits_products(&self, call: &Call, [images, out]: [&TensorMeta; 2], filters: usize) -> bool {
         let hint = |size: &Size| call.shapes.hint(size) as usize;
         let terms = call.meta(filters).map_or(0, |meta| hint(&Size::product(&meta.sizes[1..])));
-        hint(&out.sizes[1]) >= self.groups * FEWEST_CHANNELS
-            || self.groups == 1 && hint(&out.numel()) * terms <= SMALL_CONVOLUTION
+        let work = terms * hint(&if self.transposed { images } else { out }.numel());
+        let [inputs, outputs] = [images, out].map(|meta| hint(&meta.sizes[1]) / self.groups);
+        let is_wide = match self.transposed {
+            true => inputs >= FEWEST_TRANSPOSED_INPUTS && (self.groups == 1 || outputs >= FEWEST_CHANNELS),
+            // In one dimension, ATen first copies channels-last images to another layout.
+            false => {
+                outputs >= FEWEST_CHANNELS || self.one_dimensional && self.groups == 1 && inputs >= FEWEST_CHANNELS
+            }
+        };
+        is_wide || self.groups == 1 && work <= SMALL_CONVOLUTION
     }
 
     fn images<'a, Access: Copy>(&self, tensor: Strided<'a, 4, Access>) -> Strided<'a, 4, Access> {

@@ -94,6 +94,16 @@ pub struct Scatter<'a> {
 pub unsafe fn scatter<V: Single>(job: &mut Scatter) {
     let Scatter { terms, targets, out } = *job;
     let channels = out.sizes()[1];
+    if channels <= V::LANES / 2 {
+        // Vectors would overlap from pixel to pixel, and each load would wait for the store before it.
+        for tap in 0..targets.len() {
+            let Some(pixel) = targets[tap] else { continue };
+            for channel in 0..channels {
+                *out.address(pixel, channel) += *terms.address(channel, tap);
+            }
+        }
+        return;
+    }
     for channel in (0..channels).step_by(V::LANES) {
         let count = (channels - channel).min(V::LANES);
         for (piece, targets) in targets.chunks(V::LANES).enumerate() {

@@ -124,21 +124,24 @@ fn products() {
 struct Convolution {
     images: Tensor,
     filters: Tensor,
-    out_sizes: Vec<usize>,
+    /// One element for each window of the images, and each filter.
+    windows: Tensor,
     stride: Vec<usize>,
     padding: Vec<usize>,
     dilation: Vec<usize>,
     groups: usize,
+    /// Whether the call goes from the windows to the images.
+    transposed: bool,
 }
 
 impl Convolution {
     fn new(random: &mut Random, depthwise: bool) -> Self {
-        let winograd = !depthwise && random.one_in(8);
+        let (winograd, transposed) = (!depthwise && random.one_in(8), !depthwise && random.one_in(3));
         loop {
             let (groups, inputs, outputs) = match random.below(5) {
                 _ if depthwise => (8 + random.below(70), 1, 1),
                 _ if winograd => (1, random.pick(&[32, 35, 70]), random.pick(&[32, 37, 90])),
-                0 => (2, 8 + random.below(12), 8 + random.below(12)),
+                0 => (2, 8 + random.below(12), if transposed { 32 } else { 8 } + random.below(12)),
                 _ => (1, random.size(&[3, 40, 150]).max(1), random.size(&[20, 100]).max(1)),
             };
             let batch = random.size(&[1, 4]);
@@ -163,17 +166,43 @@ impl Convolution {
             let wanted = if winograd { 2_000_000..8_000_000 } else { 0..1_000_000 };
             if wanted.contains(&work) {
                 let (images, filters) = (random.input(&images), random.input(&filters));
-                return Convolution { images, filters, out_sizes, stride, padding, dilation, groups };
+                let windows = random.input(&out_sizes);
+                return Convolution { images, filters, windows, stride, padding, dilation, groups, transposed };
             }
         }
     }
 
     fn options<T>(&self) -> [Arg<T>; 6] {
         let groups = Arg::Int((self.groups as i64).into());
-        [ints(&self.stride), ints(&self.padding), ints(&self.dilation), Arg::Bool(false), ints(&[0]), groups]
+        let unread = |dim: usize| {
+            let reach = self.dilation[dim] * (self.filters.sizes[2 + dim] - 1) + 1;
+            (self.images.sizes[2 + dim] + 2 * self.padding[dim] - reach) % self.stride[dim]
+        };
+        let extra: Vec<_> = (0..self.stride.len()).map(|dim| unread(dim) * usize::from(self.transposed)).collect();
+        [
+            ints(&self.stride),
+            ints(&self.padding),
+            ints(&self.dilation),
+            Arg::Bool(self.transposed),
+            ints(&extra),
+            groups,
+        ]
     }
 
-    /// The indices into the images and the filters of each term of an element of the result.
+    /// What the call reads, and a tensor with the sizes of its result.
+    fn sides(&self) -> [&Tensor; 2] {
+        if self.transposed { [&self.windows, &self.images] } else { [&self.images, &self.windows] }
+    }
+
+    /// The indices into the two [`Self::sides`] and the filters of every term.
+    fn all_terms(&self) -> impl Iterator<Item = [[usize; 4]; 3]> {
+        indices(&self.windows.sizes).flat_map(move |window| {
+            self.terms(window)
+                .map(move |(pixel, tap)| if self.transposed { [window, pixel, tap] } else { [pixel, window, tap] })
+        })
+    }
+
+    /// The indices into the images and the filters of each term of a window.
     fn terms(&self, out: [usize; 4]) -> impl Iterator<Item = ([usize; 4], [usize; 4])> {
         let first_channel = out[1] / (self.filters.sizes[0] / self.groups) * self.filters.sizes[1];
         indices(&self.filters.sizes[1..]).filter_map(move |tap| {
@@ -189,44 +218,41 @@ impl Convolution {
 
 #[test]
 fn convolutions() {
-    for_cases(100, |case| {
+    for_cases(150, |case| {
         let depthwise = case.random.one_in(5);
         let convolution = Convolution::new(&mut case.random, depthwise);
-        let Convolution { images, filters, out_sizes, .. } = &convolution;
-        let bias = case.random.one_in(2).then(|| case.random.input(&out_sizes[1..2]));
-        let out = case.random.output(out_sizes);
-        case.spoil(images);
-        let args = [&[Arg::Tensor(images), Arg::Tensor(filters), optional(&bias)][..], &convolution.options()].concat();
-        out.check(&case.run("aten::convolution", &args, &[Some(&out)]), |index| {
-            let terms = convolution.terms(index).map(|(pixel, tap)| images.get(&pixel) * filters.get(&tap));
-            Sum::of(terms.chain(bias.as_ref().map(|bias| bias.get(&index[1..]))))
-        });
+        let ([input, Tensor { sizes, .. }], filters) = (convolution.sides(), &convolution.filters);
+        let bias = case.random.one_in(2).then(|| case.random.input(&sizes[1..2]));
+        let out = case.random.output(sizes);
+        case.spoil(input);
+        let args = [&[Arg::Tensor(input), Arg::Tensor(filters), optional(&bias)][..], &convolution.options()].concat();
+        let case = case.run("aten::convolution", &args, &[Some(&out)]);
+
+        let mut sums = Sums::new(sizes);
+        convolution.all_terms().for_each(|[from, to, tap]| sums.add(to, input.get(&from) * filters.get(&tap)));
+        out.check(&case, |index| sums.at(index).plus(bias.as_ref().map_or(0.0, |bias| bias.get(&index[1..]))));
     });
 }
 
 #[test]
 fn gradients_of_convolutions() {
-    for_cases(100, |case| {
+    for_cases(150, |case| {
         let depthwise = case.random.one_in(4);
         let convolution = Convolution::new(&mut case.random, depthwise);
-        let Convolution { images, filters, out_sizes, .. } = &convolution;
-        let gradient = case.random.input(out_sizes);
-        let results = [&images.sizes, &filters.sizes, &out_sizes[1..2]]
-            .map(|sizes| (!case.random.one_in(4)).then(|| case.random.output(sizes)));
+        let ([input, gradient], filters) = (convolution.sides(), &convolution.filters);
+        let sizes = [&input.sizes, &filters.sizes, &gradient.sizes[1..2]];
+        let results = sizes.map(|sizes| (!case.random.one_in(4)).then(|| case.random.output(sizes)));
         let mask = Arg::List(results.iter().map(|result| Arg::Bool(result.is_some())).collect());
-        let tensors = [Arg::Tensor(&gradient), Arg::Tensor(images), Arg::Tensor(filters), Arg::None];
+        let tensors = [Arg::Tensor(gradient), Arg::Tensor(input), Arg::Tensor(filters), Arg::None];
         let args = [&tensors[..], &convolution.options(), &[mask]].concat();
         let case = case.run("aten::convolution_backward", &args, &results.each_ref().map(Option::as_ref));
 
-        let mut sums = [&images.sizes, &filters.sizes, &out_sizes[1..2]].map(Sums::new);
-        for index in indices(out_sizes) {
-            let gradient = gradient.get(&index);
-            for (pixel, tap) in convolution.terms(index) {
-                sums[0].add(pixel, gradient * filters.get(&tap));
-                sums[1].add(tap, gradient * images.get(&pixel));
-            }
-            sums[2].add([index[1], 0, 0, 0], gradient);
+        let mut sums = sizes.map(Sums::new);
+        for [from, to, tap] in convolution.all_terms() {
+            sums[0].add(from, gradient.get(&to) * filters.get(&tap));
+            sums[1].add(tap, gradient.get(&to) * input.get(&from));
         }
+        indices(&gradient.sizes).for_each(|index| sums[2].add([index[1], 0, 0, 0], gradient.get(&index)));
         for (result, sums) in results.iter().zip(&mut sums) {
             result.iter().for_each(|result| result.check(&case, |index| *sums.at(index)));
         }
