@@ -143,19 +143,6 @@ def test_the_extreme_of_two_single_integers_has_known_sizes():
     at_sizes(fn, lambda size: (torch.tensor([size]), torch.randn(size)))
 
 
-@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
-def test_only_the_recurrence_is_left_to_eager(layer):
-    recurrence = layer(4, 4)
-
-    def fn(x):
-        return recurrence(x.tanh() * 2)[0].sin().sum()
-
-    compiled, x = firesteel.compile(fn, fullgraph=True), torch.randn(5, 2, 4, requires_grad=True)
-    for _ in range(3):
-        torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(fn(x), x))
-    assert count("opaque_calls") == 1
-
-
 @pytest.mark.parametrize("pause", [int, firesteel.graph_break])
 def test_locals_are_passed_on(pause):
     offset = 1

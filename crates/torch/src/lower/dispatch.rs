@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use firesteel_capture::trace::Device;
 use firesteel_ir::{Arg, DType, Effect, Foreign, Size, TensorMeta};
 use firesteel_ops::Operator;
 use firesteel_passes::functional::Place;
@@ -18,6 +19,7 @@ use super::schema::{Returned, Rule, Schema};
 use super::tensors::Object;
 use crate::journal;
 use crate::private::lower::{self as private, Intercept};
+use crate::private::scripts;
 use crate::private::shim::{self, TensorRef};
 
 #[pymethods]
@@ -46,6 +48,13 @@ impl Tracer {
             let _intercept = Intercept::new(this)?;
             return private::run_composite(overload, args, kwargs);
         }
+        if matches!(schema.rule, Rule::Expansion) && this.borrow().may_expand(&schema) {
+            let _intercept = Intercept::new(this)?;
+            let result = scripts::expansions(py)?.call_method(&schema.name["aten::".len()..], args, kwargs)?;
+            if !result.is(py.NotImplemented()) {
+                return Ok(result);
+            }
+        }
         this.borrow_mut().follow_backward(py)?;
         let result = this.borrow_mut().dispatch(&schema, args, kwargs);
         result.map_err(|error| super::annotate(py, &schema.name, error))
@@ -53,6 +62,10 @@ impl Tracer {
 }
 
 impl Tracer {
+    fn may_expand(&self, schema: &Schema) -> bool {
+        self.device() == Device::CPU && !self.overrides.has_overload(&schema.name)
+    }
+
     fn dispatch<'py>(
         &mut self,
         schema: &Arc<Schema>,
@@ -175,6 +188,7 @@ impl Tracer {
             Rule::Store(_) if schema.is_learnable && firesteel_ops::is_complex(args, &|it| it.meta.dtype) => {
                 Rule::Example
             }
+            Rule::Expansion => Rule::Example,
             rule => rule,
         };
         if matches!(rule, Rule::Example | Rule::Mirror(_)) && !self.in_backward {

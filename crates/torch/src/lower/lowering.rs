@@ -32,8 +32,6 @@ use crate::replay::invoke;
 /// The questions about a tensor that a fake answers as the real one would, though they reach no ATen operator.
 const QUERIES: [&str; 7] = ["size", "stride", "numel", "nelement", "dim", "is_contiguous", "sym_size"];
 
-const RECURRENCES: [&str; 4] = ["lstm", "gru", "rnn_tanh", "rnn_relu"];
-
 #[derive(Clone)]
 pub enum Item<'py> {
     Tensor(Object<'py>),
@@ -195,8 +193,6 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             "its result depends on data"
         } else if self.inference.is_some_and(|inference| inference != call.modes.inference) {
             "inference mode changes"
-        } else if RECURRENCES.contains(&&*callee_name(callee)) {
-            "it would be unrolled, once for each length of sequence"
         } else if is_custom {
             return Ok(());
         } else if runs_users_code(callee)? || self.tracer.borrow().overrides.has_function(&callee_name(callee)) {
@@ -235,6 +231,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             return self.arithmetic(index, call, &name);
         }
         self.settle_device(call)?;
+        self.admit_recurrence(&name, call)?;
         self.inference = Some(call.modes.inference);
         // Composite operators are split up only outside inference mode.
         let modes = Modes { inference: false, grad: call.modes.grad && !call.modes.inference, ..call.modes };

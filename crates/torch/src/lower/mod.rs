@@ -18,6 +18,7 @@ mod mirror;
 mod numbers;
 mod overrides;
 mod placement;
+mod recurrence;
 mod region;
 mod schema;
 mod symbolic;

@@ -32,6 +32,8 @@ pub enum Rule {
     Lift,
     /// PyTorch defines it in terms of other operators.
     Composite,
+    /// On the CPU, the function of its name in `expansions.py` may define it so. Otherwise it is an `Example`.
+    Expansion,
     /// Its results are learnt by running it on examples.
     Example,
     /// It is not ATen's, and its fake kernel gives the layouts of its results.
@@ -126,6 +128,9 @@ impl Schema {
             (Some("view_as_complex"), _) => Rule::Mirror(Reading::AsComplex),
             (Some("_conj"), _) => Rule::Mirror(Reading::Conjugated),
             (Some("is_same_size"), _) => Rule::Composite,
+            (Some("_native_multi_head_attention" | "_transformer_encoder_layer_fwd"), _) if schema.is_learnable => {
+                Rule::Expansion
+            }
             (Some("angle"), _) if shim::is_older_than([2, 16]) => Rule::Refuse("this torch gives 0 for -0.0, not pi"),
             _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
                 Rule::Refuse("it returns something other than tensors")

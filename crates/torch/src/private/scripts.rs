@@ -18,7 +18,7 @@ macro_rules! scripts {
     )*};
 }
 
-scripts!(custom journal tape);
+scripts!(custom expansions journal tape);
 
 fn load(py: Python<'_>, source: &CStr, file: &CStr, name: &CStr) -> PyResult<Py<PyModule>> {
     let module = PyModule::from_code(py, source, file, name)?;

@@ -1,0 +1,36 @@
+//! Which calls of `nn.GRU`, `nn.RNN` and `nn.LSTM` are compiled. PyTorch's own definition unrolls them on fakes.
+
+use firesteel_capture::trace::{Call, Device, Term};
+use pyo3::prelude::*;
+
+use super::lowering::{Item, Lowering};
+use super::refuse;
+
+/// The steps of all layers and directions together. Each adds about a millisecond to the wait.
+const CELL_LIMIT: i64 = 256;
+
+impl Lowering<'_, '_, '_, '_> {
+    /// Refuses a recurrence that is better left to eager, and admits any other call.
+    pub fn admit_recurrence(&mut self, name: &str, call: &Call) -> PyResult<()> {
+        if !["gru", "lstm", "rnn_relu", "rnn_tanh"].contains(&name) {
+            return Ok(());
+        } else if name == "lstm" || self.tracer.borrow().device() != Device::CPU {
+            return Err(refuse("eager has a fused kernel for it"));
+        }
+        use Term::{Constant, List, Slot};
+        let [Slot(input), _, List(_), _, Constant(layers), _, _, Constant(both_ways), Constant(batch_first)] =
+            &call.args[..]
+        else {
+            return Err(refuse("its sequences are packed"));
+        };
+        let Item::Tensor(input) = self.item(*input)? else { return Err(refuse("it takes no tensor")) };
+        let time = usize::from(batch_first.is_truthy(self.py)?);
+        let steps = self.tracer.borrow().place(&input)?.meta.sizes.get(time).and_then(|size| size.as_const());
+        let cells_per_step = layers.extract::<i64>(self.py)? * (1 + i64::from(both_ways.is_truthy(self.py)?));
+        match steps {
+            Some(steps) if steps * cells_per_step <= CELL_LIMIT => Ok(()),
+            Some(_) => Err(refuse("it is too long to unroll")),
+            None => Err(refuse("it would be unrolled, once for each length of sequence")),
+        }
+    }
+}
