@@ -5,7 +5,7 @@ import math
 import firesteel
 import pytest
 import torch
-from support import aten_ops, count
+from support import COMPILES_VARYING_BATCHES, aten_ops, count
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -128,7 +128,8 @@ def test_a_short_recurrence_is_compiled(kind, options):
 
 def test_a_recurrence_serves_any_batch():
     agrees(nn.GRU(4, 6), *[(torch.randn(5, batch, 4),) for batch in range(2, 20)])
-    assert count("captures") == 2 and count("opaque_calls") == 0
+    assert count("captures") == 2
+    assert count("opaque_calls") == 0 or not COMPILES_VARYING_BATCHES
 
 
 @pytest.mark.parametrize(("kind", "lengths"), [(nn.LSTM, [5]), (nn.GRU, [300]), (nn.GRU, [5, 6, 7, 8])])
