@@ -89,6 +89,15 @@ def test_self_attention_is_compiled(options, kind):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_self_attention_gives_nan_for_rows_with_no_finite_score(special, dtype):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True, dtype=dtype).eval()
+    layer.in_proj_weight[9, 0] = special
+    agrees(lambda x: layer(x, x, x, need_weights=False), (torch.randn(8, 3, 8, dtype=dtype),))
+
+
+@torch.no_grad()
 def test_an_encoder_layer_in_half_precision_keeps_eagers_bits():
     agrees(encoder_layer(dtype=torch.bfloat16), (torch.randn(3, 5, 16).bfloat16(),), tolerance=0)
 

@@ -32,21 +32,18 @@ def linear(tokens, weight, bias):
     return torch.addmm(bias, tokens, weight.t())
 
 
-def attend(tokens, sizes, heads, projections, mask, needs_weights):
+def attend(tokens, sizes, heads, projections, mask):
     """Self-attention on the rows of `tokens`, and its weights."""
     batch, length, width = sizes
     features = width // heads
     parts = linear(tokens, *projections[:2]).view(batch, length, 3, heads, features).permute(2, 0, 3, 1, 4).unbind()
-    if mask is None and not needs_weights:
-        mixed, weights = torch._scaled_dot_product_flash_attention_for_cpu(*parts)[0], None
-    else:
-        # Unlike flash attention, this takes any mask for truth values, and gives NaN where a whole row is masked.
-        query, key, value = (reshaped(part, batch * heads, length, features) for part in parts)
-        scores = query.bmm(key.transpose(1, 2)).view(batch, heads, length, length) / math.sqrt(features)
-        if mask is not None:
-            scores = scores.masked_fill((mask[:, None, None] if mask.dim() == 2 else mask) != 0, -math.inf)
-        weights = torch._softmax(scores, 3, False)
-        mixed = weights.view(batch * heads, length, length).bmm(value).view(batch, heads, length, features)
+    # Flash attention would give zeros for a row with no finite score, where these kernels give NaN.
+    query, key, value = (reshaped(part, batch * heads, length, features) for part in parts)
+    scores = query.bmm(key.transpose(1, 2)).view(batch, heads, length, length) / math.sqrt(features)
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask.dim() == 2 else mask) != 0, -math.inf)
+    weights = torch._softmax(scores, 3, False)
+    mixed = weights.view(batch * heads, length, length).bmm(value).view(batch, heads, length, features)
     return linear(reshaped(mixed.transpose(1, 2), batch * length, width), *projections[2:]), weights
 
 
@@ -55,7 +52,7 @@ def _native_multi_head_attention(x, key, value, width, heads, *others):
     mask, needs_weights, averages, mask_kind = options + (None, True, True, None)[len(options) :]
     if not (x is key is value and is_covered(x, width, heads, mask, mask_kind)):
         return NotImplemented
-    tokens, weights = attend(reshaped(x, -1, width), x.shape, heads, projections, mask, needs_weights)
+    tokens, weights = attend(reshaped(x, -1, width), x.shape, heads, projections, mask)
     return reshaped(tokens, *x.shape), (weights.mean(1) if averages else weights) if needs_weights else None
 
 
@@ -66,7 +63,7 @@ def _transformer_encoder_layer_fwd(x, width, heads, *others):
         return NotImplemented
 
     def attention(tokens):
-        return attend(tokens, x.shape, heads, projections, mask, False)[0]
+        return attend(tokens, x.shape, heads, projections, mask)[0]
 
     def feed_forward(tokens):
         activation = torch.nn.functional.gelu if uses_gelu else torch.relu
