@@ -85,6 +85,7 @@ costs: build
 TENSOR_PROGRAMS ?= 30000
 fuzz-tensors: build
 	PYTHONPATH=tests $(BIN)/python -m fuzz.tensor_fuzzer --programs $(TENSOR_PROGRAMS)
+	PYTHONPATH=tests $(BIN)/python -m fuzz.tensor_fuzzer --first 1000000 --programs 1000
 	FIRESTEEL_TEST_PROGRAMS=2000 $(BIN)/python -m pytest -q tests/fuzz/test_random_programs.py
 	FIRESTEEL_TEST_SCALE=20 cargo test --locked --quiet -p firesteel-ir -p firesteel-cpu
 

@@ -1,8 +1,9 @@
-"""Runs unmodified architectures from transformers, timm and torchvision, and compares them with eager.
+"""Runs unmodified architectures from five libraries, and some graph networks, and compares them with eager.
 
     python benchmarks/zoo.py [-k NAME ...] [--backend native]
 
-Prints a Markdown table. Fails on any mismatch or fallback, and if too few of the models are one graph in inference.
+Prints a Markdown table. Fails on any mismatch or fallback, on a graph break that `torch.compile(fullgraph=True)` does
+not have, and if too few of the models are one graph in inference.
 """
 
 import argparse
@@ -116,6 +117,8 @@ def build(entry):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    if entry.quantise:
+        entry.quantise(model)
     return model
 
 
@@ -194,10 +197,22 @@ def examine(name, backend="native", scenarios=tuple(SCENARIOS)):
     entry, report = MODELS[name], Report(name, [], {})
     model = build(entry)
     for scenario in scenarios:
-        if scenario != "decoding" or hasattr(model, "generate"):
+        if {"decoding": hasattr(model, "generate"), "training": not entry.quantise}.get(scenario, True):
             problem, report.counters[scenario] = run(SCENARIOS[scenario], model, entry, backend)
             report.problems += [problem] if problem else []
     return report
+
+
+def is_one_graph_for_dynamo(name, scenario):
+    entry = MODELS[name]
+    model = build(entry)
+    torch.compiler.reset()
+    try:
+        for step in SCENARIOS[scenario](model, torch.compile(model, backend="eager", fullgraph=True), entry.inputs):
+            step()
+    except Exception:
+        return False
+    return True
 
 
 def print_row(cells):
@@ -223,6 +238,9 @@ def main():
     reports = []
     for name in names:
         reports.append(examine(name, options.backend, options.scenarios))
+        for scenario in filter(reports[-1].breaks, options.scenarios):
+            if is_one_graph_for_dynamo(name, scenario):
+                reports[-1].problems.append(f"{scenario}: it has a graph break, and `torch.compile` has none")
         print_row(reports[-1].row())
         for problem in reports[-1].problems:
             print(f"{name}: {problem}", file=sys.stderr)

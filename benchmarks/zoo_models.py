@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 
 import torch
+import zoo_graphs
 
 VOCABULARY = 128
 
@@ -17,6 +18,8 @@ class Model:
     # Takes a batch size, a step from 0 to 3 by which the other sizes grow, and whether it is for training.
     # Gives positional and keyword arguments.
     inputs: Callable
+    # Changes the built model in place. Such a model is not trained.
+    quantise: Callable | None = None
 
 
 MODELS = {}
@@ -362,3 +365,75 @@ torchvision(
         models, "FasterRCNN", rpn_post_nms_top_n_test=8, rpn_post_nms_top_n_train=8, box_batch_size_per_image=8
     ),
 )
+
+
+def diffusers(name, class_name, inputs, **config):
+    def build():
+        import diffusers
+
+        return getattr(diffusers, class_name)(**config)
+
+    MODELS[name] = Model("diffusers", "diffusion", build, inputs)
+
+
+def latents(growth, conditions):
+    def make(batch, step, training):
+        noisy = torch.randn(batch, 4, 8 + growth * step, 8 + growth * step)
+        return (noisy,), {"timestep": torch.randint(1000, (batch,)), **conditions(batch, step)}
+
+    return make
+
+
+diffusers(
+    "unet",
+    "UNet2DConditionModel",
+    latents(4, lambda batch, step: {"encoder_hidden_states": torch.randn(batch, 5 + step, 16)}),
+    block_out_channels=(16, 32),
+    down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+    up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+    layers_per_block=1,
+    norm_num_groups=8,
+    cross_attention_dim=16,
+    attention_head_dim=4,
+)
+diffusers(
+    "dit",
+    "DiTTransformer2DModel",
+    latents(0, lambda batch, step: {"class_labels": torch.randint(10, (batch,))}),
+    sample_size=8,
+    num_layers=2,
+    num_attention_heads=2,
+    attention_head_dim=8,
+    num_embeds_ada_norm=10,
+)
+
+
+def graph(batch, step, training):
+    nodes = 10 * batch + step
+    return (torch.randn(nodes, 8), torch.randint(nodes, (2, 3 * nodes + 1))), {}
+
+
+def graph_network(name, layer):
+    MODELS[name] = Model("zoo_graphs.py", "graph", lambda: zoo_graphs.Network(layer), graph)
+
+
+graph_network("gcn", zoo_graphs.Convolution)
+graph_network("graphsage", zoo_graphs.Sage)
+graph_network("gat", zoo_graphs.Attention)
+
+
+def torchao(name, base, configure):
+    """A model of the zoo with quantised weights. Those have no gradients."""
+
+    def quantise(model):
+        from torchao import quantization
+
+        quantization.quantize_(model, configure(quantization))
+
+    entry = MODELS[base]
+    MODELS[name] = Model("torchao", "quantised", entry.build, entry.inputs, quantise)
+
+
+torchao("llama_int8", "llama", lambda it: it.Int8WeightOnlyConfig())
+torchao("llama_int4", "llama", lambda it: it.IntxWeightOnlyConfig(torch.int4, granularity=it.PerGroup(16)))
+torchao("roberta_int8_dynamic", "roberta", lambda it: it.Int8DynamicActivationInt8WeightConfig())

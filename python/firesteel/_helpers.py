@@ -16,8 +16,8 @@ _MODULES = {
     "accelerator_generators": "_gpu.generators",
     **{
         name: f"_torch.{name}"
-        for name in "custom eager_checkpoint expansions fx_graphs journal op_info probes".split()
-        + "second_order tape undo user_code".split()
+        for name in "checkpoint_errors custom eager_checkpoint expansions fx_graphs journal op_info probes".split()
+        + "repairs second_order tape undo user_code".split()
     },
 }
 

@@ -126,11 +126,24 @@ def _routed(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
 
     @functools.wraps(ours)
     def route(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        is_internal = caller.startswith("torch.") and caller not in ON_BEHALF_OF_USERS
-        return (theirs if is_internal else ours)(*args, **kwargs)
+        return (theirs if _is_pytorchs(sys._getframe(1)) else ours)(*args, **kwargs)
 
     return route
+
+
+def _routed_compile(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `_routed`. It has code of its own, by which the recorder knows it."""
+
+    @functools.wraps(_compile)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        return (theirs if _is_pytorchs(sys._getframe(1)) else _compile)(*args, **kwargs)
+
+    return compile
+
+
+def _is_pytorchs(frame: types.FrameType) -> bool:
+    module: str = frame.f_globals.get("__name__", "")
+    return module.startswith("torch.") and module not in ON_BEHALF_OF_USERS
 
 
 @functools.cache
@@ -142,7 +155,7 @@ def _replacements() -> tuple[Callable[..., Any], dict[str, Callable[..., Any]]]:
     controls.update(nested_compile_region=_nested_compile_region, substitute_in_graph=_substitute_in_graph)
     controls |= {name: _without_meaning(name) for name in WITHOUT_MEANING}
     routed = {name: _routed(ours, getattr(torch.compiler, name, ours)) for name, ours in controls.items()}
-    return _routed(_compile, torch.compile), routed
+    return _routed_compile(torch.compile), routed
 
 
 def _patch_dynamo(dynamo: types.ModuleType) -> None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 
 PREFIX = "_orig_mod."
 """The prefix that `torch.compile` adds to the keys of a state dict."""
@@ -149,7 +150,8 @@ class Wrapper:
         # `object.__new__` can make an instance that has nothing to do with the module. FX knows only the
         # modules that are in the tree.
         is_traced = is_fx_tracing() and _has_proxy(args, kwargs)
-        if is_traced or self.__dict__ is not wrapping.module.__dict__:
+        # Dynamo, which traces the branches of an eager `torch.cond`, cannot compare dictionaries.
+        if is_traced or not is_dynamo_compiling() and self.__dict__ is not wrapping.module.__dict__:
             return self._firesteel_base.__call__(self, *args, **kwargs)
         result = wrapping.call(*args, **kwargs)
         # A lazy module changes its class in its first call.

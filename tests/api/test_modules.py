@@ -9,7 +9,7 @@ from unittest import mock
 import firesteel
 import pytest
 import torch
-from support import SAMPLES, count, needs_torch, run_script, warm
+from support import SAMPLES, count, run_script, warm
 from torch import nn
 from torch.nn.utils import prune
 
@@ -109,7 +109,6 @@ def negate_output(module, args, output):
     return -output
 
 
-@needs_torch("2.16", "Dynamo may be unable to trace a compiled module in a branch of `cond`")
 def test_uncompiled_control_flow_runs_after_install(tmp_path):
     run_script(
         tmp_path,

@@ -70,6 +70,35 @@ def test_contexts_that_only_eager_can_honour(context_fn):
     same_as_eager(selective_loss(context_fn), experiment=with_gradients, tolerance=1e-3)
 
 
+SELECTIVE_BLOCKS = {
+    "needs a saved product": lambda x, w: (x @ w).sin(),
+    "stops before its product": lambda x, w: x.sin() @ w,
+    "returns a saved product": lambda x, w: [product := x @ w, product.sin()][0],
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+@pytest.mark.parametrize("name", SELECTIVE_BLOCKS)
+@pytest.mark.parametrize("misuse", ["second pass", "overwrite"])
+def test_a_selective_checkpoint_raises_where_eager_does(name, misuse, backend):
+    def f(x, w):
+        return checkpoint(SELECTIVE_BLOCKS[name], x * 2, w, use_reentrant=False, context_fn=selecting(save_products))
+
+    def experiment(fn):
+        w = torch.randn(8, 8, requires_grad=True)
+        y = fn(torch.randn(4, 8, requires_grad=True), w)
+        if misuse == "overwrite":
+            y.mul_(2)
+        else:
+            torch.autograd.grad(y.sum(), w, retain_graph=True)
+        try:
+            return torch.autograd.grad(y.sum(), w)
+        except RuntimeError as error:
+            return "extra time" in str(error), "mutated" in str(error)
+
+    same_as_eager(f, cases=[()] * 4, experiment=experiment, backend=backend)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -246,3 +275,15 @@ def test_an_unrelated_backward_does_not_hide_a_write_to_a_checkpoints_argument()
         y = compiled(*(torch.randn(3, requires_grad=True) for _ in range(2)))
         with pytest.raises(RuntimeError, match="inplace"):
             y.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+def test_overwriting_an_argument_of_a_checkpoint_raises(backend):
+    def experiment(fn):
+        x = torch.randn(4, requires_grad=True) * 2
+        y = fn(x)
+        x.clamp_(min=0)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.sum().backward()
+
+    same_as_eager(lambda x: checkpoint(torch.exp, x, use_reentrant=False) * 2, experiment=experiment, backend=backend)

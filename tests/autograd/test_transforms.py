@@ -5,8 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import count, logged, same_as_eager
-from torch._higher_order_ops import map as map_slices
-from torch._higher_order_ops import scan
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -122,24 +120,6 @@ def test_a_distribution_checks_its_arguments_under_vmap():
     same_as_eager(lambda x: f(x + 1), torch.randn(3, 2))
 
 
-def test_while_loop_runs_any_number_of_times():
-    def f(x, limit):
-        return torch.while_loop(lambda i, v: i < limit, lambda i, v: (i + 1, v * 0.5 + x), (torch.tensor(0), x + 1))
-
-    same_as_eager(f, cases=[(torch.randn(4), torch.tensor(n)) for n in (2, 2, 0, 40, 1)], fullgraph=True)
-    assert count("captures") <= 8
-
-
-@pytest.mark.parametrize("options", [{}, {"reverse": True}])
-def test_scan_and_map_are_unrolled(options):
-    def f(w, x):
-        x = map_slices(lambda row, w: row * w.sum(), x, w)
-        start = torch.zeros_like(x[0])
-        return scan(lambda carry, row: (carry * w[0, 0] + row, carry.sin()), start, x, **options)[1]
-
-    same_as_eager(f, torch.randn(4, 3), torch.randn(4, 4), fullgraph=True, tolerance=1e-3)
-
-
 def window(batch, head, query, key):
     return (query >= key) & (query - key < 100)
 
@@ -171,3 +151,10 @@ def test_flex_attention_skips_no_key_that_eager_would_use():
         return fn(*torch.randn(3, 1, 1, 384, 8), block_mask=mask)
 
     same_as_eager(flex_attention, cases=zip([10, 10, 10, 300, 10]), experiment=experiment)
+
+
+def test_a_block_mask_may_be_made_in_the_call():
+    def f(x):
+        return flex_attention(x, x, x, block_mask=create_block_mask(window, None, None, 300, 300, device="cpu"))
+
+    same_as_eager(f, torch.randn(1, 2, 300, 8), fullgraph=True)

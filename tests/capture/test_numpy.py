@@ -2,12 +2,13 @@
 
 import itertools
 import operator
+import warnings
 
 import firesteel
 import numpy as np
 import pytest
 import torch
-from support import count
+from support import count, same_as_eager
 
 COVERED = {
     "distances": lambda a, b: np.sqrt(((a[:, None] * 1.0 - b) ** 2).sum(-1)).min(1),
@@ -17,10 +18,11 @@ COVERED = {
     "products": lambda a, b: (a * 1.0) @ b.T / a.shape[1] * len(b),
     "joins": lambda a, b: np.concatenate([a, b], axis=1).reshape(-1, 2).mean(axis=1),
     "constants": lambda a, b: a.astype(np.float32) @ np.eye(3, dtype=np.float32) + np.array([1, 0, 2]),
+    "scalar": lambda a, b: (a + b).sum() * 2,
+    "scalars in arrays": lambda a, b: a / abs(b).max() - np.sqrt(abs(a).mean()) * np.float32(2),
     "through torch": lambda a, b: np.tanh((torch.from_numpy(a) + 1).numpy()),
 }
 NATIVE = {
-    "scalar": lambda a, b: (a + b).sum() * 2,
     "in place": lambda a, b: (a * 2).__iadd__(1) + np.sort(b, axis=0),
     "fields": lambda a, b: np.zeros((a + b).shape, (a + b).dtype) + (a * 2).real,
     "steps back": lambda a, b: a[::-1] + b[[0, 0, 1, 1]],
@@ -88,3 +90,50 @@ def test_operands_and_settings_that_only_numpy_handles(fn):
     compiled, a = firesteel.compile(fn), np.arange(2)
     for _ in range(3):
         assert_like(compiled(a), fn(a))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda a: np.exp(-(a * a * 2)), lambda a: np.log(a - a)[1:] > 0, lambda a: [np.sqrt(-a), a + 1][1]],
+)
+def test_numpy_warns_of_results_that_are_not_finite(fn):
+    compiled = firesteel.compile(lambda a, scale: fn(a * scale))
+    with np.errstate(all="ignore"):
+        want = fn(np.ones(3) * 1e200)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(3):
+            compiled(np.zeros(3), 1e200)
+    with pytest.warns(RuntimeWarning):
+        assert_like(compiled(np.ones(3), 1e200), want)
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_results_own_their_memory_as_numpys_do(size):
+    def f(a):
+        b, c, d = a + 1, a * 2, a - 1
+        return b, c[1:], c, d, torch.from_numpy(d)
+
+    compiled = firesteel.compile(f, fullgraph=True)
+    for _ in range(3):
+        b, part, c, d, tensor = compiled(np.ones(size))
+        b.resize(2)
+        tensor.zero_()
+        assert part.base is c and c.base is None and not d.any()
+
+
+@pytest.mark.parametrize("cls", [np.float64, np.float32, np.int64, np.int32])
+def test_a_scalar_that_varies_needs_few_recordings(cls):
+    def f(x, value):
+        scaled = value * 2 / 3 + np.cos(value)
+        return x * scaled + float(value) + x[int(value) % 3], scaled, -value, value > 100
+
+    same_as_eager(f, cases=[(torch.randn(3), cls(n)) for n in range(1, 25)], fullgraph=True)
+    assert count("captures") <= 3
+
+
+def test_a_scalar_is_fixed_where_its_value_or_class_is_needed():
+    def f(x, value):
+        return x + torch.tensor(value), f"{value}", {value: 1}, value.real, value is value
+
+    same_as_eager(f, cases=[(torch.randn(()), np.float64(n % 4)) for n in range(12)])

@@ -3,11 +3,13 @@
 import copy
 import subprocess
 import sys
+import threading
 
 import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
+from firesteel._gpu import generators
 from on_device import assert_close, once_compiled, randn
 from support import count
 from torch import nn
@@ -80,6 +82,31 @@ def test_draws_are_eagers_and_are_wound_back(device, launches):
     assert_close(once_compiled(observe, compiled, good), observe(fn, good))
     assert_close(observe(compiled, bad), observe(fn, bad))
     assert launches
+
+
+def test_a_generator_is_not_wound_back_beside_another_thread(device, monkeypatch):
+    def fn(x, ids):
+        return (F.dropout(x, 0.5) + torch.rand_like(x)).sin(), torch.zeros(3)[ids]
+
+    def observe(fn, ids):
+        torch.manual_seed(3)
+        try:
+            (first,) = torch.autograd.grad(fn(x, ids)[0].sum(), x, create_graph=True)
+        except IndexError:
+            first = x
+        return torch.autograd.grad(first.sum(), x), torch.rand(2, device=device)
+
+    x, compiled, is_done = randn(device, 40).requires_grad_(), firesteel.compile(fn), threading.Event()
+    bystander = threading.Thread(target=is_done.wait)
+    bystander.start()
+    monkeypatch.setattr(generators, "set_state", lambda state: pytest.fail("the generator is wound back"))
+    try:
+        for index in 2, 2, 2, 3, 2:
+            assert_close(observe(compiled, torch.tensor([index])), observe(fn, torch.tensor([index])))
+            firesteel.wait_for_kernels()
+    finally:
+        is_done.set()
+        bystander.join()
 
 
 def test_autocast_inside_and_around(device, launches):

@@ -1,4 +1,4 @@
-"""Two ranks that `torchrun` starts, over gloo on the loopback interface."""
+"""Ranks that `torchrun` starts, over gloo on the loopback interface."""
 
 import json
 import os
@@ -11,8 +11,16 @@ from support import ROOT
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def torchrun(script, *args):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *LOOPBACK, ROOT / script, *args]
+def torchrun(count, script, *args):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        *LOOPBACK,
+        ROOT / script,
+        *args,
+    ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
@@ -22,8 +30,8 @@ def torchrun(script, *args):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun("tests/integration/two_ranks.py", folder)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    torchrun(4, "tests/integration/each_rank.py", folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
 
 
 def test_every_scenario_gives_eagers_answers_from_compiled_code(ranks):
@@ -39,6 +47,14 @@ def test_collectives_are_ordered_effects_of_one_graph(ranks):
     assert "_c10d_functional::" in dtensor and "token0 -> token1" in dtensor
 
 
+def test_a_collective_overlaps_with_the_work_before_its_first_use(ranks):
+    operators = ranks[1]["collectives"]["operators"]
+    places = [
+        operators.index(it) for it in ("_c10d_functional::all_reduce", "aten::sort", "_c10d_functional::wait_tensor")
+    ]
+    assert places == sorted(places) and "aten::clone" not in operators[places[1] :]
+
+
 def test_the_logs_show_how_the_backward_is_divided(ranks):
     [division], overlap = ranks[1]["ddp_model"]["division"], ranks[1]["ddp_model"]["overlap"]
     assert "part 1:" in division and "[1].down.weight" in division.splitlines()[1]
@@ -46,7 +62,7 @@ def test_the_logs_show_how_the_backward_is_divided(ranks):
 
 
 def test_the_example_starts_an_all_reduce_before_its_backward_ends(tmp_path):
-    output = torchrun("examples/distributed.py", "--trace", tmp_path / "step.json")
+    output = torchrun(2, "examples/distributed.py", "--trace", tmp_path / "step.json")
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
 
     def starts(name):

@@ -3,7 +3,7 @@
 import firesteel
 import pytest
 import torch
-from support import aten_ops, count, raw_copy, warm
+from support import aten_ops, count, raw_copy, run_script, warm
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
@@ -188,3 +188,30 @@ def test_wrapper_subclass_trains_with_backward_inside():
 
     torch.testing.assert_close(train(firesteel.compile(step)), train(step))
     assert count("kernels") > 0
+
+
+def test_a_kernel_that_native_code_replaces_is_called(tmp_path):
+    run_script(
+        tmp_path,
+        """
+import ctypes, pathlib, torch, firesteel
+
+folder = pathlib.Path(torch.__file__).parent / "lib"
+shim, library = ctypes.CDLL(str(folder / "libtorch_cpu.so")), ctypes.c_void_p()
+# A kernel that leaves its stack as it is returns its argument.
+identity = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)(lambda *stack: None)
+
+def f(x):
+    return (x + 1).erfc() * 2
+
+x, early = torch.ones(3), firesteel.compile(f)
+for _ in range(3):
+    early(x)
+shim.aoti_torch_library_init_impl(b"aten", b"CPU", b"extension.cpp", 1, ctypes.byref(library))
+shim.aoti_torch_library_impl(library, b"erfc", identity)
+torch.ops.load_library(str(folder / "libc10.so"))
+late = firesteel.compile(lambda x: f(x))
+assert all(fn(x).tolist() == [4, 4, 4] for fn in [f, early, early, late, late, late])
+assert firesteel.counters()["fallbacks"] == 0
+""",
+    )

@@ -149,6 +149,13 @@ impl Code {
     /// to raise `AssertionError`.
     pub(crate) fn asserts_at(&self, py: Python<'_>, pc: usize) -> bool {
         let at = |pc: usize| self.instructions.get(pc).map(|it| it.instruction);
+        let is_truth = |callee: u32| {
+            crate::prelude::get(py, "operator.truth").is(&self.constants[callee as usize])
+        };
+        let pc = pc
+            + usize::from(
+                matches!(at(pc), Some(Instruction::Apply { callee, .. }) if is_truth(callee)),
+            );
         let on_failure = match at(pc) {
             Some(Instruction::JumpIf(true, _)) => at(pc + 1),
             Some(Instruction::JumpIf(false, target)) => at(target as usize),

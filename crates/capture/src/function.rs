@@ -496,9 +496,7 @@ impl Function {
         let raised = matches!(&pause, Pause::Break(Break { outcome: Some(Err(_)), .. }));
         let is_transient =
             raised || matches!(&pause, Pause::Break(Break { may_be_setup: true, .. }));
-        recorder.end_inside_checkpoints(is_transient);
-        recorder.check_unseen_writes();
-        self.options.library.end_segment(&mut recorder, is_transient);
+        recorder.end_segment(is_transient);
         let (first, failures) = {
             let mut site_history = site.site_history();
             site_history.failures = if raised { site_history.failures + 1 } else { 0 };

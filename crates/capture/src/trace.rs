@@ -113,6 +113,7 @@ struct OriginFields {
     line: u32,
     checkpoint: u32,
     saved_operators: u16,
+    is_single_pass: bool,
     #[serde(skip)]
     is_backward: bool,
 }
@@ -195,6 +196,13 @@ pub trait Backend: Send + Sync {
 }
 
 impl TraceStep {
+    pub fn as_call(&self) -> Option<&Call> {
+        match self {
+            TraceStep::Call(call) => Some(call),
+            TraceStep::Assume(..) => None,
+        }
+    }
+
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
         let call = match self {
             TraceStep::Assume(slot, value) => return TraceStep::Assume(*slot, value.clone_ref(py)),
@@ -248,6 +256,17 @@ impl Term {
             Term::Slice(parts) => {
                 Term::Slice(Box::new(parts.each_ref().map(|it| it.clone_ref(py))))
             }
+        }
+    }
+
+    pub fn visit_constants<'a>(&'a self, f: &mut impl FnMut(&'a Py<PyAny>)) {
+        match self {
+            Term::Constant(value) => f(value),
+            Term::Slot(_) => {}
+            Term::Tuple(items) | Term::List(items) => {
+                items.iter().for_each(|it| it.visit_constants(f))
+            }
+            Term::Slice(parts) => parts.iter().for_each(|part| part.visit_constants(f)),
         }
     }
 

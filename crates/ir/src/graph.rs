@@ -46,6 +46,8 @@ pub struct Origin {
     pub checkpoint: u32,
     /// A bit for each of [`SELECTABLE_OPERATORS`] whose results that checkpoint saves after all.
     pub saved_operators: u16,
+    /// Whether that checkpoint allows only one backward pass, as a selective one mostly does.
+    pub is_single_pass: bool,
     /// Whether a backward pass inside the compiled function made it.
     pub is_backward: bool,
 }
@@ -165,6 +167,11 @@ impl Foreign {
     /// An operator that writes nothing, has no effect and cannot fail.
     pub fn pure(name: &str) -> Self {
         Foreign { name: name.into(), writes: SmallVec::new(), effect: None, may_fail: false }
+    }
+
+    /// Whether the operator returns at once, and fills its results in the background.
+    pub fn is_collective(&self) -> bool {
+        self.name.starts_with("_c10d_functional")
     }
 }
 

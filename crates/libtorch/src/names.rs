@@ -8,12 +8,12 @@ use pyo3::prelude::*;
 
 /// Each row gives a path in `torch`, and some of the attributes that the object there must have.
 const REQUIRED: &[(&str, &str)] = &[
-    ("", "_assert_async _is_all_true _safe_softmax _softmax"),
+    ("", "_assert_async _check _check_index _check_value _is_all_true _safe_softmax _softmax"),
     (
         "_C",
-        "_DisableTorchDispatch _FunctionBase _InferenceMode _SDPBackend _VariableFunctions \
+        "_DisableTorchDispatch _FunctionBase _InferenceMode _SDPBackend _SetExcludeDispatchKeyGuard _VariableFunctions \
          _accelerator_getDeviceIndex _are_functorch_transforms_active _current_autograd_node \
-         _current_graph_task_id _disabled_torch_function_impl _dispatch_has_kernel \
+         _current_graph_task_id _disabled_torch_function_impl _dispatch_dump _dispatch_has_kernel \
          _dispatch_has_kernel_for_dispatch_key _dispatch_keys _fft _get_dispatch_stack_at \
          _enter_dual_level _exit_dual_level _get_default_device \
          _get_function_stack_at _is_torch_function_all_disabled \
@@ -84,7 +84,8 @@ const REQUIRED: &[(&str, &str)] = &[
 /// raises where it is used, and that call falls back to eager.
 pub const FOUND_IN_USE: &str = "_abstract_fn _aten_override_libs _backend_fns _backward_fn _CachedTorchDispatchMode _CachingTorchDispatchMode _c10d_functional \
     _checkpoint_without_reentrant_generator _create_work_from_future _cuspy_external_id _distributed_c10d \
-    _forward_cls _higher_order_ops _init_fn _is_fake_tensor _lib _op_impls _opoverload _override_libs _parameters _setup_context_fn \
+    _forward_cls _higher_order_ops _init_fn _is_fake_tensor _lengths _lib _maybe_max_seqlen _maybe_min_seqlen _metadata_cache _offsets _ragged_idx _values \
+    _op_impls _opoverload _override_libs _parameters _setup_context_fn \
     _StopRecomputationError _torch_dispatch_fns _world";
 
 /// The full names of the required attributes that this PyTorch lacks.

@@ -1,7 +1,8 @@
 //! The executor: one pass over a Program's steps.
 //!
 //! Each step gets memory for the buffers that it is the first to use, runs, and then releases the
-//! buffers that it is the last to use.
+//! buffers that it is the last to use. A collective is waited for only when a step needs its result
+//! or overwrites its argument, so that it overlaps with the steps in between.
 
 use std::ptr::null_mut;
 
@@ -47,6 +48,8 @@ struct Run<'a, H: Host> {
     arena_data: *mut u8,
     owners: PerBuffer<Option<H::Tensor>>,
     data: PerBuffer<*mut u8>,
+    /// The collectives that have not been waited for.
+    pending: Vec<&'a ProgramStep>,
 }
 
 impl Program {
@@ -72,6 +75,7 @@ impl Program {
             arena,
             owners: self.buffers.keys().map(|_| None).collect(),
             data: smallvec![null_mut(); self.buffers.len()],
+            pending: Vec::new(),
         };
         for (&buffer, source) in self.inputs.iter().zip(inputs) {
             match source {
@@ -88,8 +92,13 @@ impl Program {
             // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
             let outcome = unsafe { run.step(step) };
             watcher.iter_mut().for_each(|watcher| watcher.end());
-            outcome.map_err(|halt| self.at_step(index, halt))?;
+            if let Err(halt) = outcome {
+                // A second run reuses the collectives' results. The first error is the one to tell.
+                drop(run.wait(|_| true));
+                return Err(self.at_step(index, halt));
+            }
         }
+        run.wait(|_| true).map_err(|error| self.at_step(self.steps.len(), error.into()))?;
         let outputs: Result<_, _> = self.outputs.iter().map(|buffer| run.output(*buffer)).collect();
         outputs.map_err(|halt| self.at_step(self.steps.len(), halt))
     }
@@ -102,7 +111,22 @@ impl Program {
     }
 }
 
-impl<H: Host> Run<'_, H> {
+impl<'a, H: Host> Run<'a, H> {
+    fn wait(&mut self, is_due: impl Fn(&ProgramStep) -> bool) -> Result<(), H::Error> {
+        while let Some(position) = self.pending.iter().position(|step| is_due(step)) {
+            let step = self.pending.remove(position);
+            for buffer in &step.written {
+                self.owners[buffer.index()].iter().try_for_each(|it| self.host.wait(it))?;
+            }
+            self.release(step);
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, step: &ProgramStep) {
+        step.last_used.iter().for_each(|buffer| self.owners[buffer.index()] = None);
+    }
+
     fn hold(&mut self, buffer: Buffer, tensor: H::Tensor) {
         self.data[buffer.index()] = self.host.data(&tensor);
         self.owners[buffer.index()] = Some(tensor);
@@ -137,7 +161,18 @@ impl<H: Host> Run<'_, H> {
             .collect()
     }
 
-    unsafe fn step(&mut self, step: &ProgramStep) -> Result<(), Halt<H::Error>> {
+    unsafe fn step(&mut self, step: &'a ProgramStep) -> Result<(), Halt<H::Error>> {
+        if !self.pending.is_empty() {
+            let used = step.action.buffers();
+            self.wait(|collective| {
+                collective.written.iter().any(|buffer| used.contains(buffer))
+                    || collective
+                        .action
+                        .buffers()
+                        .iter()
+                        .any(|buffer| step.written.contains(buffer))
+            })?;
+        }
         for &buffer in &step.first_used {
             match self.program.homes[buffer] {
                 Home::Arena => {
@@ -179,7 +214,7 @@ impl<H: Host> Run<'_, H> {
                     }
                 }
             }
-            Action::Call { index, args, results, .. } => {
+            Action::Call { index, op, args, results } => {
                 let mut operand = |window: &Window| Operand {
                     owner: self.owners[window.buffer.index()].as_ref().or(self.arena.as_ref()),
                     data: self.address(window),
@@ -195,9 +230,13 @@ impl<H: Host> Run<'_, H> {
                 {
                     self.hold(buffer, tensor);
                 }
+                if op.is_collective() {
+                    self.pending.push(step);
+                    return Ok(());
+                }
             }
         }
-        step.last_used.iter().for_each(|buffer| self.owners[buffer.index()] = None);
+        self.release(step);
         Ok(())
     }
 }

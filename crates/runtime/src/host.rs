@@ -33,6 +33,11 @@ pub trait Host {
         results: &[Option<Layout>],
     ) -> Result<Vec<Option<Self::Tensor>>, Self::Error>;
 
+    /// Waits until a collective has filled this tensor.
+    fn wait(&self, _tensor: &Self::Tensor) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
     /// Launches GPU kernel `index` of the compiler's `GpuRequirements::kernels`. Only a Program for
     /// a GPU calls this.
     fn launch(

@@ -24,6 +24,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<record::Role>()?;
     module.add_function(wrap_pyfunction!(record::global_flags, module)?)?;
     module.add_function(wrap_pyfunction!(record::with_possible_node_hooks, module)?)?;
+    module.add_function(wrap_pyfunction!(replay::generators::accelerator_states, module)?)?;
     module.add_function(wrap_pyfunction!(replay::generators::generator_position, module)?)?;
     module.add_function(wrap_pyfunction!(replay::generators::save_generators, module)?)
 }

@@ -12,7 +12,18 @@ import types
 from typing import Any
 
 from firesteel import _core
-from firesteel._prelude import basics, copying, functions, instructions, iteration, methods, native, protocols
+from firesteel._prelude import (
+    basics,
+    copying,
+    functions,
+    instructions,
+    iteration,
+    methods,
+    native,
+    numbers,
+    protocols,
+    silence,
+)
 from firesteel._prelude.pytorch import (
     arrays,
     backward,
@@ -21,6 +32,7 @@ from firesteel._prelude.pytorch import (
     control_flow,
     flex,
     handlers,
+    jagged,
     operators,
     roles,
     segments,
@@ -30,9 +42,9 @@ from firesteel._prelude.pytorch import (
 from firesteel._prelude.pytorch import functions as custom_functions
 
 MODULES = (
-    *(basics, copying, functions, instructions, iteration, methods, native, protocols),
+    *(basics, copying, functions, instructions, iteration, methods, native, numbers, protocols, silence),
     *(backward, checkpoints, collectives, control_flow, custom_functions, operators, roles, segments, tensors),
-    *(arrays, flex, handlers, transforms),
+    *(arrays, flex, handlers, jagged, transforms),
 )
 
 

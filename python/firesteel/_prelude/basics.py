@@ -25,6 +25,10 @@ class THROWN:
     """Tags an exception that is thrown into a `yield from`, in the pair `(THROWN, exception)`."""
 
 
+class Abandoned(BaseException):
+    """Raised in a dry run, in the place of a side effect or a graph break."""
+
+
 def lookup(cls: type, name: str) -> Any:
     """Finds a special method in the class's MRO, as CPython does. The recorder evaluates this call itself."""
     for base in cls.__mro__:

@@ -14,7 +14,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 
 def relay(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -166,7 +166,7 @@ UNIQUE = (
     *sample_types(None, True, ..., NotImplemented, relay.__code__, re.compile(""), re.match("", ""), int | str),
     *sample_types(list[int], str.join, int.__add__, vars(dict)["fromkeys"], type.__dict__["__name__"], slice.start),
     *sample_types(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
-    *(type, types.ModuleType, enum.Enum, contextvars.ContextVar, int, float, str, bytes),
+    *(type, types.ModuleType, enum.Enum, contextvars.ContextVar, TypeVar, int, float, str, bytes),
 )
 CALLABLE_ALIAS = type(Callable[[], None])
 VALUES = (bytes, complex, range)

@@ -60,6 +60,11 @@ def is_in_second_run() -> bool:
     return _enclosed(_autograd._top_saved_tensors_default_hooks(True)[0], "target_frame_ref") is not None
 
 
+def saved_so_far() -> Any:
+    """The list to which the innermost checkpoint adds an entry for each tensor that autograd saves."""
+    return _enclosed(_autograd._top_saved_tensors_default_hooks(True)[0], "frame").weak_holders
+
+
 def can_take_over() -> bool | None:
     """None if the compiled call is not all that the checkpoint runs. Otherwise, whether it may draw random numbers."""
     state = _enclosed(_autograd._top_saved_tensors_default_hooks(True)[0], "frame")

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from firesteel._core import generator_position, save_generators
+from firesteel._core import accelerator_states, generator_position, save_generators
 from firesteel._torch.op_info import COLLECTIVES, is_ordered, mapped, may_draw, tensors_in, written
 
 stack_length, stack_at = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
 push: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
 pop: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+CPU_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CompositeExplicitAutograd, COMPOSITE)
 BERNOULLI = torch.ops.aten.bernoulli_.float
+DROPOUT = torch.ops.aten.native_dropout.default
 
 
 def under(mode: Any, overload: OpOverload, key: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -37,6 +39,7 @@ class Call:
 
     has_effect = is_ordered = is_wound_back = False
     kept: Any = None
+    generator: torch.Generator | None = None
 
     def __init__(self, overload: OpOverload) -> None:
         self.overload = overload
@@ -55,6 +58,19 @@ class Mask(Call):
 
     def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return BERNOULLI(*args, **{**kwargs, "generator": self.state.new_generator()})
+
+
+class Dropout(Call):
+    """An accelerator's fused dropout. Its mask is enough to repeat it."""
+
+    has_effect = True
+
+    def __init__(self, mask: Tensor) -> None:
+        self.overload, self.mask = DROPOUT, mask.clone()
+
+    def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        source, chance, *_ = args
+        return source * self.mask * (0.0 if chance == 1 else 1 / (1 - chance)), self.mask.clone()
 
 
 class RecordedEffect(Call):
@@ -79,6 +95,18 @@ class RecordedEffect(Call):
         if self.error is not None:
             raise self.error
         return restored(self.kept, targets)
+
+
+class Collective(Call):
+    """A Program's collective, whose result is not copied. The Program waits for it, and does not overwrite it."""
+
+    has_effect = is_ordered = True
+
+    def __init__(self, overload: OpOverload, result: Any) -> None:
+        self.overload, self.kept = overload, result
+
+    def repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return mapped(torch.clone, self.kept)
 
 
 class Target(int):
@@ -115,18 +143,21 @@ class PrivateDraws(Mode):
             return overload(*args, **kwargs)
         names = [parameter.name for parameter in overload._schema.arguments]
         if "generator" not in names:
-            return under(self, overload, torch._C.DispatchKey.CPU, args, kwargs)
+            keys = [it for it in CPU_KEYS if overload.has_kernel_for_dispatch_key(it)]
+            return under(self, overload, keys[0], args, kwargs) if keys else overload(*args, **kwargs)
         return overload(*args[: names.index("generator")], **{**kwargs, "generator": self.generator})
 
 
 class Journal(Mode):
     """A dispatch mode that answers calls with effects from its entries. Past the last entry, it runs and records them.
 
-    A journal with `is_rerun` set records nothing more once it has caught up.
+    With `is_shared`, other threads may be drawing, so no generator can be wound back and all draws are recorded.
+    Otherwise only those of the CPU's default generator are. With `is_rerun`, nothing more is recorded once the
+    journal has caught up.
     """
 
-    def __init__(self, calls: Iterable[Call] = (), is_rerun: bool = False) -> None:
-        self.calls, self.position, self.is_rerun = list(calls), 0, is_rerun
+    def __init__(self, calls: Iterable[Call] = (), is_shared: bool = False, is_rerun: bool = False) -> None:
+        self.calls, self.position, self.is_shared, self.is_rerun = list(calls), 0, is_shared, is_rerun
 
     def __torch_dispatch__(
         self,
@@ -163,24 +194,48 @@ class Journal(Mode):
                 break
         return None
 
-    def perform(self, overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def perform(
+        self, overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], is_for_program: bool = False
+    ) -> Any:
         if (found := self.find(overload)) is not None:
             self.position = found + 1
-            return self.calls[found].repeat(args, kwargs)
-        before, result, error = generator_position(), None, None
+            # A generator that the function makes is a new one in a rerun, and has to draw for itself.
+            if self.calls[found].generator is None or is_same(self.calls[found].generator, generator_in(args, kwargs)):
+                return self.calls[found].repeat(args, kwargs)
+            return overload(*args, **kwargs)
+        before, result, error = self.generator_positions(), None, None
         try:
             result = overload(*args, **kwargs)
         except Exception as raised:
             error = raised
         if overload.namespace.startswith(COLLECTIVES):
+            if is_for_program and error is None and not overload._schema.is_mutable:
+                self.note(Collective(overload, result))
+                return result
             mapped(torch.ops._c10d_functional.wait_tensor, result)
-        if is_ordered(overload) or generator_position() != before:
+        generator = generator_in(args, kwargs) if self.is_shared else None
+        has_drawn = generator is not None or self.generator_positions() != before
+        if has_drawn and overload is DROPOUT and result is not None:
+            self.note(Dropout(result[1]))
+        elif has_drawn or is_ordered(overload):
             self.note(RecordedEffect(overload, written(overload, args, kwargs), result, error))
+            self.calls[self.position - 1].generator = generator
         else:
             self.note(Call(overload))
         if error is not None:
             raise error
         return result
+
+    def copy_exposed(self, outputs: Sequence[Tensor]) -> None:
+        """Copies the results of collectives that are a Program's outputs, since later steps may overwrite those."""
+        storages = {output.untyped_storage()._cdata for output in outputs}
+        for call in self.calls:
+            if type(call) is Collective:
+                call.kept = mapped(lambda it: it.clone() if it.untyped_storage()._cdata in storages else it, call.kept)
+
+    def generator_positions(self) -> list[object]:
+        states = (accelerator_states() or {}) if self.is_shared else {}
+        return [generator_position(), *(state.tolist() for state in states.values())]
 
     def note(self, entry: Call) -> None:
         self.calls.insert(self.position, entry)
@@ -223,6 +278,15 @@ class Journal(Mode):
         earlier = [pop(None)] if is_rerunning() else []
         push(Journal(self.calls + [recorded for it in earlier for recorded in it.calls[it.position :]], is_rerun=True))
         return 1 - len(earlier)
+
+
+def generator_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Generator | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two objects stand for one generator. The dispatcher may wrap it anew for each call."""
+    return second is not None and first._cdata == second._cdata
 
 
 def is_rerun(mode: Any) -> bool:

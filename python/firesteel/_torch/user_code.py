@@ -113,6 +113,19 @@ def hidden_kernel(overload: OpOverload, key: str) -> list[object]:
     return [it for it in find_callback(make_call) if not is_constant(it)]
 
 
+def composite_kernel(callee: Any) -> tuple[object, tuple[tuple[object, ...], ...]] | None:
+    """The operator's one Python kernel, and the parameters that `call_kernel` of the prelude takes."""
+    (overload,) = overloads_of(callee)
+    try:
+        found = hidden_kernel(overload, "CompositeImplicitAutograd")
+    except LookupError:
+        return None
+    parameters = [
+        (it.name, str(it.real_type).removeprefix("Optional["), it.kwarg_only) for it in overload._schema.arguments
+    ]
+    return (found[0], tuple(parameters)) if len(found) == 1 else None
+
+
 KNOWN: weakref.WeakValueDictionary[tuple[object, ...], OperatorAnalysis] = weakref.WeakValueDictionary()
 """The analyses that guards still use, so that many calls of one operator need one guard."""
 
@@ -225,6 +238,15 @@ def admit_formulas(callee: Any) -> Callable[[], bool] | None:
     if Formulas(holders, DIFFERENTIATED).reads_data:
         raise Refusal("its `setup_context` reads a setting")
     return found.is_unchanged if found.places() else None
+
+
+def admit_function(cls: Any, *constants: object) -> Callable[[], bool] | None:
+    """Like `admit_formulas`, for an `autograd.Function` whose context holds these constants."""
+    found = Formulas([next(base for base in cls.__mro__ if "backward" in vars(base))], ("backward",))
+    found.analyse(constants)
+    if obstacle := obstacle_to_tracing(found):
+        raise Refusal(f"the backward of {cls.__name__} cannot be traced: {obstacle}")
+    return found.is_unchanged
 
 
 class Formulas(OperatorAnalysis):

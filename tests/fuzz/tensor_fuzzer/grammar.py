@@ -74,6 +74,28 @@ v0.register_post_accumulate_grad_hook(note(seen, {line})) and {x}; {x}.sum().bac
 ({x} * {x}).sum().backward(retain_graph=True, inputs=[v0]) or v0.grad.squeeze() * 1
 torch.autograd.grad({x}.sin().sum(), {y}, retain_graph=True, create_graph={k})[0]
 """
+# `a` and `b` are `x` and `y` as arrays.
+NUMPY = """
+{a} + {b}; {a} * {c} - {b}; {c} - {a}; {a} < {b}; np.where({a} > 0, {a}, {b}); np.maximum({a}, {b}); abs({a}); {a} ** 2
+{a}.sum({d}); {a}.max({d}, keepdims={k}); {a} - {a}.min(); {a} * {b}.sum(); {a}.T; {a}[{i}:]; {a}[..., None] * {n}
+{a}.reshape(-1); {a}.astype(np.float32); np.concatenate([{a}, {b}], {d}); np.stack([{a}, {a}], {d}); {a} @ {a}.T
+{a} / 4; {a} * np.float32({c}); {a} + np.float64({c}) * 2; np.sort({a}, {d}); {a} + np.arange({n})[:, None]
+"""
+# These put `body`, an expression of `x`, inside something else.
+TRANSFORMS = """
+torch.vmap(lambda {x}: {body}, randomness="different")({x}); torch.vmap(lambda {x}: {body}, -1, 0)({x}[..., None])
+torch.func.grad(lambda {x}: ({body}).sum())({x}); torch.func.jvp(lambda {x}: {body}, ({x},), ({x} + 1,))[1]
+torch.vmap(torch.func.grad(lambda {x}: ({body}).sum()))(torch.stack([{x}, -{x}]))
+torch.func.jacrev(lambda {x}: ({body}).flatten()[:2])({x}); Doubled.apply({body}, {x})
+"""
+CONTROL_FLOW = """
+torch.cond(({x} > 0).sum() % 2 == 0, lambda {x}: ({body}) * 1, lambda {x}: -({body}), ({x},))
+torch.cond(({x} > 0).sum() % 2 == 0, lambda: ({body}).flatten().float() + 1, lambda: {x}.flatten().float() * 2)
+torch.while_loop(lambda n, y: n < {n}, lambda n, y: (n + 1, y + ({body})), (shift * 0, ({body}) * 1))[1]
+scan(lambda total, y: (total + y, total * 2), ({body}) * 1, torch.stack([{body}] * 3), reverse={k})[{k}]
+map_slices(lambda {x}: ({body}) * 1, torch.stack([{x}, {x} * 2]))
+associative_scan(torch.add, ({body}) * 1, 0, {k}, "generic")
+"""
 DTYPES = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16, torch.bool]
 DTYPES += [torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 CHOICES = {
@@ -89,4 +111,6 @@ CHOICES = {
 def templates(family):
     """Each template of a family, with the tensors that it names."""
     found = [template.strip() for line in family.strip().splitlines() for template in line.split(";")]
+    found = [it.replace("{a}", "{x}.numpy()").replace("{b}", "{y}.numpy()") for it in found]
+    found = [f"torch.from_numpy({it})" for it in found] if family is NUMPY else found
     return [(template, re.findall("{([xyz])}", template)) for template in found]

@@ -5,16 +5,35 @@ import math
 import random
 
 import firesteel
+import numpy
 import torch
+from torch._higher_order_ops import associative_scan, scan
+from torch._higher_order_ops import map as map_slices
 from torch.utils.checkpoint import checkpoint
 
-from .grammar import AUTOGRAD, CHOICES, DTYPES, EXACT, FALLIBLE, MOVES, ROUNDED, WRITES, templates
+from .grammar import (
+    AUTOGRAD,
+    CHOICES,
+    CONTROL_FLOW,
+    DTYPES,
+    EXACT,
+    FALLIBLE,
+    MOVES,
+    NUMPY,
+    ROUNDED,
+    TRANSFORMS,
+    WRITES,
+    templates,
+)
 
 SIZES = [0, 1, 1, *[2, 3, 4, 5] * 4, 7, 8, 9, 16, 17, 33, 70, 131, 1031]
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0]
 DIFFERENTIABLE = [torch.float32] * 8 + [torch.float64, torch.bfloat16]
 MOST_ELEMENTS = 200_000
-FAMILY_WEIGHTS = {MOVES: 9, EXACT: 9, ROUNDED: 6, WRITES: 3, FALLIBLE: 1, AUTOGRAD: 2}
+FAMILY_WEIGHTS = {MOVES: 9, EXACT: 9, ROUNDED: 6, WRITES: 3, FALLIBLE: 1, AUTOGRAD: 2, NUMPY: 1}
+# Eager compiles each control-flow operator with Dynamo, which is slow. So only these seeds have them. They take
+# no second derivatives, which eager drops for a `cond` on a tensor.
+FIRST_CONTROL_FLOW_SEED = 1_000_000
 REJECTIONS = (AssertionError, AttributeError, RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError)
 
 
@@ -90,9 +109,23 @@ def note(seen, label):
     return hook
 
 
+class Doubled(torch.autograd.Function):
+    """Its derivative is not that of its forward, so a backward that bypasses it shows."""
+
+    @staticmethod
+    def forward(context, x, other):
+        context.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0], None
+
+
 def scope():
     functions = {"graph_break": firesteel.graph_break, "checkpoint": checkpoint, "note": note}
-    return {"torch": torch, "F": torch.nn.functional, **functions}
+    functions |= {"scan": scan, "map_slices": map_slices, "associative_scan": associative_scan, "Doubled": Doubled}
+    return {"torch": torch, "np": numpy, "F": torch.nn.functional, **functions}
 
 
 def keywords(sizes, shift=0):
@@ -118,10 +151,10 @@ def draw_signature(rng, seed):
     return Program(seed, inputs, bindings, special=not grad and rng.random() < 0.3, grad=grad)
 
 
-def draw_backwards(rng):
+def draw_backwards(rng, kinds):
     backwards = []
     for later in reversed(range(rng.choice([1, 1, 2, 3]))):
-        kind = rng.choice(["grad", "grad", "backward", "backward", "second"])
+        kind = rng.choice(kinds)
         step = rng.choice([1, 1, 2])
         backwards.append(Backward(kind, rng.randrange(step), step, retains_graph=later > 0 and rng.random() < 0.8))
     return backwards
@@ -151,6 +184,11 @@ def in_checkpoint(rng, expression, names):
     return f"checkpoint(lambda {passed}: {body}, {passed}, use_reentrant={rng.random() < 0.4})"
 
 
+def wrapped(rng, family, expression, names):
+    template, _ = rng.choice(templates(family))
+    return template.format(x=names[0], body=expression, n=rng.choice(CHOICES["n"]), k=rng.choice(CHOICES["k"]))
+
+
 def generate(seed):
     rng = random.Random(seed)
     torch.default_generator.manual_seed(seed)
@@ -158,7 +196,10 @@ def generate(seed):
     values = {f"v{index}": x for index, x in enumerate(program.arguments(program.bindings[0]))}
     namespace = scope() | keywords(program.bindings[0]) | values
     weights = FAMILY_WEIGHTS if program.grad else FAMILY_WEIGHTS | {AUTOGRAD: 0}
-    length = rng.randint(2, 14)
+    has_control_flow = seed >= FIRST_CONTROL_FLOW_SEED
+    if has_control_flow:
+        torch._dynamo.reset()
+    length = rng.randint(2, 5 if has_control_flow else 14)
     for _ in range(10 * length):
         [family] = rng.choices(list(weights), list(weights.values()))
         expression, names = draw_expression(rng, family, values)
@@ -166,6 +207,8 @@ def generate(seed):
             continue
         if program.grad and family in (MOVES, EXACT, ROUNDED) and rng.random() < 0.06:
             expression = in_checkpoint(rng, expression, names)
+        elif family in (MOVES, EXACT, ROUNDED) and rng.random() < (0.2 if has_control_flow else 0.04):
+            expression = wrapped(rng, CONTROL_FLOW if has_control_flow else TRANSFORMS, expression, names)
         try:
             result = eval(expression, namespace)
         except REJECTIONS:
@@ -180,7 +223,7 @@ def generate(seed):
     program.results = [name for name in list(values)[3:-1] if rng.random() < 0.4] + [list(values)[-1]]
     if program.grad:
         program.hooks = rng.random() < 0.2
-        program.backwards = draw_backwards(rng)
+        program.backwards = draw_backwards(rng, ["grad", "backward"] * 2 + ["second"] * (not has_control_flow))
     return program
 
 

@@ -292,7 +292,7 @@ impl<'py> Recorder<'py> {
             {
                 Err(Halt::unknown("the earlier value of a context variable is read from a token"))
             }
-            ("__class__", _) | (_, Kind::Tuple | Kind::Value | Kind::Slice) => caught(py, real()),
+            ("__class__", _) | (_, Kind::Tuple | Kind::Slice) => caught(py, real()),
             (_, Kind::Tensor) => {
                 let library = self.library.clone();
                 let get = descriptor.getattr(intern!(py, "__get__"))?;
@@ -301,7 +301,7 @@ impl<'py> Recorder<'py> {
                     None => library.get(self, owner, descriptor).map(Attribute::Value),
                 }
             }
-            (_, Kind::Number | Kind::Text) => {
+            (_, Kind::Number | Kind::Text | Kind::Value) => {
                 self.specialise(owner).and_then(|()| caught(py, real()))
             }
             ("__flags__", Kind::Unique) if owner.is_instance_of::<PyType>() => {
@@ -322,7 +322,7 @@ impl<'py> Recorder<'py> {
                 caught(py, real())
             }
             _ => {
-                if self.held_by(owner).is_some() {
+                if self.stood_for(owner).is_some() {
                     let get = descriptor.getattr(intern!(py, "__get__"))?;
                     let call =
                         self.library.clone().redirect(self, &get, &Arguments::of(&[owner]))?;
@@ -414,7 +414,12 @@ impl<'py> Recorder<'py> {
             let (callee, arguments) = self.special(hook, hook_name, arguments);
             return self.call(&callee, arguments);
         }
-        if self.kind(owner) == Kind::Tensor && !self.is_outside(owner) {
+        let is_rebuilt = self
+            .objects
+            .known
+            .get(&object::id(owner))
+            .is_some_and(|it| it.rebuild.is_some() && !it.is_whole);
+        if self.kind(owner) == Kind::Tensor && !self.is_outside(owner) && !is_rebuilt {
             return Err(Halt::unknown(format!(
                 "the attribute `{}` is set on a computed tensor",
                 chars(name)

@@ -38,6 +38,8 @@ enum Builtin {
     Extreme,
     /// Reads the state of the process.
     State,
+    /// A part of `warnings` that `silence` handles, under this name.
+    Warnings(&'static str),
     /// Handled by `call_named`, under this name.
     Named(&'static str),
 }
@@ -77,7 +79,10 @@ const GROUPS: [(Builtin, &str); 6] = [
 const NAMED: &str = "getattr hasattr setattr delattr isinstance issubclass type len iter next bool operator.truth \
     operator.not_ operator.is_ operator.is_not operator.index int float str repr format hash id print list tuple set \
     frozenset dict zip enumerate __import__ lookup is_transparent proxied order_of build_dict build_dict_with_keys \
-    build_string merge_keywords callable functools.partial catches match_sequence match_mapping";
+    build_string merge_keywords callable functools.partial catches match_sequence match_mapping \
+    collections.namedtuple";
+const WARNINGS: &str = "warnings.catch_warnings warnings.catch_warnings.__enter__ \
+    warnings.catch_warnings.__exit__ warnings.simplefilter warnings.filterwarnings";
 
 fn builtins(py: Python<'_>) -> &'static FxHashMap<usize, Builtin> {
     static TABLE: PyOnceLock<FxHashMap<usize, Builtin>> = PyOnceLock::new();
@@ -110,8 +115,22 @@ fn builtins(py: Python<'_>) -> &'static FxHashMap<usize, Builtin> {
             paths.split_whitespace().for_each(|path| _ = add(path, builtin));
         }
         NAMED.split_whitespace().for_each(|path| _ = add(path, Builtin::Named(path)));
+        WARNINGS.split_whitespace().for_each(|path| _ = add(path, Builtin::Warnings(path)));
         table
     })
+}
+
+/// Whether this builtin gives a number or a bool when its arguments are numbers.
+pub(super) fn is_numeric(callee: &Obj<'_>) -> bool {
+    matches!(
+        builtins(callee.py()).get(&id(callee)),
+        Some(
+            Builtin::Binary(_)
+                | Builtin::Special(_)
+                | Builtin::Numeric
+                | Builtin::Named("int" | "float" | "bool" | "operator.index" | "operator.truth")
+        )
+    )
 }
 
 /// Whether a template for `str.format` has a field such as `{0.name}`.
@@ -169,6 +188,14 @@ impl<'py> Recorder<'py> {
             {
                 Flow::Value(self.numeric(callee, arguments, false)?)
             }
+            (Builtin::Extreme, [left, right])
+                if arguments.keywords.is_empty()
+                    && [left, right].iter().all(|it| self.kind(it) == Kind::Number)
+                    && (self.is_tracked(left) || self.is_tracked(right)) =>
+            {
+                return self.untyped_extreme(callee, arguments);
+            }
+            (Builtin::Warnings(name), _) => self.silence(name, callee, arguments)?,
             // A class counts as a plain value, but its metaclass can give it items that change.
             (Builtin::Fold | Builtin::Extreme, [first, ..])
                 if !first.is_instance_of::<PyType>()
@@ -392,6 +419,15 @@ impl<'py> Recorder<'py> {
             ("id", [subject]) if self.is_outside(subject) || self.kind(subject) == Kind::Unique => {
                 self.sharing.addresses.insert(id(subject));
                 self.read_call(callee, arguments).map(Flow::Value)
+            }
+            ("collections.namedtuple", _)
+                if self.specialise_for(arguments.values(), Use::Text)? =>
+            {
+                let mut arguments = arguments.clone();
+                if arguments.keyword("module").is_none() {
+                    arguments.keywords.push((text(py, "module"), text(py, &self.caller().module)));
+                }
+                return value(self.hold_whole(callee, arguments)?);
             }
             ("print", _) => self.print(callee, arguments),
             ("list" | "tuple" | "set" | "frozenset", [_]) => {

@@ -23,7 +23,8 @@ use crate::{decode, prelude};
 
 /// Packages that are never inlined. Their functions work on state that native code keeps, so
 /// inlining one would only cause many graph breaks.
-const NATIVE_PACKAGES: &str = "random numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
+const NATIVE_PACKAGES: &str =
+    "numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
 const NATIVE_FUNCTIONS: [(&str, &str); 5] = [
     ("logging", "Logger._log"),
     ("firesteel._prelude.basics", "natively"),
@@ -67,10 +68,14 @@ impl<'py> Recorder<'py> {
     pub fn call(
         &mut self,
         callee: &Obj<'py>,
-        arguments: Arguments<'py>,
+        mut arguments: Arguments<'py>,
     ) -> Outcome<'py, Flow<'py>> {
         let py = self.py;
         let class = callee.get_type();
+        self.resolve_untyped(callee, &mut arguments)?;
+        if let Some(flow) = self.call_on_scalars(callee, &arguments)? {
+            return Ok(flow);
+        }
         if let Some(flow) = self.call_builtin(callee, &arguments)? {
             return Ok(flow);
         }
@@ -159,6 +164,9 @@ impl<'py> Recorder<'py> {
         }
         if code.module == "re" {
             return self.pure(function, &arguments);
+        }
+        if code.module == "random" {
+            return self.draw(function, arguments);
         }
         if matches!(&*code.module, "weakref" | "_weakrefset") {
             self.before_weak_reference()?;
@@ -316,6 +324,7 @@ impl<'py> Recorder<'py> {
             ("lock" | "RLock", "__enter__" | "acquire", _) => {
                 return Err(Halt::at_setup("a lock is taken"));
             }
+            ("Random", ..) => return self.draw(method, arguments),
             ("ContextVar", "get", _) => return self.read_context(method, arguments),
             ("ContextVar", "set" | "reset", [_]) => {
                 return Ok(Flow::Value(self.effect(Visibility::Program, method, arguments)?));

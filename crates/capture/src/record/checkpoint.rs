@@ -104,22 +104,20 @@ impl<'py> Recorder<'py> {
         Ok(())
     }
 
-    /// Ends the innermost checkpoint. Returns false if it began in an earlier segment.
-    pub fn leave_checkpoint(&mut self) -> bool {
-        let Some(innermost) = self.checkpoints.open.last() else { return false };
+    /// Ends the innermost checkpoint. See `Origin::is_single_pass`.
+    pub fn leave_checkpoint(&mut self, is_single_pass: bool) {
+        let Some(innermost) = self.checkpoints.open.last() else { return };
         let mut slots = FxHashSet::default();
-        for step in self.trace.steps[innermost.first_step..].iter().rev() {
+        for step in self.trace.steps[innermost.first_step..].iter_mut().rev() {
             let TraceStep::Call(call) = step else { continue };
+            call.origin.is_single_pass |= is_single_pass;
             call.result.visit(&mut |slot| _ = slots.remove(&slot));
             call.visit_arguments(&mut |slot| _ = slots.insert(slot));
         }
         let draws = |step: &TraceStep| matches!(step, TraceStep::Call(call) if call.effects.random);
-        let writes = |step: &TraceStep| matches!(step, TraceStep::Call(call) if !call.effects.writes.is_empty());
         let steps = &self.trace.steps[innermost.first_step..];
         if !innermost.repeats_draws && steps.iter().any(draws) {
             self.refuse_checkpoints("it draws other random numbers when it runs again");
-        } else if innermost.saved_operators != 0 && steps.iter().any(writes) {
-            self.refuse_checkpoints("it may overwrite a result that its policy saves");
         }
         if let Some(mut checkpoint) = self.checkpoints.open.pop() {
             checkpoint.stored.clear();
@@ -129,7 +127,6 @@ impl<'py> Recorder<'py> {
                 end_step: self.trace.steps.len(),
             });
         }
-        true
     }
 
     /// Call after an in-place write. `is_written` says whether a tensor shares the written memory.
@@ -176,7 +173,7 @@ impl<'py> Recorder<'py> {
         self.checkpoints.past.retain(|past| !runs(past));
     }
 
-    fn has_iterator(&mut self, objects: &FxHashMap<usize, Obj<'py>>) -> bool {
+    pub(super) fn has_iterator(&mut self, objects: &FxHashMap<usize, Obj<'py>>) -> bool {
         objects
             .values()
             .any(|it| it.is_instance_of::<Generator>() || self.kind(it) == Kind::Iterator)
@@ -202,7 +199,7 @@ impl<'py> Recorder<'py> {
         }
     }
 
-    fn made_objects_in_reach(
+    pub(super) fn made_objects_in_reach(
         &mut self,
         mut pending: Vec<Obj<'py>>,
     ) -> PyResult<FxHashMap<usize, Obj<'py>>> {
@@ -303,7 +300,7 @@ impl<'py> Recorder<'py> {
     /// Call when the segment ends. Ending inside a checkpoint discards the recording. The
     /// checkpoint is also left to eager from now on, unless `is_transient` says that the cause may
     /// not recur.
-    pub(crate) fn end_inside_checkpoints(&mut self, is_transient: bool) {
+    pub(super) fn end_inside_checkpoints(&mut self, is_transient: bool) {
         self.is_discarded |= !self.checkpoints.open.is_empty();
         if !is_transient {
             self.refuse_checkpoints("it is not one graph");

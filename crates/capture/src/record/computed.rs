@@ -126,6 +126,21 @@ impl<'py> Recorder<'py> {
         found.ok().map(|position| self.trace.inputs[position].varying)
     }
 
+    /// Whether an input has a dimension of this size that guards fix.
+    pub fn is_fixed_size(&self, size: i64) -> bool {
+        self.trace.inputs.iter().any(|input| match &self.trace.slots[input.slot] {
+            Observed::Tensor(facts) => (0..)
+                .zip(&facts.sizes)
+                .any(|(dim, it)| *it == size && input.varying >> dim & 1 == 0),
+            _ => false,
+        })
+    }
+
+    /// Notes a count that the next step depends on. Says whether an earlier recording had another.
+    pub fn has_count_varied(&mut self, count: i64) -> bool {
+        self.history.observe(!(self.trace.steps.len() as u64), &[count]) != 0
+    }
+
     /// Notes that a step has changed the sizes of a tensor in place.
     pub fn vary(&mut self, slot: Slot, variation: Variation) {
         self.computed.variations[slot] = self.computed.variations[slot].max(variation);
@@ -136,6 +151,7 @@ impl<'py> Recorder<'py> {
         self.objects.known.contains_key(&id(value))
     }
 
+    /// The slot of a tracked number, or of an object for which [`super::Library::is_operand`] holds.
     fn number(&mut self, number: &Obj<'py>) -> Option<Slot> {
         let &super::ObjectInfo { read, slot, .. } = self.objects.known.get(&id(number))?;
         slot.or_else(|| Some(self.new_input(number, read?, observe_number(number), 0)))
@@ -144,7 +160,7 @@ impl<'py> Recorder<'py> {
     /// Specialises a tracked scalar to its current value: by a guard if it was read, or by an
     /// `Assume` step if it was computed. Breaks the graph if it depends on a tensor's elements.
     pub fn specialise(&mut self, tracked: &Obj<'py>) -> Outcome<'py, ()> {
-        let is_tracked = matches!(self.kind(tracked), Kind::Number | Kind::Text);
+        let is_tracked = matches!(self.kind(tracked), Kind::Number | Kind::Text | Kind::Value);
         let Some(known) = self.objects.known.get(&id(tracked)).filter(|_| is_tracked) else {
             return Ok(());
         };
@@ -222,7 +238,9 @@ impl<'py> Recorder<'py> {
                 Term::Slot(slot)
             }
             Kind::Number if self.is_tracked(value) => {
-                let slot = self.number(value).expect("a tracked scalar is read or computed");
+                let slot = self.number(value).ok_or_else(|| {
+                    Halt::on_data("the class of a number depends on a tensor's elements")
+                })?;
                 let most = if value.is_instance_of::<PyFloat>() {
                     &mut pending.floats
                 } else {
@@ -245,6 +263,13 @@ impl<'py> Recorder<'py> {
                 Term::Slice(
                     parts.into_boxed_slice().try_into().ok().expect("a slice has three parts"),
                 )
+            }
+            Kind::Other
+                if self.library.is_operand(value)
+                    && let Some(slot) = self.number(value) =>
+            {
+                self.distinguish(value);
+                Term::Slot(slot)
             }
             _ => return Err(Halt::unknown(format!("a tensor call is given {}", describe(value)))),
         })
@@ -302,6 +327,7 @@ impl<'py> Recorder<'py> {
                 .flatten()
                 .flatten()
                 .all(|part| self.can_hold(&part, variation)),
+            Kind::Other => self.library.is_operand(result),
             kind => result.is_none() || kind.is_atom() && variation < Variation::Data,
         }
     }
@@ -328,6 +354,10 @@ impl<'py> Recorder<'py> {
                 }
                 Pattern::Bind(self.new_slot(&result, observed, variation))
             }
+            Kind::Other => match self.number(&result) {
+                Some(slot) => Pattern::Same(slot),
+                None => Pattern::Bind(self.new_slot(&result, Observed::Object, Variation::Fixed)),
+            },
             Kind::Number => {
                 let tracked = object::tracked(&result).expect("it fits in a slot");
                 let slot = self.new_slot(
@@ -390,7 +420,12 @@ impl<'py> Recorder<'py> {
     ) -> Outcome<'py, Obj<'py>> {
         let pending = self.prepare(arguments)?;
         let variation = pending.ints.max(pending.floats);
-        match arguments.pass_to(callee) {
+        let result = arguments.pass_to(callee);
+        // An assertion holds in every run that returns, so its outcome is assumed even for data.
+        let is_assumed =
+            result.as_ref().is_ok_and(|it| it.is_instance_of::<PyBool>()) && self.is_asserted();
+        let variation = if is_assumed { Variation::Inputs } else { variation };
+        match result {
             Ok(result)
                 if self.can_hold(&result, variation) && self.kind(&result) != Kind::Value =>
             {

@@ -221,7 +221,7 @@ impl<'py> Recorder<'py> {
         let class = value.get_type();
         let kind = self.kind(value);
         let parts = match kind {
-            Kind::Number | Kind::Text => {
+            Kind::Number | Kind::Text | Kind::Value => {
                 if purpose != Use::Hash {
                     self.expose_number(value);
                 }
@@ -236,7 +236,6 @@ impl<'py> Recorder<'py> {
                 }
                 return self.is_plain_for(&class, purpose);
             }
-            Kind::Value => return true,
             Kind::Slice => slice_parts(value).and_then(|parts| object::tuple(py, &parts)),
             Kind::View if depth < 32 && !self.is_outside(value) => guard::members(value),
             _ if kind.is_container() && depth < 32 && self.is_native_for(value, purpose) => {

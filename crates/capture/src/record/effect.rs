@@ -38,6 +38,9 @@ impl<'py> Recorder<'py> {
         callee: &Obj<'py>,
         arguments: Arguments<'py>,
     ) -> PyResult<Obj<'py>> {
+        if visibility == Visibility::Program && self.is_dry_run() {
+            return Err(self.abandon_dry_run());
+        }
         let result = arguments.pass_to(callee)?;
         self.note_effect(
             visibility,
@@ -98,7 +101,7 @@ impl<'py> Recorder<'py> {
 
     /// Discards the recording if the segment has read an object that a step mutates unseen. Call
     /// when the segment ends.
-    pub(crate) fn check_unseen_writes(&mut self) {
+    pub(super) fn check_unseen_writes(&mut self) {
         for (callee, objects) in std::mem::take(&mut self.writes.unseen) {
             if objects.iter().any(|object| self.is_outside(object)) {
                 self.leave_to_eager(&callee);

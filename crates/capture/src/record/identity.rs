@@ -82,7 +82,7 @@ impl<'py> Recorder<'py> {
     }
 
     fn is_same_as_computed(&mut self, left: &Obj<'py>, right: &Obj<'py>) -> Outcome<'py, bool> {
-        if self.kind(left) == Kind::Text {
+        if self.kind(left) != Kind::Number {
             self.specialise_for([left, right], Use::Compare)?;
         }
         let are_equal = self.arithmetic("operator.eq", &[left, right])?.is_truthy()?;

@@ -93,6 +93,13 @@ pub trait Library: Send + Sync {
     /// of tensor can be held.
     fn result_facts(&self, tensor: &Obj<'_>) -> Option<TensorFacts>;
 
+    /// Whether a step can take or give this object, though it is no tensor. It is guarded by its
+    /// class alone.
+    fn is_operand(&self, object: &Obj<'_>) -> bool;
+
+    /// Whether this function raises unless its first argument is true.
+    fn is_assertion(&self, callee: &Obj<'_>) -> bool;
+
     /// Whether a tensor is on a device that nothing is compiled for, so that the rest of the call
     /// is best left alone.
     fn is_on_unsupported_device(&self, tensor: &Obj<'_>) -> bool;

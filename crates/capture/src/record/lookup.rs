@@ -4,7 +4,7 @@
 //! find. One recording then serves all the layers of a model, whatever their index.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyRange};
+use pyo3::types::{PyInt, PyList, PyRange};
 
 use super::{Flow, Outcome, Recorder, Visibility};
 use crate::guard::{self, Access, GuardSource};
@@ -106,6 +106,20 @@ impl<'py> Recorder<'py> {
         let index = self.info_mut(list).stored_at.take()?;
         drop(self.specialise(&index));
         Some(index.extract::<isize>().ok()?.rem_euclid(length as isize) as usize)
+    }
+
+    /// Whether this is a list of numbers from an earlier segment, such as a result of `tolist`, that
+    /// has had several lengths. A loop over it gets one recording for its body, not one per length.
+    pub(super) fn is_varying_list_of_numbers(&mut self, list: &Obj<'py>) -> bool {
+        let may_vary = self.is_continuation() && !self.control.is_in_prelude;
+        let (Ok(items), Some((read, _)), true) =
+            (list.cast_exact::<PyList>(), self.unopened(list), may_vary)
+        else {
+            return false;
+        };
+        let path = self.reads.paths[read as usize] ^ 2;
+        items.iter().all(|item| self.is_number(&item))
+            && self.history.observe(path, &[items.len() as i64]) != 0
     }
 
     /// Records the `range` of a short loop whose start varies, so that only its length is

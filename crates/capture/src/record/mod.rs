@@ -15,6 +15,7 @@ mod call;
 mod checkpoint;
 mod computed;
 mod container;
+mod dry_run;
 mod effect;
 mod identity;
 mod library;
@@ -22,8 +23,11 @@ mod lookup;
 mod observer;
 mod operator;
 mod output;
+mod random;
 mod read;
 mod rebuild;
+mod scalar;
+mod silence;
 mod update;
 
 use std::sync::Arc;
@@ -32,7 +36,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::Origin;
 use firesteel_ir::events::CompileId;
 use pyo3::prelude::*;
-use pyo3::types::{PySet, PyType, PyWeakrefReference};
+use pyo3::types::{PyFloat, PyInt, PySet, PyType, PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use computed::{Pending, Variation};
@@ -42,6 +46,7 @@ pub use library::{Handled, Interception, Library, Options, Purpose};
 pub(crate) use update::UPDATES;
 
 use self::checkpoint::{Checkpoint, PastCheckpoint};
+use self::dry_run::DryRun;
 use self::effect::Effect;
 use self::identity::Provenance;
 use crate::code::{Code, Instruction};
@@ -89,6 +94,10 @@ struct ObjectInfo<'py> {
     read: Option<u32>,
     slot: Option<Slot>,
     rebuild: Option<RebuildCall<'py>>,
+    /// `rebuild` gives the object whole, so that nothing has to be filled in.
+    is_whole: bool,
+    /// The tensor or tracked number that steps use in this object's place.
+    stands_for: Option<Obj<'py>>,
     /// All the container's items have been read or, for a tensor, its metadata is guarded.
     opened: bool,
     /// The segment relies on this object not aliasing any other outside object.
@@ -121,6 +130,8 @@ pub struct Recorder<'py> {
     pub transform_depth: usize,
     /// How many bytes of the caller's tensors the steps may overwrite, as the library counts them.
     pub overwritten_bytes: i64,
+    /// Whether the segment has put a gradient hook on a tensor. A run does that only at its end.
+    pub has_hooks: bool,
     library: Arc<dyn Library>,
     start: Start<'py>,
     history: History,
@@ -133,6 +144,11 @@ pub struct Recorder<'py> {
     sharing: Sharing,
     control: Control<'py>,
     checkpoints: Checkpoints<'py>,
+    /// From the outermost.
+    dry_runs: Vec<DryRun<'py>>,
+    draws: Vec<random::Draw<'py>>,
+    /// The `catch_warnings` blocks that the interpreter is in, as `Silence` objects of the prelude.
+    silences: Vec<Obj<'py>>,
     /// This call has run correctly, but its recording would be wrong for later calls and must not
     /// be kept.
     is_discarded: bool,
@@ -186,6 +202,10 @@ struct Computed<'py> {
     has_large_tensor: bool,
     /// The latest number that a step computed, and how.
     last_arithmetic: Option<(Obj<'py>, RebuildCall<'py>)>,
+    /// Whether any NumPy scalar is tracked.
+    has_scalars: bool,
+    /// Whether any number may be an int in one run and a float in the next.
+    has_untyped_numbers: bool,
 }
 
 /// The segment's side effects on Python objects.
@@ -217,6 +237,8 @@ struct Control<'py> {
     is_in_prelude: bool,
     /// Whether that call is inside a `try` or `with` block.
     has_handler: bool,
+    /// Whether that call gives the first argument of one of the library's assertions.
+    is_checked: bool,
     /// The code that makes that call, and its next instruction.
     next: Option<(Arc<Code>, usize)>,
     /// For each loop: its iterations so far, and the length of the Trace at the last one.
@@ -251,6 +273,7 @@ impl<'py> Recorder<'py> {
             mark: options.library.mark(py),
             transform_depth: 0,
             overwritten_bytes: 0,
+            has_hooks: false,
             library: options.library.clone(),
             start: Start { roots: roots.to_vec(), head: head(frames), cleanups: CLEANUPS.get() },
             history,
@@ -266,10 +289,14 @@ impl<'py> Recorder<'py> {
                 is_in_prelude: false,
                 next: None,
                 has_handler: false,
+                is_checked: false,
                 loops: FxHashMap::default(),
                 in_handlers: FxHashMap::default(),
             },
             checkpoints: Checkpoints::default(),
+            dry_runs: Vec::new(),
+            draws: Vec::new(),
+            silences: Vec::new(),
             is_discarded: false,
         }
     }
@@ -335,14 +362,21 @@ impl<'py> Recorder<'py> {
         self.is_discarded
     }
 
-    /// The steps so far.
-    /// Whether the call that is being recorded gives the condition of an `assert`.
+    /// Whether the call that is being recorded gives the condition of an assertion.
     pub fn is_asserted(&self) -> bool {
-        self.control.next.as_ref().is_some_and(|(code, pc)| code.asserts_at(self.py, *pc))
+        self.control.is_checked
+            || self.control.next.as_ref().is_some_and(|(code, pc)| code.asserts_at(self.py, *pc))
     }
 
+    /// The steps so far.
     pub fn steps(&self) -> &[TraceStep] {
         &self.trace.steps
+    }
+
+    /// Removes the steps at these positions. Call only when the segment ends.
+    pub fn remove_steps(&mut self, positions: &FxHashSet<usize>) {
+        let mut all = 0..;
+        self.trace.steps.retain(|_| all.next().is_some_and(|it| !positions.contains(&it)));
     }
 
     fn info_mut(&mut self, object: &Obj<'py>) -> &mut ObjectInfo<'py> {
@@ -354,6 +388,8 @@ impl<'py> Recorder<'py> {
             read: None,
             slot: None,
             rebuild: None,
+            is_whole: false,
+            stands_for: None,
             opened: false,
             distinct: false,
             original: None,
@@ -380,12 +416,22 @@ impl<'py> Recorder<'py> {
         self.control.is_in_prelude = frames.last().is_some_and(|top| top.code.in_prelude);
         self.control.has_handler = frames.iter().any(|frame| frame.current().handler.is_some());
         self.control.next = frames.last().map(|top| (top.code.clone(), top.pc));
+        // Beneath a comparison's two operands lie the callee that takes its result, and a NULL.
+        let mut beneath =
+            frames.last().into_iter().flat_map(|top| top.stack.iter().rev().skip(2).take(2));
+        self.control.is_checked = arguments.positional.len() == 2
+            && arguments
+                .values()
+                .all(|it| it.is_instance_of::<PyInt>() || it.is_instance_of::<PyFloat>())
+            && beneath.any(|callee| self.library.is_assertion(callee));
         if callee.is(&prelude::known(self.py).warn) {
-            return self.warn(callers, &arguments);
+            let flow = self.warn(callers, &arguments);
+            return self.without_break_in_dry_run(flow);
         }
         self.note_checkpointed_use(arguments.values().chain([callee]));
         let first = self.trace.steps.len();
         let flow = self.call(callee, arguments);
+        let flow = self.without_break_in_dry_run(flow);
         if self.trace.steps.len() > first {
             let user = callers.clone().find(|frame| !frame.code.belongs_to(self.library.package()));
             let place = user
@@ -401,7 +447,7 @@ impl<'py> Recorder<'py> {
                         line,
                         checkpoint,
                         saved_operators,
-                        is_backward: false,
+                        ..Origin::default()
                     };
                 }
             }
@@ -417,10 +463,46 @@ impl<'py> Recorder<'py> {
         Ok(holder)
     }
 
-    /// The first argument of the call by which [`Self::hold`] made this object.
-    pub fn held_by(&self, holder: &Obj<'py>) -> Option<Obj<'py>> {
-        let rebuild = self.objects.known.get(&id(holder))?.rebuild.as_ref()?;
-        rebuild.arguments.positional.first().cloned()
+    /// Like [`Self::hold`], for a call whose result has attributes or a state of its own.
+    pub fn hold_whole(
+        &mut self,
+        callee: &Obj<'py>,
+        arguments: Arguments<'py>,
+    ) -> PyResult<Obj<'py>> {
+        let made = arguments.pass_to(callee)?;
+        if !arguments.values().any(|argument| argument.is(&made)) {
+            let info = self.info_mut(&made);
+            info.rebuild = Some(RebuildCall { callee: callee.clone(), arguments });
+            info.is_whole = true;
+        }
+        Ok(made)
+    }
+
+    /// Has runs rebuild `object` by `new`, if they were to do so by `old`. Says whether they were.
+    pub fn rebuild_with(&mut self, object: &Obj<'py>, old: &Obj<'py>, new: &Obj<'py>) -> bool {
+        let rebuild = self.objects.known.get_mut(&id(object)).and_then(|it| it.rebuild.as_mut());
+        rebuild.filter(|it| it.callee.is(old)).map(|it| it.callee = new.clone()).is_some()
+    }
+
+    /// Notes that steps use `value` in the place of `object`.
+    pub fn let_stand_for(&mut self, object: &Obj<'py>, value: &Obj<'py>) {
+        self.info_mut(object).stands_for = Some(value.clone());
+    }
+
+    /// See [`Self::let_stand_for`].
+    pub fn stood_for(&self, object: &Obj<'py>) -> Option<Obj<'py>> {
+        self.objects.known.get(&id(object))?.stands_for.clone()
+    }
+
+    /// Discards the recording if something that it has begun cannot be finished or repeated. Call
+    /// when the segment ends. `is_transient` says that what ended it may not recur.
+    pub(crate) fn end_segment(&mut self, is_transient: bool) {
+        self.end_inside_checkpoints(is_transient);
+        self.end_inside_dry_run();
+        self.end_inside_silence(is_transient);
+        self.check_unseen_writes();
+        self.check_draws();
+        self.library.clone().end_segment(self, is_transient);
     }
 
     pub(crate) fn note_yield_in_handler(&mut self, generator: &Obj<'py>) -> PyResult<()> {
@@ -445,10 +527,11 @@ impl<'py> Recorder<'py> {
             Instruction::Copy(depth) => top.stack.iter().nth_back(depth as usize - 1),
             _ => None,
         };
-        if iterator.is_some_and(|iterator| self.is_outside(iterator)) {
+        let is_endless = turns > WATCHED_TURNS;
+        if iterator.is_some_and(|it| self.is_outside(it)) || self.is_dry_run() && !is_endless {
             return false;
         }
-        if turns > WATCHED_TURNS || head(frames) == self.start.head && length > 0 {
+        if is_endless || head(frames) == self.start.head && length > 0 {
             return true;
         }
         if steps == 0 || top.code.in_prelude || top.code.belongs_to(self.library.package()) {

@@ -8,7 +8,7 @@ use pyo3::types::{PyBool, PyFloat, PyInt, PyType};
 
 use super::attribute::Attribute;
 use super::call::is_method_descriptor;
-use super::{Flow, Outcome, Recorder};
+use super::{Flow, Halt, Outcome, Recorder};
 use crate::kind::Kind;
 use crate::machine::generator::{Generator, Resumption};
 use crate::object::{self, Arguments, Obj, boolean, int, none, text};
@@ -332,6 +332,9 @@ impl<'py> Recorder<'py> {
     ) -> Outcome<'py, Flow<'py>> {
         let py = self.py;
         let class = subject.get_type();
+        if self.is_varying_list_of_numbers(subject) {
+            return Err(Halt::follow_up("a loop runs over a list whose length varies"));
+        }
         let is_native_iterator = object::is_native(&class)
             && object::type_item(&class, intern!(py, "__next__")).is_some();
         if is_native_iterator

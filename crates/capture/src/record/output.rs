@@ -61,18 +61,21 @@ impl<'py> Recorder<'py> {
             return Err(self.opaque_call(prelude::known(py).warn.bind(py)));
         };
         let category = arguments.get(1, "category").cloned().unwrap_or_else(|| none(py));
-        if self
-            .read_call(&prelude::get(py, "may_raise_warning"), &Arguments::of(&[&category]))?
-            .is_truthy()?
-        {
-            return Err(Halt::follow_up("a filter may turn a warning into an error"));
-        }
         let place = [
             text(py, &frame.code.file),
             int(py, frame.current().line.into()),
             text(py, &frame.code.module),
         ];
         let arguments = Arguments::of(&[message, &category, &place[0], &place[1], &place[2]]);
+        if self.is_dry_run() || self.is_silenced(&arguments)? {
+            return Ok(Flow::Value(none(py)));
+        }
+        if self
+            .read_call(&prelude::get(py, "may_raise_warning"), &Arguments::of(&[&category]))?
+            .is_truthy()?
+        {
+            return Err(Halt::follow_up("a filter may turn a warning into an error"));
+        }
         let result = self.effect(Visibility::Internal, &prelude::get(py, "warn_at"), arguments);
         result
             .map(Flow::Value)

@@ -13,7 +13,7 @@ use pyo3::types::{PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, 
 use rustc_hash::FxBuildHasher;
 
 use super::identity::is_nan;
-use super::{Halt, ObjectInfo, Outcome, Recorder, Use, Widening};
+use super::{Halt, ObjectInfo, Outcome, Recorder, Use, Widening, scalar};
 use crate::guard::{self, Access, Check, GuardSource, Read};
 use crate::kind::Kind;
 use crate::machine::LiveFrame;
@@ -25,12 +25,13 @@ use crate::{claims, prelude};
 const NESTING_LIMIT: usize = 200;
 
 /// When a number or string that is read becomes a tracked scalar: never, once it has varied, or,
-/// for a number argument under [`Widening::Inputs`], at once.
+/// for a number argument under [`Widening::Inputs`], at once. Some reads are known to vary.
 #[derive(Clone, Copy, PartialEq)]
 enum Tracking {
     Constant,
     OnceVaried,
     Argument,
+    Always,
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -100,7 +101,7 @@ impl<'py> Recorder<'py> {
             Kind::Tuple => self
                 .nested(|this| items(value).iter().all(|item| this.is_constant(item)))
                 .unwrap_or(false),
-            Kind::Number | Kind::Text => !self.objects.known.contains_key(&id(value)),
+            Kind::Number | Kind::Text | Kind::Value => !self.objects.known.contains_key(&id(value)),
             kind => kind.is_atom(),
         }
     }
@@ -209,6 +210,21 @@ impl<'py> Recorder<'py> {
         self.read_as(access, Tracking::OnceVaried, |_, _| Some(value))
     }
 
+    /// Guards a read that gives the number `value` now, and another in each run.
+    pub(super) fn read_varying(&mut self, access: Access, value: Obj<'py>) -> Obj<'py> {
+        self.read_as(access, Tracking::Always, |_, _| Some(value)).expect("it is there")
+    }
+
+    /// The access that calls `callee` on an outside object, even one that is a tracked scalar.
+    pub(super) fn access_by_identity(
+        &mut self,
+        callee: &Obj<'py>,
+        value: &Obj<'py>,
+    ) -> Option<Access> {
+        let arguments = [GuardSource::Read(self.outside(value)?.0)][..].into();
+        Some(Access::Call { callee: self.constant(callee), arguments, names: None })
+    }
+
     /// Adds a read that only other reads use, and so needs no check. Returns its index.
     pub(super) fn read_unchecked(&mut self, access: Access, value: Obj<'py>) -> u32 {
         if let Some(read) = self.reads.by_access.get(&access) {
@@ -259,11 +275,13 @@ impl<'py> Recorder<'py> {
     /// value itself, or a copy that is or holds a tracked scalar.
     fn guard_value(&mut self, read: u32, value: Obj<'py>, tracking: Tracking) -> Obj<'py> {
         let kind = self.kind(&value);
-        let tracked = if matches!(kind, Kind::Number | Kind::Text) {
+        let is_scalar = kind == Kind::Value && scalar::is_scalar_class(&value.get_type());
+        let tracked = if matches!(kind, Kind::Number | Kind::Text) || is_scalar {
             self.track_if_varying(read, &value, tracking)
         } else {
             None
         };
+        self.computed.has_scalars |= is_scalar && tracked.is_some();
         let frozen = value.is_exact_instance_of::<PyFrozenSet>()
             && guard::members(&value).is_ok_and(|members| self.is_constant(&members));
         let check = match (kind, self.outside(&value).map(|(first, _)| first)) {
@@ -310,7 +328,9 @@ impl<'py> Recorder<'py> {
         value: &Obj<'py>,
         tracking: Tracking,
     ) -> Option<Obj<'py>> {
-        if tracking == Tracking::Constant || self.widening == Widening::Never {
+        if tracking == Tracking::Always {
+            return object::tracked(value);
+        } else if tracking == Tracking::Constant || self.widening == Widening::Never {
             return None;
         }
         let bits = value.cast::<PyFloat>().map(|float| float.value().to_bits() as i64);
@@ -319,7 +339,8 @@ impl<'py> Recorder<'py> {
         let at_once = tracking == Tracking::Argument
             && self.widening == Widening::Inputs
             && self.kind(value) == Kind::Number;
-        ((varied || at_once) && !is_nan(value)).then(|| object::tracked(value))?
+        ((varied || at_once) && !is_nan(value))
+            .then(|| object::tracked(value).or_else(|| scalar::copy(value)))?
     }
 
     /// Guards all of a tuple's items at once, since the same tuple may also be a constant in some
@@ -601,6 +622,7 @@ impl<'py> Recorder<'py> {
     /// Call before mutating an object. Pass the key or descriptor if only that part changes.
     /// Returns whether the object is outside, in which case the write must be replayed.
     pub fn before_write(&mut self, object: &Obj<'py>, key: Option<&Obj<'py>>) -> PyResult<bool> {
+        self.before_write_in_dry_run(object)?;
         self.before_write_beside_checkpoints(object, key);
         if !self.is_outside(object) {
             return Ok(false);
@@ -670,6 +692,12 @@ impl<'py> Recorder<'py> {
         let holder = PyTuple::new(self.py, [value]).expect("a tuple can hold any object");
         let access = Access::Index(self.constant(&holder), 0);
         self.read(access).expect("it is there")
+    }
+
+    /// Like [`Self::adopt`], but leaves alone an object that the recorder can already account for.
+    pub fn adopt_if_unknown(&mut self, value: &Obj<'py>) -> Obj<'py> {
+        let is_known = self.is_outside(value) || self.is_constant(value);
+        if is_known { value.clone() } else { self.adopt(value) }
     }
 
     /// The access by which guards can repeat a call. Breaks the graph if they cannot obtain an

@@ -52,8 +52,9 @@ impl<'py> Recorder<'py> {
         };
         for effect in &effects {
             let action = planner.repeat(&effect.rebuild)?;
-            // The only new object that a write can return is a context variable's token.
-            if class_name(&effect.result.get_type()) == "Token" {
+            // The only new objects that effects return are a context variable's token, and the
+            // handle of a hook.
+            if matches!(class_name(&effect.result.get_type()), "Token" | "RemovableHandle") {
                 planner.remember(&effect.result, action);
             }
         }
@@ -195,7 +196,8 @@ impl<'py> Planner<'_, 'py> {
         };
         let is_frozen = value.is_exact_instance_of::<PyFrozenSet>()
             && self.recorder.is_constant(&guard::members(value)?);
-        if is_frozen || self.recorder.is_constant(value) || prelude::defines(value) {
+        let is_whole = self.is_rebuilt_whole(value);
+        if !is_whole && (is_frozen || self.is_constant(value) || prelude::defines(value)) {
             return Ok(Operand::Constant(value.clone().unbind()));
         }
         self.depth += 1;
@@ -211,11 +213,23 @@ impl<'py> Planner<'_, 'py> {
         // A cycle may have led here again, and made the object already.
         let is_first = !self.built.contains_key(&id(value));
         let operand = self.remember(value, action);
-        if is_first {
+        if is_first && !is_whole {
             self.fill(value)?;
         }
         self.depth -= 1;
         Ok(operand)
+    }
+
+    fn is_rebuilt_whole(&self, value: &Obj<'py>) -> bool {
+        self.recorder.objects.known.get(&id(value)).is_some_and(|known| known.is_whole)
+    }
+
+    /// A class counts as a constant for guards, but each run has to make its own if this one has.
+    fn is_constant(&mut self, value: &Obj<'py>) -> bool {
+        self.recorder.is_constant(value)
+            && items(value)
+                .iter()
+                .all(|item| !self.is_rebuilt_whole(item) && self.is_constant(item))
     }
 
     /// Makes an object with only the parts that cannot be added later.
@@ -232,6 +246,9 @@ impl<'py> Planner<'_, 'py> {
             };
         }
         match (kind, class_name(&base)) {
+            (Kind::Tuple, _) if self.is_rebuilt_whole(&class) => {
+                self.call(base.getattr("__new__")?, &[&class, &object::tuple(py, items(value))?])
+            }
             (Kind::Tuple, _) => {
                 let items = self.operands(items(value))?;
                 Ok(self.push(Action::Tuple {

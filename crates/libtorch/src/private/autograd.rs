@@ -151,12 +151,14 @@ pub fn running_sequence_number(py: Python<'_>) -> PyResult<Option<u64>> {
     running_node(py)?.call0().map(|node| (!node.is_none()).then(|| sequence_number(&node)))
 }
 
-/// Whether a node belongs to an `autograd.Function`, other than one that PyTorch generates for a
-/// custom operator's derivative formula.
+/// Whether a node belongs to an `autograd.Function` that lowering cannot have admitted. It admits
+/// custom operators' derivative formulas, and `Function`s whose forward the recorder has inlined.
 pub fn is_python_node(node: &Obj<'_>) -> PyResult<bool> {
-    let is_formula =
-        || Ok::<_, PyErr>(node.get_type().name()?.to_str()?.starts_with("GeneratedBackwardFor_"));
-    Ok(node.is_instance(function_base(node.py())?)? && !is_formula()?)
+    if !node.is_instance(function_base(node.py())?)? {
+        return Ok(false);
+    }
+    let is_formula = node.get_type().name()?.to_str()?.starts_with("GeneratedBackwardFor_");
+    Ok(!is_formula && !node.getattr("_forward_cls")?.hasattr("_firesteel_inlined")?)
 }
 
 /// Whether an autograd node keeps tensors, which its first run frees.

@@ -3,6 +3,7 @@
 
 use firesteel_capture::object::Obj;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PySet, PyString, PyTuple};
 
 use super::*;
@@ -43,14 +44,42 @@ pub fn has_python_kernel(py: Python<'_>, name: &str) -> PyResult<bool> {
     python_kernels(py)?.contains(name)
 }
 
+/// A number that changes when a library which may register kernels is imported or loaded.
+pub fn count_libraries(py: Python<'_>) -> PyResult<usize> {
+    static TABLES: PyOnceLock<[Py<PyAny>; 2]> = PyOnceLock::new();
+    let tables = TABLES.get_or_try_init(py, || {
+        let loaded = py.import("torch")?.getattr("ops")?.getattr("loaded_libraries")?;
+        PyResult::Ok([py.import("sys")?.getattr("modules")?.unbind(), loaded.unbind()])
+    })?;
+    Ok(tables[0].bind(py).len()? + tables[1].bind(py).len()?)
+}
+
+/// Whether compiled code would bypass a kernel under this dispatch key.
+fn is_reached(key: &str) -> bool {
+    let backend = key.trim_start_matches("Autograd").trim_start_matches("Autocast");
+    matches!(key, "Autograd" | "CompositeExplicitAutograd")
+        || backend != "Meta" && device::KINDS.iter().any(|kind| kind.2 == backend)
+}
+
+/// Whether an overload of ATen has a C++ kernel from outside PyTorch's source tree.
+pub fn has_foreign_kernel(py: Python<'_>, name: &str) -> PyResult<bool> {
+    let dump = core(py)?.call_method1("_dispatch_dump", (name,))?;
+    // A line reads `CPU: registered at /pytorch/build/aten/src/ATen/RegisterCPU.cpp:12 :: ...`.
+    let mut lines =
+        dump.extract::<&str>()?.lines().filter_map(|it| it.split_once(": registered at "));
+    Ok(lines.any(|(key, place)| {
+        let key = key.trim_end_matches("[alias]");
+        // Whoever adds a kind of device supplies its kernels.
+        let is_added = key.ends_with("PrivateUse1") || key.ends_with("XPU");
+        let is_python = place.contains(".py:") || place.starts_with("/dev/null");
+        let is_stock = place.contains("ATen") || place.contains("VariableType");
+        is_reached(key) && !is_added && !is_python && !is_stock
+    }))
+}
+
 /// The kernels that the user has written in Python for ATen's overloads, named as
 /// `aten/add.Tensor/CPU`.
 pub fn overridden_operators(py: Python<'_>) -> PyResult<Vec<String>> {
-    let is_reached = |key: &str| {
-        let backend = key.trim_start_matches("Autograd").trim_start_matches("Autocast");
-        matches!(key, "Autograd" | "CompositeExplicitAutograd")
-            || backend != "Meta" && device::KINDS.iter().any(|kind| kind.2 == backend)
-    };
     let its_own = own_python_kernels(py)?;
     let mut names = Vec::new();
     for kernel in python_kernels(py)?.try_iter()? {

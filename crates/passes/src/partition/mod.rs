@@ -89,8 +89,9 @@ impl Joint {
 
     /// Builds the forward, which returns saved values after its results. The user may overwrite
     /// inputs and results that are not in `shared`, so those are saved as copies. A `budget` below
-    /// 1 recomputes more, aiming to save only that fraction of the usual memory.
-    pub fn split(self, shared: &[Port], budget: f64) -> (Graph, Split) {
+    /// 1 recomputes more, aiming to save only that fraction of the usual memory. The inputs at the
+    /// positions in `copied` are saved as copies in any case.
+    pub fn split(self, shared: &[Port], copied: &[usize], budget: f64) -> (Graph, Split) {
         let graph = &self.graph;
         let reach = self.reach(&|_| true);
         let mut wanted = self.gradients().to_vec();
@@ -104,12 +105,17 @@ impl Joint {
         let mut shared_values = EntitySet::new();
         shared_values.extend(shared.iter().map(|&port| self.value(port)));
         let forward_nodes = self.forward_nodes(&reach, &[]);
-        let mut choice = saving::Choice::new(graph, &forward_nodes, &shared_values, &wanted);
+        let copied: Vec<_> = copied.iter().map(|&position| graph.inputs[position]).collect();
+        let mut free = shared_values.clone();
+        free.extend(copied.iter().copied());
+        let mut choice = saving::Choice::new(graph, &forward_nodes, &free, &wanted);
         if self.has_several_nodes {
             // Each node would repeat the work of all the nodes before it.
             choice.avoid_repeating(&graph.outputs[..self.results]);
         }
-        let chosen = choice.choose(budget);
+        let mut chosen = choice.choose(budget);
+        chosen.retain(|value| !copied.contains(value));
+        chosen.extend(copied);
 
         let mut forward = Excerpt::new(graph);
         for &input in &graph.inputs[..self.primals] {
@@ -199,6 +205,11 @@ impl Joint {
 }
 
 impl Split {
+    /// Where the forward leaves its input at this position, if it is saved.
+    pub fn saved_input(&self, position: usize) -> Option<Port> {
+        self.saved[self.joint.graph.inputs[position]]
+    }
+
     /// Builds the backward for the gradients at these positions. `is_defined` says which tangents
     /// are defined.
     pub fn backward(&self, gradients: &[usize], is_defined: &dyn Fn(usize) -> bool) -> Backward {

@@ -34,7 +34,7 @@ fn joint(text: &str, primals: usize, results: usize) -> Joint {
 
 fn saved(joint: Joint, budget: f64) -> Vec<Port> {
     let shared: Vec<_> = (0..joint.primals).map(Port::Input).collect();
-    let (forward, split) = joint.split(&shared, budget);
+    let (forward, split) = joint.split(&shared, &[], budget);
     let backward = split.backward(&[0], &|_| true);
     forward.verify().and(backward.graph.verify()).unwrap();
     let ports = backward
@@ -53,7 +53,7 @@ fn pointwise_work_is_repeated_from_the_input() {
 
 #[test]
 fn an_input_that_eager_does_not_save_is_not_saved_by_reference() {
-    let (_, split) = joint(CHAIN, 1, 1).split(&[], 1.0);
+    let (_, split) = joint(CHAIN, 1, 1).split(&[], &[], 1.0);
     assert!(
         !split.backward(&[0], &|_| true).sources.contains(&BackwardInput::Saved(Port::Input(0)))
     );
@@ -98,7 +98,7 @@ fn an_undefined_tangent_gives_no_gradient_and_runs_nothing() {
         steep: f32[8] = div(second, y)
         both: f32[8] = add(first, steep)
         return y, both, steep";
-    let (_, split) = joint(text, 1, 1).split(&[], 1.0);
+    let (_, split) = joint(text, 1, 1).split(&[], &[], 1.0);
     let backward = split.backward(&[0, 1], &|tangent| tangent == 0);
     assert_eq!(backward.gradients, [Some(0), None]);
     assert!(!backward.graph.to_string().contains("div"));

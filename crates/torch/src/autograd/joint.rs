@@ -19,6 +19,7 @@ use super::parts::{Edge, Endpoint};
 use crate::host::dtype_from_object;
 use crate::host::refusal::may_reject;
 use crate::host::refusal::refuse;
+use crate::lower::checks::Check;
 use crate::lower::compile::Failure;
 use crate::lower::import::Feed;
 use crate::lower::lowering::Lowering;
@@ -29,7 +30,9 @@ use firesteel_capture::object::Obj;
 use firesteel_libtorch::private;
 use firesteel_libtorch::shim::flags::Flags;
 
-use super::{CompiledNode, NewRunner, Training, buckets, parts, rerun, watched};
+use super::rerun::KeptValues;
+use super::watched::EagerNode;
+use super::{CompiledNode, NewRunner, Training, buckets, kept, parts, rerun, watched};
 use crate::lower::fake::Tracer;
 
 /// A backward that has been traced into its forward's Graph.
@@ -41,6 +44,45 @@ pub struct Differentiation {
     inputs: Vec<Slot>,
     results: Vec<Slot>,
     gradient_bytes: Vec<u64>,
+    kept: KeptValues,
+}
+
+/// Adds what a second run would need to the forward's outputs. `forward` is the number of the
+/// forward's nodes.
+fn keep_for_second_run(
+    lowering: &Lowering<'_, '_, '_, '_>,
+    eager_nodes: &[Vec<EagerNode>],
+    forward: usize,
+) -> KeptValues {
+    let tracer = &mut *lowering.tracer.borrow_mut();
+    let saved: FxHashSet<_> = eager_nodes.iter().flatten().flat_map(|it| &it.ports).collect();
+    let is_unsaved =
+        |feed: &&Feed<'_>| feed.fake.is_some() && !saved.contains(&Port::Input(feed.position));
+    let unsaved = |feed: &Feed<'_>| kept::Unsaved {
+        position: feed.position,
+        can_be_copied: feed.path.is_empty(),
+    };
+    let unsaved: Vec<_> = lowering.feeds.iter().filter(is_unsaved).map(unsaved).collect();
+    let graph = &mut tracer.builder.graph;
+    graph.shapes = lowering.symbols.lock().shapes.clone();
+    let choice = kept::choose(graph, forward, &unsaved, &tracer.call_results);
+    let mut outputs: FxHashMap<_, _> = graph.outputs.iter().copied().zip(0..).collect();
+    let mut kept = KeptValues {
+        first_hidden: graph.outputs.len(),
+        follows_custom_operator: choice.follows_custom_operator,
+        ..KeptValues::default()
+    };
+    for value in choice.values {
+        let position = *outputs.entry(value).or_insert_with(|| {
+            graph.outputs.push(value);
+            graph.outputs.len() - 1
+        });
+        kept.outputs.push((position, tracer.call_results[&value].clone()));
+    }
+    let is_copied = |feed: &&Feed<'_>| choice.copied.contains(&feed.position);
+    kept.copied
+        .extend(lowering.feeds.iter().filter(is_copied).map(|feed| (feed.slot, feed.position)));
+    kept
 }
 
 /// The fakes of the region's differentiable inputs and results, between which the backward runs.
@@ -181,15 +223,26 @@ fn trace_backward<'py>(
     let number = |tangent| Nested::of(tangent, &mut |_| Ok(positions.next().unwrap_or_default()));
     let tangents = fakes.iter().flatten().map(number).collect::<PyResult<_>>()?;
     let input_count = tracer.builder.graph.inputs.len();
+    let memory = |tracer: &Tracer, count| -> Vec<_> {
+        tracer
+            .fakes
+            .values()
+            .take(count)
+            .map(|it| tracer.builder.memory(it.place.storage))
+            .collect()
+    };
+    let before = memory(&tracer, tracer.fakes.len());
     tracer.builder.origin = Origin::default();
     tracer.in_backward = true;
+    tracer.notes_results = false;
     drop(tracer);
 
     let gradients =
         lowering.on_fakes(|| may_reject(py, parts::pull_back(py, found, &fakes, false)))?;
     let graph = &lowering.tracer.borrow().builder.graph;
     let has_effects = graph.nodes.values().skip(forward_nodes).any(|node| node.effect().is_some());
-    if has_effects || graph.inputs.len() != input_count {
+    let writes = memory(&lowering.tracer.borrow(), before.len()) != before;
+    if has_effects || writes || graph.inputs.len() != input_count {
         return Err(refuse("its backward has effects or constants"));
     }
     Ok(TracedBackward { tangents, gradients })
@@ -260,11 +313,13 @@ impl Differentiation {
         let eager_nodes =
             watched::nodes(&found, &tracer, planner, &checkpointed, |end| boundary.alias(end))?;
         let primals = tracer.builder.graph.inputs.len();
-        let visible = tracer.builder.graph.outputs.len();
+        let forward = tracer.builder.graph.nodes.len();
         drop(tracer);
         let backward = trace_backward(lowering, &found, &ends)?;
+        let kept = keep_for_second_run(lowering, &eager_nodes, forward);
 
         let mut tracer = lowering.tracer.borrow_mut();
+        let visible = tracer.builder.graph.outputs.len();
         let mut tangents = backward.tangents.into_iter();
         let mut gradients = &backward.gradients[..];
         let mut outputs = GradientOutputs { visible, positions: FxHashMap::default() };
@@ -301,6 +356,7 @@ impl Differentiation {
             inputs,
             results,
             gradient_bytes,
+            kept,
         }))
     }
 
@@ -322,6 +378,7 @@ impl Differentiation {
             inputs,
             results,
             gradient_bytes,
+            mut kept,
         } = self;
         let options = lowering.options();
         let feeds = lowering
@@ -361,14 +418,20 @@ impl Differentiation {
             parts.iter().flat_map(|part| &part.saved).copied().filter(keeps_its_value).collect();
         joint.graph = options.decompose(joint.graph)?;
         let gradients: Vec<_> = parts.iter().flat_map(CompiledNode::gradient_positions).collect();
-        let shared: Vec<_> = joint
-            .ports_read(&gradients)
-            .into_iter()
-            .filter(|port| watched.contains(port))
-            .collect();
+        let mut shared = joint.ports_read(&gradients);
+        shared.retain(|port| watched.contains(port));
+        // No user can reach an output that was added only to be kept.
+        shared.extend((kept.first_hidden..visible).map(Port::Output));
         joint.graph = options.simplify(joint.graph);
         let _phase = Phase::begin(Stage::Autograd, "partition", joint.graph.nodes.len());
-        let (forward, split) = joint.split(&shared, options.memory_budget);
+        // A Snapshot has its own copy of an input that the region overwrites.
+        kept.copied.retain(|_, position| {
+            let port = Port::Input(*position);
+            keeps_its_value(&port) && !watched.contains(&port)
+        });
+        let mut copied: Vec<_> = kept.copied.values().copied().collect();
+        copied.sort_unstable();
+        let (forward, split) = joint.split(&shared, &copied, options.memory_budget);
         tracing::debug!(target: "aot_graphs", "{forward}");
         for part in &mut parts {
             let mut saved: FxHashSet<_> = part.saved.iter().copied().collect();
@@ -386,6 +449,10 @@ impl Differentiation {
             lowering.feeds.iter().filter(is_watched).map(|feed| feed.slot).collect();
         let reads = rerun::reads(lowering.trace, &steps, &inputs, &watched_slots);
         let script = lowering.script.clone();
+        let formula_test = |check: &Check| match check {
+            Check::Formulas(test) => Some(test.clone_ref(lowering.py)),
+            _ => None,
+        };
         let training = Training {
             options,
             parts,
@@ -397,7 +464,8 @@ impl Differentiation {
             steps,
             reads,
             flags: Flags::now(),
-            has_run_again: false.into(),
+            formula_tests: lowering.checks.iter().filter_map(formula_test).collect(),
+            kept,
             inputs,
             results,
             gradient_bytes,

@@ -9,6 +9,7 @@
 mod buckets;
 mod derivative;
 mod joint;
+mod kept;
 mod node;
 mod parts;
 mod rerun;
@@ -18,7 +19,7 @@ mod views;
 mod watched;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 pub use derivative::{NewRunner, Runner};
@@ -33,13 +34,14 @@ pub use views::plan_result;
 use self::derivative::Derivative;
 use self::node::BackwardProgram;
 use self::parts::Endpoint;
-use self::rerun::SlotRead;
+use self::rerun::{KeptValues, SlotRead};
 use self::watched::EagerNode;
 use crate::lower::compile::Options;
 use crate::lower::outputs::OutputId;
 use crate::lower::wrapper::Nested;
 use crate::replay::Script;
 use firesteel_libtorch::shim::flags::Flags;
+use pyo3::prelude::*;
 
 /// What a region needs to attach autograd nodes to its results, and to run those nodes.
 pub struct Training {
@@ -48,7 +50,7 @@ pub struct Training {
     /// The view results that eager creates after the nodes of all the subgraphs.
     later_views: Vec<OutputId>,
     split: Split,
-    /// How many of the forward's outputs the user sees.
+    /// How many of the forward's outputs come before those that are only saved.
     visible: usize,
     /// The inputs that the region overwrites.
     written: Vec<Slot>,
@@ -58,8 +60,9 @@ pub struct Training {
     reads: Vec<SlotRead>,
     /// PyTorch's global settings during the forward, which guards keep fixed.
     flags: Flags,
-    /// The backward has once had to rerun the forward eagerly, and so is likely to again.
-    has_run_again: AtomicBool,
+    /// Functions that return true while all that the traced Python formulas read is unchanged.
+    formula_tests: Vec<Py<PyAny>>,
+    kept: KeptValues,
     /// The slots that [`Endpoint::Input`] indexes. [`Endpoint::Result`] indexes `results`.
     inputs: Vec<Slot>,
     results: Vec<Slot>,

@@ -71,12 +71,13 @@ impl Training {
     /// that hooks run in eager's order too.
     pub fn attach(
         self: &Arc<Self>,
-        snapshot: Snapshot,
+        mut snapshot: Snapshot,
         output_builder: &mut OutputBuilder<'_, '_>,
         output_id_of: impl Fn(Slot) -> Option<OutputId>,
     ) -> PyResult<()> {
         static APPLY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = output_builder.py;
+        snapshot.keep(self, output_builder)?;
         let snapshot = Arc::new(snapshot);
         let apply = APPLY
             .get_or_try_init(py, || define("Compiled", wrap_pyfunction!(backward, py)?.as_any()))?;
@@ -223,6 +224,9 @@ impl NodeContext {
             TensorRef::plain(tangent).is_some()
         };
         let mut is_ordinary = !shim::modes().grad && !journal::is_watched(py)?;
+        for test in &self.training.formula_tests {
+            is_ordinary &= test.call0(py)?.is_truthy(py)?;
+        }
         for (nested, tangent) in part.tangents.iter().zip(tangents) {
             if is_ordinary && let Some(tangent) = tangent {
                 is_ordinary = nested.fits(&nested.coerce(tangent)?, &mut accept);

@@ -5,8 +5,8 @@
 //! effects are not repeated.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use firesteel_capture::trace::{Observed, Slot, Trace, TraceStep};
 use pyo3::exceptions::PyRuntimeError;
@@ -18,23 +18,35 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::derivative::{Derivative, PassKey};
 use super::parts::{self, Endpoint};
+use super::saved::overwritten;
+use super::watched::EagerNode;
 use super::{CompiledNode, OutputId, Training, watched};
 use crate::host::tensors::{self};
+use crate::lower::fake::CallResult;
 use crate::lower::lowering::argument_slots;
+use crate::lower::outputs::OutputBuilder;
 use crate::replay::Replay;
 use crate::replay::transaction::{Record, Transaction};
 use firesteel_capture::lock;
 use firesteel_capture::object::Obj;
 use firesteel_libtorch::helpers;
 use firesteel_libtorch::private::operator;
-use firesteel_libtorch::private::{self, IsolatedAutograd};
+use firesteel_libtorch::private::{self, DispatchModeGuard, IsolatedAutograd};
 use firesteel_libtorch::shim::flags::Flags;
 use firesteel_libtorch::shim::{self, TensorRef};
+use firesteel_passes::partition::Port;
 
-/// The user may overwrite an input that eager does not save before the backward runs, so a
-/// [`Snapshot`] copies such inputs. It copies at most this many bytes, until the region has needed
-/// a second run. From then on it copies them all.
-const COPIED_BYTES: i64 = 64 << 10;
+/// What [`super::kept`] has chosen.
+#[derive(Default)]
+pub struct KeptValues {
+    /// Outputs of the forward, by position, each with the call that gives it.
+    pub outputs: Vec<(usize, CallResult)>,
+    /// The outputs from this position on have no other purpose.
+    pub first_hidden: usize,
+    /// The inputs that the forward copies, with their positions.
+    pub copied: FxHashMap<Slot, usize>,
+    pub follows_custom_operator: bool,
+}
 
 /// A slot from outside a region that the region's steps read.
 pub struct SlotRead {
@@ -90,7 +102,11 @@ pub fn reads(
 pub struct Snapshot {
     /// For each of [`Training::reads`].
     reads: Vec<Read>,
+    /// For each of [`KeptValues::outputs`].
+    kept: Vec<Read>,
     pub effects: Record,
+    /// The `Checks` object of `checkpoint_errors.py` for each checkpoint that a pass has used.
+    single_passes: Mutex<FxHashMap<u32, Py<PyAny>>>,
     /// Whether a backward pass has had to run this forward again.
     pub has_run_again: AtomicBool,
     /// For each of [`Training::results`], a weak reference to a tensor with that result's autograd
@@ -105,32 +121,65 @@ type WeakResult = (Py<PyWeakrefReference>, Option<u32>);
 
 impl Snapshot {
     pub fn take(training: &Training, replay: &Replay<'_, '_>) -> PyResult<Self> {
-        let mut room = COPIED_BYTES;
-        let copies_all = training.has_run_again.load(Relaxed);
         let read = |reading: &SlotRead| {
             let object = replay.get(reading.slot)?;
             if reading.is_overwritten && !training.written.contains(&reading.slot) {
                 return Read::new(tensors::with_grad(true, || object.call_method0("clone"))?, None);
             }
-            let is_worth_copying = |tensor: TensorRef<'_>| {
-                let bytes = tensor.sizes().iter().product::<i64>()
-                    * tensor.dtype().map_or(0, |it| it.bytes() as i64);
-                let fits = !TensorRef::is_parameter(object) && bytes <= room;
-                room -= if fits { bytes } else { 0 };
-                tensor.dtype().is_some() && (fits || copies_all)
-            };
-            let is_copied = training.written.contains(&reading.slot)
-                || !reading.is_watched && TensorRef::plain(object).is_some_and(is_worth_copying);
+            let is_copied = training.written.contains(&reading.slot);
             Read::new(object.clone(), is_copied.then(|| tensors::duplicate(object)).transpose()?)
         };
         let reads = training.reads.iter().map(read).collect::<PyResult<_>>()?;
         Ok(Snapshot {
             reads,
+            kept: Vec::new(),
+            single_passes: Mutex::default(),
             effects: Record::default(),
             has_run_again: false.into(),
             results: OnceLock::new(),
             freed: PyOnceLock::new(),
         })
+    }
+
+    /// Call once the forward's Program has run, before its outputs have autograd nodes.
+    pub fn keep(&mut self, training: &Training, outputs: &OutputBuilder<'_, '_>) -> PyResult<()> {
+        for (reading, read) in training.reads.iter().zip(&mut self.reads) {
+            if let Some(&position) = training.kept.copied.get(&reading.slot)
+                && let Some(port) = training.split.saved_input(position)
+            {
+                read.copy = Some(outputs.port(port).clone().unbind());
+            }
+        }
+        for &(position, _) in &training.kept.outputs {
+            self.kept.push(Read::new(outputs.port(Port::Output(position)).clone(), None)?);
+        }
+        Ok(())
+    }
+
+    /// The `Repairs` mode for each step of a second run that needs one.
+    fn repairs<'py>(
+        &self,
+        py: Python<'py>,
+        training: &Training,
+    ) -> PyResult<FxHashMap<usize, Obj<'py>>> {
+        if !training.kept.follows_custom_operator && !self.has_lost_input(py) {
+            return Ok(FxHashMap::default());
+        }
+        let mut by_step = FxHashMap::<usize, Vec<_>>::default();
+        for ((_, call), kept) in training.kept.outputs.iter().zip(&self.kept) {
+            if kept.is_lost(py) {
+                return Err(overwritten());
+            }
+            let place = (&call.schema.overload, call.earlier, call.index);
+            by_step.entry(call.step).or_default().push((place, &kept.object));
+        }
+        let mode =
+            |(step, kept)| Ok((step, helpers::repairs(py)?.call_method1("Repairs", (kept,))?));
+        by_step.into_iter().map(mode).collect()
+    }
+
+    fn has_lost_input(&self, py: Python<'_>) -> bool {
+        self.reads.iter().any(|read| read.is_lost(py))
     }
 
     /// Notes the results, weakly, so that a second derivative can pass through their nodes and
@@ -150,8 +199,8 @@ impl Snapshot {
         weak.bind(py).upgrade().filter(|tensor| version(tensor) == *was && requires_grad(tensor))
     }
 
-    /// Whether an output of `part` may depend on an input that has been overwritten, with no copy
-    /// kept.
+    /// Whether an output of `part` may depend on an input that eager saves, and that has been
+    /// overwritten.
     fn needs_overwritten_input(
         &self,
         py: Python<'_>,
@@ -159,8 +208,10 @@ impl Snapshot {
         part: &CompiledNode,
     ) -> bool {
         let reads = training.reads.iter().zip(&self.reads);
-        let mut wrong: FxHashSet<_> =
-            reads.filter(|(_, read)| read.is_lost(py)).map(|(it, _)| it.slot).collect();
+        let mut wrong: FxHashSet<_> = reads
+            .filter(|(it, read)| it.is_watched && read.is_lost(py))
+            .map(|(it, _)| it.slot)
+            .collect();
         if wrong.is_empty() {
             return false;
         }
@@ -197,11 +248,16 @@ impl Snapshot {
                 slots.iter().map(|&slot| replay.get(slot).cloned()).collect::<PyResult<_>>()
             };
             let inputs = objects(&replay, &training.inputs)?;
-            training
-                .steps
-                .clone()
-                .try_for_each(|index| replay.step(index))
-                .map_err(|_| differs())?;
+            let repairs = self.repairs(py, training)?;
+            for index in training.steps.clone() {
+                let _mode = repairs.get(&index).map(DispatchModeGuard::new).transpose()?;
+                replay.step(index).map_err(|_| differs())?;
+            }
+            for mode in repairs.values() {
+                if mode.getattr("pending")?.is_truthy()? && self.has_lost_input(py) {
+                    return Err(differs());
+                }
+            }
             Ok([inputs, objects(&replay, &training.results)?])
         };
         // Only some attention backends have second derivatives, so use those that the forward had.
@@ -237,12 +293,8 @@ impl Snapshot {
         let given = tangents;
         let create_graph = shim::modes().grad;
         let _isolation = IsolatedAutograd::new(py)?;
-        training.has_run_again.store(true, Relaxed);
         if self.needs_overwritten_input(py, training, &training.parts[part]) {
-            return Err(PyRuntimeError::new_err(
-                "an input of compiled code that is needed for a second derivative has been modified by an inplace \
-                 operation",
-            ));
+            return Err(overwritten());
         }
         let [inputs, results] = self.run_again(py, training)?;
         let found = parts::find(&results, &inputs, &training.gradient_bytes)?;
@@ -274,6 +326,7 @@ impl Snapshot {
         let reach_results =
             || second_order.call_method1("reach_results", (&gradients, &inputs, &results));
         if let Some(key) = key.filter(|_| theirs.nodes.len() == ours.nodes.len())
+            && !self.has_lost_input(py)
             && !reach_results()?.is_truthy()?
         {
             let needed = gradients.iter().zip(&key.needed);
@@ -313,7 +366,7 @@ impl Snapshot {
         tangents: &[Option<Obj<'py>>],
     ) -> PyResult<Option<Vec<Option<Obj<'py>>>>> {
         let py = node.py();
-        if self.reads.iter().any(|read| read.is_lost(py)) {
+        if self.has_lost_input(py) {
             return Ok(None);
         }
         let _isolation = IsolatedAutograd::new(py)?;
@@ -323,6 +376,7 @@ impl Snapshot {
         for (SlotRead { slot, .. }, read) in training.reads.iter().zip(&self.reads) {
             let object = read.object.bind(py);
             let is_as_it_was = read.earlier.is_none()
+                && read.copy.is_none()
                 && TensorRef::is_parameter(object)
                 && requires_grad(object) == read.requires_grad;
             let is_direct = is_as_it_was && !needed.contains(slot);
@@ -369,10 +423,28 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Raises if this pass needs a selective checkpoint that an earlier pass has used up.
+    fn use_checkpoints(&self, nodes: &[EagerNode], node: &Obj<'_>) -> PyResult<()> {
+        let py = node.py();
+        if nodes.iter().all(|it| it.single_pass_checkpoint.is_none()) {
+            return Ok(());
+        }
+        let runs = watched::running(nodes, &private::needed_inputs(node)?);
+        let running = nodes.iter().zip(runs).filter(|(_, runs)| *runs);
+        let used: FxHashSet<_> = running.filter_map(|(it, _)| it.single_pass_checkpoint).collect();
+        for checkpoint in used {
+            let new = helpers::checkpoint_errors(py)?.call_method1("Checks", (true,))?.unbind();
+            let state = lock(&self.single_passes).entry(checkpoint).or_insert(new).clone_ref(py);
+            state.call_method0(py, "claim")?;
+        }
+        Ok(())
+    }
+
     /// Call when a compiled node runs. Raises if a pass through a second run's nodes has freed what
     /// this pass needs.
     pub fn begin_pass(&self, training: &Training, part: usize, node: &Obj<'_>) -> PyResult<()> {
         let nodes = &training.parts[part].nodes;
+        self.use_checkpoints(nodes, node)?;
         let Some(freed) = self.freed.get(node.py()) else { return Ok(()) };
         let runs = watched::running(nodes, &private::needed_inputs(node)?);
         let places: Vec<_> =
@@ -406,8 +478,10 @@ struct Read {
     /// A tensor that shares the original's version counter. `version` is what the counter showed.
     counter: Py<PyAny>,
     version: Option<u32>,
-    /// A copy of the original's elements, if one was made.
+    /// The original's earlier elements, if the region overwrites it.
     earlier: Option<Py<PyAny>>,
+    /// A copy from the forward, if the user may overwrite it.
+    copy: Option<Py<PyAny>>,
 }
 
 impl Read {
@@ -433,18 +507,21 @@ impl Read {
             counter: counter.unbind(),
             version,
             earlier: earlier.map(Bound::unbind),
+            copy: None,
         })
     }
 
     /// Whether its elements have been overwritten, with no copy kept.
     fn is_lost(&self, py: Python<'_>) -> bool {
-        self.earlier.is_none() && version(self.counter.bind(py)) != self.version
+        self.earlier.is_none()
+            && self.copy.is_none()
+            && version(self.counter.bind(py)) != self.version
     }
 
     /// The value to use in the second run. It is a separate tensor if that run must not write to
     /// the original, or if the engine must not continue into the original's history.
     fn stand_in<'py>(&self, py: Python<'py>) -> PyResult<Obj<'py>> {
-        let earlier = self.earlier.as_ref();
+        let earlier = self.earlier.as_ref().or(self.copy.as_ref());
         let mut object = self.object.bind(py).clone();
         // A parameter may have been frozen or thawed since.
         if requires_grad(&object) != self.requires_grad {

@@ -22,6 +22,8 @@ pub struct EagerNode {
     pub saves: bool,
     /// The inputs and results whose memory it has saved.
     pub ports: Vec<Port>,
+    /// The checkpoint that holds what it has saved, if that allows only one backward pass.
+    pub single_pass_checkpoint: Option<u32>,
 }
 
 /// The inputs that the region's first checkpoint has computed itself, in an earlier region.
@@ -88,7 +90,10 @@ pub fn nodes<'py>(
         ports.extend(
             arguments.get(&checkpoint).filter(|_| !tensors.is_empty()).into_iter().flatten(),
         );
+        let origin = tracer.origin_of_node(sequence_number(node));
+        let is_single_pass = origin.is_some_and(|it| it.is_single_pass) && !tensors.is_empty();
         Ok(EagerNode {
+            single_pass_checkpoint: is_single_pass.then_some(checkpoint),
             links: links.clone(),
             saves: !tensors.is_empty() || is_write_to_view(node)?,
             ports,

@@ -127,6 +127,11 @@ impl Region {
             }
             Err(error) => return Err(error.into()),
         };
+        if let Some(journal) =
+            journal.as_ref().filter(|_| may_be_undone && self.effects.has_ordered_calls)
+        {
+            journal.0.call_method1("copy_exposed", (&outputs[..],))?;
+        }
         if let Some(snapshot) = &mut snapshot
             && journal.is_some()
         {

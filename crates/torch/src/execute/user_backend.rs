@@ -53,10 +53,7 @@ struct FxRegion {
 }
 
 fn calls(trace: &Trace, steps: Range<usize>) -> impl Iterator<Item = &Call> {
-    trace.steps[steps].iter().filter_map(|step| match step {
-        TraceStep::Call(call) => Some(call),
-        TraceStep::Assume(..) => None,
-    })
+    trace.steps[steps].iter().filter_map(TraceStep::as_call)
 }
 
 fn is_tensor(trace: &Trace, slot: Slot) -> bool {

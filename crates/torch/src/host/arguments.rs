@@ -1,7 +1,7 @@
 //! Calls PyTorch's operators by name, converting the IR's arguments to Python objects.
 
 use firesteel_capture::trace::Device;
-use firesteel_ir::{Arg, DType, MemoryFormat};
+use firesteel_ir::{Arg, DType, Foreign, MemoryFormat};
 use firesteel_runtime::{Layout, Operand};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
@@ -43,6 +43,7 @@ fn memory_format_object(py: Python<'_>, format: MemoryFormat) -> PyResult<Bound<
 
 pub struct Operator {
     pub name: String,
+    pub is_collective: bool,
     callable: Py<PyAny>,
     /// For each argument of the schema, its name if it must be passed by name.
     keywords: Vec<Option<Py<PyAny>>>,
@@ -54,7 +55,13 @@ impl Operator {
         let overload = private::operator(py, name)?;
         let callable = super::effects::entry_point(&overload)?;
         let keywords = private::keywords(&overload)?;
-        Ok(Operator { name: name.into(), callable: callable.unbind(), keywords, device })
+        Ok(Operator {
+            name: name.into(),
+            is_collective: Foreign::pure(name).is_collective(),
+            callable: callable.unbind(),
+            keywords,
+            device,
+        })
     }
 
     pub fn call<'py>(

@@ -18,25 +18,26 @@ thread_local! {
     static PROGRAM_JOURNAL: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) };
 }
 
-pub fn new_journal(py: Python<'_>) -> PyResult<Obj<'_>> {
-    helpers::journal(py)?.call_method0(intern!(py, "Journal"))
+pub fn new_journal(py: Python<'_>, is_shared: bool) -> PyResult<Obj<'_>> {
+    helpers::journal(py)?.call_method1(intern!(py, "Journal"), ((), is_shared))
+}
+
+/// Whether the running Program's journal has to see its draws on an accelerator.
+pub fn keeps_accelerator_draws(py: Python<'_>) -> PyResult<bool> {
+    program_journal(py).map_or(Ok(false), |it| it.getattr(intern!(py, "is_shared"))?.is_truthy())
 }
 
 /// The callable for an overload: its C entry point, wrapped to keep the journal if the overload is
 /// ordered or may draw random numbers.
 pub fn entry_point<'py>(overload: &Obj<'py>) -> PyResult<Obj<'py>> {
     let entry_point = private::entry_point(overload)?;
-    let is_ordered = op_info::is_ordered(overload)?;
     let may_draw =
         overload.getattr("namespace")?.ne("aten")? || OpInfo::of_overload(overload)?.draws;
-    if !is_ordered && !may_draw {
+    if !op_info::is_ordered(overload)? && !may_draw {
         return Ok(entry_point);
     }
-    let journaled = Journaled {
-        overload: overload.clone().unbind(),
-        entry_point: entry_point.unbind(),
-        is_ordered,
-    };
+    let journaled =
+        Journaled { overload: overload.clone().unbind(), entry_point: entry_point.unbind() };
     Ok(Bound::new(overload.py(), journaled)?.into_any())
 }
 
@@ -59,9 +60,6 @@ fn program_journal(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
 struct Journaled {
     overload: Py<PyAny>,
     entry_point: Py<PyAny>,
-    /// Ordered calls always go through a journal, since it is the journal that waits for a
-    /// collective to finish.
-    is_ordered: bool,
 }
 
 #[pymethods]
@@ -73,12 +71,11 @@ impl Journaled {
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = args.py();
-        let journal = match program_journal(py) {
-            Some(journal) => journal,
-            None if self.is_ordered => new_journal(py)?,
-            None => return self.entry_point.bind(py).call(args, kwargs),
+        let Some(journal) = program_journal(py) else {
+            return self.entry_point.bind(py).call(args, kwargs);
         };
-        let arguments = (&self.overload, args, kwargs.cloned().unwrap_or_else(|| PyDict::new(py)));
+        let arguments =
+            (&self.overload, args, kwargs.cloned().unwrap_or_else(|| PyDict::new(py)), true);
         around_program(None, || journal.call_method1(intern!(py, "perform"), arguments))
     }
 }

@@ -13,8 +13,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
-use super::Compiled;
 use super::gpu::{Gpu, Outcome, empty_like, within};
+use super::{Compiled, effects};
 use firesteel_libtorch::shim::Tensor;
 
 pub struct Graphs(Mutex<GraphPolicy<Arc<Recording>>>);
@@ -52,6 +52,10 @@ impl Graphs {
     ) -> Outcome {
         // SAFETY: the caller vouches for the inputs' layouts, which the graph's places have too.
         let run = |inputs| unsafe { gpu.run_steps(compiled, binding, inputs, None) };
+        if effects::keeps_accelerator_draws(py)? {
+            tracing::debug!(target: "cudagraphs", "running without a graph: it draws beside other threads");
+            return run(inputs);
+        }
         let _scope = compiled.id.enter();
         let lane = gpu.backend.bind(py).call_method0(intern!(py, "lane"))?;
         let input = |(tensor, &is_parameter): (&Tensor, _)| GraphInput {

@@ -36,6 +36,7 @@ use self::gpu::Gpu;
 pub use self::gpu::backend;
 use self::recycle::Recycler;
 use self::watch::Watch;
+use firesteel_libtorch::private;
 use firesteel_libtorch::shim::{self, Pool, Tensor, TensorRef};
 
 /// How matrix work is shared between our own routines and ATen.
@@ -265,6 +266,10 @@ impl Host for Compiled {
         self.memory.arena(bytes)
     }
 
+    fn wait(&self, tensor: &Tensor) -> PyResult<()> {
+        Python::attach(|py| wait_for_collective(py, tensor.get()))
+    }
+
     fn call(
         &self,
         index: usize,
@@ -299,11 +304,17 @@ impl Host for Compiled {
                     let result =
                         result.ok_or_else(|| self.operators[index].unexpected_result(layout))?;
                     let is_misplaced = self.gpu.is_some() && !gpu::is_aligned(result);
-                    let tensor = conform(
-                        result,
-                        layout,
-                        borrowed.contains(&result.storage()) || is_misplaced,
-                    )?;
+                    let is_copied = borrowed.contains(&result.storage())
+                        || is_misplaced
+                        || !has_layout(result, layout);
+                    if is_copied && self.operators[index].is_collective {
+                        wait_for_collective(py, result)?;
+                    }
+                    let tensor = if is_copied {
+                        copy(result, layout)?
+                    } else {
+                        result.window(&layout.sizes, &layout.strides, 0)?
+                    };
                     borrowed.push(result.storage());
                     Ok(Some(tensor))
                 };
@@ -323,15 +334,18 @@ fn flatten<'py>(result: Bound<'py, PyAny>, leaves: &mut Vec<Bound<'py, PyAny>>) 
     }
 }
 
-/// Returns an operator's result in memory of its own, with the layout that later steps were
-/// compiled for. It is copied if its layout differs, or if `borrowed` is set, as for a result that
-/// aliases an argument.
-fn conform(result: TensorRef<'_>, layout: &Layout, borrowed: bool) -> PyResult<Tensor> {
+fn wait_for_collective(py: Python<'_>, tensor: TensorRef<'_>) -> PyResult<()> {
+    let wait = private::operator(py, "_c10d_functional::wait_tensor")?;
+    shim::below_autograd(|| wait.call1((tensor.to_python(py)?,)).map(drop))
+}
+
+/// Whether an operator's result has the layout that later steps were compiled for.
+fn has_layout(result: TensorRef<'_>, layout: &Layout) -> bool {
     let mut dimensions = layout.sizes.iter().zip(&layout.strides).zip(result.strides());
-    let same_places = dimensions.all(|((size, wanted), found)| *size <= 1 || wanted == found);
-    if same_places && !borrowed && result.offset() == 0 {
-        return result.window(&layout.sizes, &layout.strides, 0);
-    }
+    dimensions.all(|((size, wanted), found)| *size <= 1 || wanted == found) && result.offset() == 0
+}
+
+fn copy(result: TensorRef<'_>, layout: &Layout) -> PyResult<Tensor> {
     let copy = Tensor::empty_on(result.device(), layout.dtype, &layout.sizes, &layout.strides)?;
     copy.get().copy_from(result)?;
     Ok(copy)

@@ -38,7 +38,7 @@ pub enum Check {
         meta: Nested<TensorMeta>,
         requires_grad: bool,
     },
-    /// The same ATen kernels are still replaced from Python.
+    /// The same ATen kernels are still replaced.
     Overrides(Arc<Overrides>),
     /// A Python function that returns true while the custom derivative formulas, and all that they
     /// read, are unchanged.

@@ -10,7 +10,7 @@ use firesteel_ops::Operator;
 use firesteel_passes::functional::Place;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyList, PyTuple};
 use smallvec::SmallVec;
 
 use super::custom::Invocation;
@@ -35,7 +35,36 @@ impl Tracer {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Obj<'py>> {
-        from_callback(this.py(), Self::intercept(this, overload, types, args, kwargs))
+        let py = this.py();
+        // A run on real tensors does not make the calls into which an operator is expanded here.
+        let notes_results = std::mem::take(&mut this.borrow_mut().notes_results);
+        let result = Self::intercept(this, overload, types, args, kwargs);
+        this.borrow_mut().notes_results = notes_results;
+        let note = |result: Obj<'py>| {
+            if notes_results && !result.is(py.NotImplemented()) {
+                let schema = Schema::of(overload)?;
+                let mut tensors = Vec::new();
+                collect_tensors(&result, &mut tensors);
+                for position in 0..schema.parameters.len() {
+                    if schema.parameters[position].is_written
+                        && let Some(written) = schema.given(position, args, kwargs)?
+                    {
+                        collect_tensors(&written, &mut tensors);
+                    }
+                }
+                this.borrow_mut().note_results(&schema, &tensors);
+            }
+            Ok(result)
+        };
+        from_callback(py, result.and_then(note))
+    }
+}
+
+fn collect_tensors<'py>(value: &Obj<'py>, found: &mut Vec<Obj<'py>>) {
+    if TensorRef::of(value).is_some() {
+        found.push(value.clone());
+    } else if value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>() {
+        value.try_iter().into_iter().flatten().flatten().for_each(|it| collect_tensors(&it, found));
     }
 }
 
@@ -105,7 +134,9 @@ impl Tracer {
         let py = objects.py();
         if let Rule::Refuse(reason) = schema.rule {
             return Err(refuse(reason));
-        } else if self.overrides.has_overload(&schema.name) {
+        } else if self.overrides.has_overload(&schema.name)
+            || self.overrides.is_native(py, &schema.name)?
+        {
             return Err(refuse("its kernel has been replaced"));
         } else if schema.name.contains("empty") && Flags::now().fills_new_memory() {
             return Err(refuse("deterministic mode fills new memory"));
@@ -199,7 +230,7 @@ impl Tracer {
                 };
                 self.custom(schema, &invocation, &args, positions().collect())?
             }
-            // A Program's own collectives have finished when they return.
+            // A Program waits for its own collectives where it first needs their results.
             (Rule::Wait, [Arg::Tensor(place)])
                 if self.builder.input_of(place.storage).is_none() =>
             {
@@ -210,9 +241,26 @@ impl Tracer {
             }
             _ => return Err(refuse("its arguments have an unexpected form")),
         };
+        self.absorb(&schema.name, &args, &places);
         let written =
             positions().filter_map(|position| schema.given(position, objects, kwargs).transpose());
         self.results(py, schema, places, written.collect::<PyResult<_>>()?)
+    }
+
+    /// Keeps track of [`Self::absorbing_zeros`], and replaces the results that they absorb.
+    fn absorb(&mut self, name: &str, args: &[Arg<Place>], results: &[Option<Place>]) {
+        let is_zero = |arg: &Arg<Place>| matches!(arg, Arg::Tensor(it) if self.absorbing_zeros.contains(&it.storage));
+        let gives_zeros = match name {
+            "aten::_efficientzerotensor" => true,
+            "aten::mul.Tensor" => args.iter().any(is_zero),
+            "aten::div.Tensor" => is_zero(&args[0]),
+            _ => false,
+        };
+        if let (true, [Some(result)]) = (gives_zeros, results) {
+            let zero = self.scalar(Arg::Int(Size::ZERO), result.meta.dtype);
+            self.builder.assign(result, &zero);
+            self.absorbing_zeros.insert(result.storage);
+        }
     }
 
     fn custom(

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
 use firesteel_capture::trace::{Call, Device};
-use firesteel_ir::{Arg, DType, Float, Foreign, Origin, Size, TensorMeta};
-use firesteel_passes::functional::{Functional, Place};
+use firesteel_ir::{Arg, DType, Float, Foreign, Origin, Size, TensorMeta, Value};
+use firesteel_passes::functional::{Functional, Place, Storage};
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::mirror::Mirrors;
 use super::overrides::Overrides;
@@ -43,6 +43,17 @@ pub struct FakeInfo {
     pub keeps_layout: bool,
 }
 
+/// Says which tensor of which ATen call holds a value, in terms that a run on real tensors shares.
+#[derive(Clone)]
+pub struct CallResult {
+    pub step: usize,
+    pub schema: Arc<Schema>,
+    /// How many calls of the same operator the step has made before.
+    pub earlier: usize,
+    /// The index among the call's results, followed by the arguments that it writes.
+    pub index: usize,
+}
+
 /// Builds a region's Graph. It is also the dispatch mode that receives the calls on its fakes.
 #[pyclass(module = "firesteel")]
 pub struct Tracer {
@@ -63,11 +74,18 @@ pub struct Tracer {
     /// The device of all the fakes, once a call has determined it.
     pub chosen_device: Option<Device>,
     pub mirrors: Mirrors,
+    /// The zeros of forward-mode differentiation, which stay zeros when multiplied by an infinity.
+    pub absorbing_zeros: FxHashSet<Storage>,
     /// Whether to refuse calls that the operator table does not cover. Their derivatives are the
     /// likeliest to do what a Graph cannot. `has_op_outside_table` says whether one has been
     /// traced.
     pub table_ops_only: bool,
     pub has_op_outside_table: bool,
+    /// The call that first gave each value. Filled only if `notes_results` is set.
+    pub call_results: FxHashMap<Value, CallResult>,
+    pub notes_results: bool,
+    /// The step that is being lowered, and the operators that it has called so far.
+    step: (usize, FxHashMap<Arc<str>, usize>),
     by_address: FxHashMap<usize, Fake>,
     /// For each call in grad mode, the sequence number of the first autograd node that it can have
     /// made.
@@ -90,8 +108,12 @@ impl Tracer {
             in_backward: false,
             chosen_device: None,
             mirrors: Mirrors::default(),
+            absorbing_zeros: FxHashSet::default(),
             table_ops_only: false,
             has_op_outside_table: false,
+            call_results: FxHashMap::default(),
+            notes_results: false,
+            step: Default::default(),
             by_address: FxHashMap::default(),
             node_origins: Vec::new(),
             probed: FxHashMap::default(),
@@ -106,9 +128,12 @@ impl Tracer {
     pub fn begin_call(
         &mut self,
         py: Python<'_>,
+        step: usize,
         call: &Call,
         is_checkpointed: bool,
     ) -> PyResult<()> {
+        self.step.0 = step;
+        self.step.1.clear();
         self.builder.origin = call.origin.clone();
         if is_checkpointed {
             self.builder.origin.checkpoint = 1;
@@ -118,6 +143,19 @@ impl Tracer {
                 .push((private::next_sequence_number(py)?, self.builder.origin.clone()));
         }
         Ok(())
+    }
+
+    /// Notes the tensors that an ATen call has returned and written. See [`CallResult`].
+    pub fn note_results(&mut self, schema: &Arc<Schema>, tensors: &[Obj<'_>]) {
+        let (step, counts) = &mut self.step;
+        let count = counts.entry(schema.name.clone()).or_default();
+        for (index, tensor) in tensors.iter().enumerate() {
+            let Some(&fake) = self.by_address.get(&(tensor.as_ptr() as usize)) else { continue };
+            let value = self.builder.memory(self.fakes[fake].place.storage);
+            let new = || CallResult { step: *step, schema: schema.clone(), earlier: *count, index };
+            self.call_results.entry(value).or_insert_with(new);
+        }
+        *count += 1;
     }
 
     /// The origin of the call that created the autograd node with this sequence number.

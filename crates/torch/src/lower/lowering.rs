@@ -13,7 +13,7 @@ use firesteel_ir::{Condition, Size};
 use firesteel_passes::functional::Place;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyFunction, PyList, PyTuple};
+use pyo3::types::{PyFunction, PyList, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -30,7 +30,8 @@ use crate::host::tensors::borrow;
 use crate::replay::Script;
 use crate::replay::invoke;
 use crate::replay::transforms::Subprogram;
-use firesteel_capture::object::Obj;
+use firesteel_capture::object::{self, Obj};
+use firesteel_capture::prelude;
 use firesteel_libtorch::helpers;
 use firesteel_libtorch::private::{self, DispatchModeGuard, IsolatedAutograd};
 use std::sync::Arc;
@@ -112,6 +113,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
         let tracer = Tracer::new(py, symbols.clone())?;
         tracer.borrow_mut().table_ops_only = policy.table_ops_only;
+        tracer.borrow_mut().notes_results = script.tracks_gradients;
         let checks = vec![Check::Overrides(tracer.borrow().overrides.clone())];
         Ok(Lowering {
             py,
@@ -205,6 +207,10 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         if is_custom {
             self.admit_custom(call)?;
         }
+        let is_function = callee.is(prelude::get(self.py, "attach_backward"));
+        if is_function {
+            self.admit_function(call)?;
+        }
         let reason = if !is_plain {
             "it takes or gives something other than tensors and numbers"
         } else if call.effects.has_effects {
@@ -213,7 +219,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             "its result depends on data"
         } else if self.inference.is_some_and(|inference| inference != call.modes.inference) {
             "inference mode changes"
-        } else if is_custom {
+        } else if is_custom || is_function {
             return Ok(());
         } else if runs_users_code(callee)?
             || self.tracer.borrow().overrides.has_function(&callee_name(callee))
@@ -250,8 +256,38 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         Ok(())
     }
 
+    /// Admits the step that gives the result of an inlined `autograd.Function` its node.
+    fn admit_function(&mut self, call: &Call) -> PyResult<()> {
+        let py = self.py;
+        let mut constants = Vec::new();
+        call.args
+            .iter()
+            .for_each(|term| term.visit_constants(&mut |it| constants.push(it.bind(py))));
+        let mut results = 0;
+        call.result.visit(&mut |slot| {
+            results += usize::from(
+                matches!(&self.trace.slots[slot], Observed::Tensor(it) if it.requires_grad),
+            )
+        });
+        if self.tracer.borrow().table_ops_only {
+            return Err(refuse("the backward of a custom `Function` cannot run on fakes"));
+        } else if results != 1 || constants.iter().any(|it| object::chars(it) == "mark_dirty") {
+            // Autograd would call its backward with zeros for a result that has no gradient.
+            return Err(refuse("a custom `Function` has several results, or writes to an input"));
+        }
+        let class = constants[0];
+        let test = helpers::user_code(py)?
+            .call_method1("admit_function", PyTuple::new(py, &constants)?)?;
+        let has_classes = constants[1..].iter().any(|it| it.is_instance_of::<PyType>());
+        if has_classes || !self.differentiated.iter().any(|other| other.is(class)) {
+            self.differentiated.push(class.clone());
+            self.checks.push(Check::Formulas(test.unbind()));
+        }
+        Ok(())
+    }
+
     fn call(&mut self, index: usize, call: &Call) -> PyResult<()> {
-        self.tracer.borrow_mut().begin_call(self.py, call, self.is_checkpointed)?;
+        self.tracer.borrow_mut().begin_call(self.py, index, call, self.is_checkpointed)?;
         let callee = call.callee.bind(self.py);
         let name = callee_name(callee);
         if is_arithmetic(self.trace, call) {
@@ -312,6 +348,19 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         };
         if self.tracer.borrow().calls == calls && !is_inert {
             return Err(refuse("it reaches no ATen operator"));
+        }
+        if callee.is(prelude::get(self.py, "attach_backward")) {
+            // A run makes a view again by the view's own operator, which has another derivative.
+            let tensors: Vec<_> = if result.is_instance_of::<PyTuple>() {
+                result.extract()?
+            } else {
+                vec![result.clone()]
+            };
+            for tensor in tensors.iter().filter(|it| borrow(it).is_ok()) {
+                if private::base(tensor)?.is_some() {
+                    return Err(refuse("a custom `Function` returns its input"));
+                }
+            }
         }
         self.bind(&call.result, result)?;
         if modes.grad && !call.effects.writes.is_empty() {

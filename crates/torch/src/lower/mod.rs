@@ -28,7 +28,7 @@ pub(crate) mod outputs;
 pub(crate) mod overrides;
 mod placement;
 mod recurrence;
-mod schema;
+pub(crate) mod schema;
 mod shape_inference;
 mod shape_probes;
 pub(crate) mod symbolic;

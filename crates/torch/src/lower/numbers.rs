@@ -16,12 +16,14 @@ use firesteel_capture::object::Obj;
 
 /// Python's name, ATen's, the number of operands, and whether Python raises where ATen gives no
 /// finite result.
-const FLOAT_OPERATIONS: [(&str, &str, usize, bool); 11] = [
+const FLOAT_OPERATIONS: [(&str, &str, usize, bool); 13] = [
     ("add", "aten::add.Tensor", 2, false),
     ("sub", "aten::sub.Tensor", 2, false),
     ("mul", "aten::mul.Tensor", 2, false),
     ("truediv", "aten::div.Tensor", 2, true),
     ("pow", "aten::pow.Tensor_Tensor", 2, true),
+    ("max", "aten::gt.Tensor", 2, false),
+    ("min", "aten::lt.Tensor", 2, false),
     ("neg", "aten::neg", 1, false),
     ("abs", "aten::abs", 1, false),
     ("sqrt", "aten::sqrt", 1, true),
@@ -275,7 +277,14 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             "float" => args.push(Arg::None),
             _ => {}
         }
-        let place = tracer.scalar_call(operator, &args, DType::F64);
+        let place = if matches!(name, "max" | "min") {
+            // Python keeps the first operand unless the second beats it, which matters for a NaN.
+            args.reverse();
+            args.insert(0, Arg::Tensor(tracer.scalar_call(operator, &args, DType::Bool)));
+            tracer.scalar_call("aten::where.self", &args, DType::F64)
+        } else {
+            tracer.scalar_call(operator, &args, DType::F64)
+        };
         if may_raise {
             self.must_be_finite.push(place.clone());
         }

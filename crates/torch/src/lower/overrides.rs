@@ -1,10 +1,15 @@
-//! Tracks the built-in operators whose kernels Python code has replaced through `torch.library`.
-//! Calls of those operators stay eager.
+//! Tracks the built-in operators whose kernels have been replaced, from Python or from C++. Calls
+//! of those operators stay eager.
+//!
+//! PyTorch lists the Python kernels. For C++ it can only be asked operator by operator, so that is
+//! done for the operators that a region uses, and again once another library has been loaded.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use firesteel_capture::lock;
 use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
 
 use firesteel_libtorch::private;
 
@@ -14,6 +19,10 @@ pub struct Overrides {
     /// The number of Python kernels when `names` was last confirmed. Counting the kernels is much
     /// faster than listing them.
     registrations: AtomicUsize,
+    /// The operators that have been found to have PyTorch's own C++ kernels.
+    stock: Mutex<FxHashSet<Arc<str>>>,
+    /// The number of loaded libraries when `stock` was last confirmed.
+    libraries: AtomicUsize,
 }
 
 impl Overrides {
@@ -30,7 +39,38 @@ impl Overrides {
             |known| Ok(known.1),
         )?;
         *latest() = Some((registrations, names.clone()));
-        Ok(Overrides { names, registrations: registrations.into() })
+        Ok(Overrides {
+            names,
+            registrations: registrations.into(),
+            stock: Mutex::default(),
+            libraries: private::count_libraries(py)?.into(),
+        })
+    }
+
+    /// Whether C++ code has replaced a kernel of an overload such as `aten::add.Tensor`.
+    pub fn is_native(&self, py: Python<'_>, name: &Arc<str>) -> PyResult<bool> {
+        if lock(&self.stock).contains(name) || !name.starts_with("aten::") {
+            return Ok(false);
+        }
+        let is_replaced = private::has_foreign_kernel(py, name)?;
+        if !is_replaced {
+            lock(&self.stock).insert(name.clone());
+        }
+        Ok(is_replaced)
+    }
+
+    fn is_stock_current(&self, py: Python<'_>) -> PyResult<bool> {
+        let libraries = private::count_libraries(py)?;
+        if libraries != self.libraries.load(Relaxed) {
+            let stock = lock(&self.stock).clone();
+            for name in &stock {
+                if private::has_foreign_kernel(py, name)? {
+                    return Ok(false);
+                }
+            }
+            self.libraries.store(libraries, Relaxed);
+        }
+        Ok(true)
     }
 
     fn overloads(&self) -> impl Iterator<Item = &str> {
@@ -57,6 +97,9 @@ impl Overrides {
     }
 
     pub fn are_current(&self, py: Python<'_>) -> bool {
+        if !self.is_stock_current(py).unwrap_or(false) {
+            return false;
+        }
         if private::count_python_kernels(py)
             .is_ok_and(|count| count == self.registrations.load(Relaxed))
             && self

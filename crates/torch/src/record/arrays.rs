@@ -3,11 +3,14 @@
 //! An array that the segment makes is rebuilt from its tensor. One from outside becomes a tensor
 //! input, through a guard that converts it.
 
-use firesteel_capture::object::{Arguments, Obj, class_name, items, none};
+use firesteel_capture::object::{Arguments, Obj, chars, class_name, items, none};
+use firesteel_capture::trace::{Call, Pattern, Term, TraceStep};
 use firesteel_capture::{Flow, Handled, Outcome, Recorder, Use, prelude};
 use pyo3::prelude::*;
 
-use super::effects::parts;
+use rustc_hash::FxHashSet;
+
+use super::effects::{is_among, parts};
 use super::{handlers, transforms};
 
 fn is_array(value: &Obj<'_>) -> bool {
@@ -29,12 +32,8 @@ pub fn call<'py>(
         return Ok(None);
     }
     let translation = prelude::get(recorder.py, "TRANSLATIONS").get_item(callee)?;
-    let known = |recorder: &mut Recorder<'py>, function: &Obj<'py>| {
-        let is_known = recorder.is_outside(function) || recorder.is_constant(function);
-        if is_known { function.clone() } else { recorder.adopt(function) }
-    };
-    let arguments = arguments.clone().after(known(recorder, callee));
-    let arguments = arguments.after(known(recorder, &translation));
+    let arguments = arguments.clone().after(recorder.adopt_if_unknown(callee));
+    let arguments = arguments.after(recorder.adopt_if_unknown(&translation));
     recorder.delegate("on_arrays", arguments).map(Some)
 }
 
@@ -66,11 +65,11 @@ pub fn tensor_of<'py>(
     } else if recorder.is_outside(array) {
         recorder.read_call(callee, arguments)
     } else {
-        Ok(recorder.held_by(array).unwrap_or_else(|| none(recorder.py)))
+        Ok(recorder.stood_for(array).unwrap_or_else(|| none(recorder.py)))
     }
 }
 
-/// Records `array_of`.
+/// Records `array_of` or `array_on`.
 pub fn array_of<'py>(
     recorder: &mut Recorder<'py>,
     callee: &Obj<'py>,
@@ -81,7 +80,68 @@ pub fn array_of<'py>(
         return Err(recorder.opaque_call(callee));
     }
     recorder.tensor(tensor)?;
-    Ok(recorder.hold(callee, arguments.clone())?)
+    let array = recorder.hold(callee, arguments.clone())?;
+    recorder.let_stand_for(&array, tensor);
+    Ok(array)
+}
+
+/// Records `array_view`.
+pub fn view<'py>(
+    recorder: &mut Recorder<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Obj<'py>> {
+    let [tensor, callee, rest @ ..] = &arguments.positional[..] else {
+        return Ok(none(recorder.py));
+    };
+    let array = recorder.hold(callee, Arguments::named(rest, &[]))?;
+    recorder.let_stand_for(&array, tensor);
+    Ok(array)
+}
+
+/// The torch calls of the translations whose result is not finite if an operand is not.
+const PROPAGATING: &str =
+    "add sub mul neg abs sqrt log log1p sin cos sum mean matmul cat stack clone view permute";
+
+/// Removes each check that a result is finite, where a later check would fail too. Call when the
+/// segment ends.
+pub fn remove_implied_checks(recorder: &mut Recorder<'_>) {
+    let py = recorder.py;
+    let is_check = |call: &Call| matches!(&call.args[..], [_, Term::Constant(text)] if text.is(prelude::get(py, "NOT_FINITE")));
+    let first = |step: &TraceStep| match step.as_call()?.args.first()? {
+        Term::Slot(slot) => Some(*slot),
+        _ => None,
+    };
+    let steps = recorder.steps();
+    let is_assertion = |call: &Call| matches!(call.result, Pattern::Constant(_)) && is_check(call);
+    if !steps.iter().filter_map(TraceStep::as_call).any(is_assertion) {
+        return;
+    }
+    let mut checked = FxHashSet::default();
+    let mut implied = FxHashSet::default();
+    let mut end = steps.len();
+    while let Some(position) = end.checked_sub(1) {
+        end = position;
+        let Some(call) = steps[position].as_call() else { continue };
+        if is_assertion(call) {
+            // A check is the three steps of `require_finite`.
+            end -= 2;
+            if first(&steps[end]).is_some_and(|slot| !checked.insert(slot)) {
+                implied.extend(end..=position);
+            }
+        } else if !call.effects.writes.is_empty() {
+            checked.clear();
+        } else if matches!(call.result, Pattern::Bind(slot) if checked.contains(&slot)) {
+            let name = call.callee.bind(py).getattr("__name__").unwrap_or_else(|_| none(py));
+            match chars(&name) {
+                "truediv" | "square" => checked.extend(first(&steps[position])),
+                name if is_among(name, PROPAGATING) => {
+                    call.visit_arguments(&mut |slot| _ = checked.insert(slot))
+                }
+                _ => {}
+            }
+        }
+    }
+    recorder.remove_steps(&implied);
 }
 
 /// For the getter of a field of an array that the segment has made, the call to record instead.

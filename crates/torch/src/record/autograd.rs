@@ -4,13 +4,16 @@
 //! involved. Any other pass is compiled on its own, or left to eager autograd.
 
 use firesteel_capture::object::{self, Arguments, Obj, boolean, items};
-use firesteel_capture::trace::{Observed, Pattern, Slot, Term, TraceStep};
-use firesteel_capture::{Flow, Halt, Handled, Kind, Outcome, Recorder, counters, prelude};
+use firesteel_capture::trace::{CallEffects, Observed, Pattern, Slot, Term, TraceStep};
+use firesteel_capture::{
+    Flow, Halt, Handled, Kind, Outcome, Pending, Recorder, Visibility, counters, prelude,
+};
 use firesteel_libtorch::{op_info, shim};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use super::effects::parts;
-use super::transforms;
+use super::{handlers, transforms};
 use firesteel_libtorch::private;
 use firesteel_libtorch::shim::TensorRef;
 
@@ -27,6 +30,52 @@ pub fn apart<'py>(recorder: &Recorder<'py>) -> Halt<'py> {
         reason,
         "To keep one graph, run the forward pass in the same graph, and set no hooks on its tensors.",
     )
+}
+
+/// Whether this is a subclass of `autograd.Function`.
+pub fn is_function_class(callee: &Obj<'_>) -> bool {
+    let is_subclass =
+        |class: &Bound<'_, PyType>| class.is_subclass(&prelude::get(class.py(), "FUNCTION"));
+    callee.cast().is_ok_and(|class| is_subclass(class).unwrap_or(false))
+}
+
+/// Records `register_hook` or the like, as a side effect. The tensor then outlives the graph, and
+/// a compiled node ends at each tensor that does.
+pub fn add_hook<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Obj<'py>> {
+    let tensor = arguments.positional.first().filter(|it| TensorRef::plain(it).is_some());
+    let (Some(tensor), false) = (tensor, handlers::has_mode(recorder)?) else {
+        return Err(recorder.opaque_call(callee));
+    };
+    recorder.tensor(tensor)?;
+    // Whether it is a leaf decides whether some of these calls raise.
+    if recorder.is_outside(tensor) {
+        recorder.field(tensor, &object::text(recorder.py, "is_leaf"))?;
+    }
+    let handle = recorder.effect(Visibility::Program, callee, arguments.clone())?;
+    recorder.has_hooks = true;
+    Ok(handle)
+}
+
+/// Call before a step is made. A hook belongs to the history that its tensor has when it is added,
+/// so the segment ends before a write could change that.
+pub fn before_step<'py>(
+    recorder: &Recorder<'py>,
+    pending: &Pending<'py>,
+    effects: &CallEffects,
+) -> Outcome<'py, ()> {
+    let has_history =
+        |tensor: &Obj<'py>| TensorRef::of(tensor).is_some_and(TensorRef::requires_grad);
+    if recorder.has_hooks
+        && !effects.writes.is_empty()
+        && pending.tensors.iter().any(|it| has_history(&it.0))
+    {
+        return Err(Halt::follow_up("a write follows a hook"));
+    }
+    Ok(())
 }
 
 fn is_on(value: Option<&Obj<'_>>) -> bool {
@@ -147,10 +196,7 @@ pub fn check_accumulation(recorder: &mut Recorder<'_>) {
         return;
     }
     let engine = prelude::get(py, "ENGINE");
-    let calls = recorder
-        .steps()
-        .iter()
-        .filter_map(|step| if let TraceStep::Call(call) = step { Some(call) } else { None });
+    let calls = recorder.steps().iter().filter_map(TraceStep::as_call);
     let mut written =
         calls.skip_while(|call| !call.callee.is(&engine)).flat_map(|call| &call.effects.writes);
     let updates_parameters = written
@@ -166,9 +212,10 @@ pub fn check_accumulation(recorder: &mut Recorder<'_>) {
 /// that they have no hooks.
 fn own_leaves<'py>(recorder: &mut Recorder<'py>, outputs: &Obj<'py>) -> PyResult<Option<Obj<'py>>> {
     let py = recorder.py;
-    if !items(outputs)
-        .iter()
-        .all(|output| TensorRef::plain(output).is_some() && !recorder.is_outside(output))
+    if recorder.has_hooks
+        || !items(outputs)
+            .iter()
+            .all(|output| TensorRef::plain(output).is_some() && !recorder.is_outside(output))
     {
         return Ok(None);
     }

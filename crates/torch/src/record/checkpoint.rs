@@ -53,7 +53,7 @@ pub fn call<'py>(
 }
 
 /// Asks the policy of a selective checkpoint what to save. The answer needs no guard, since it
-/// changes no result.
+/// changes no value.
 pub fn ask_policy<'py>(ask: &Obj<'py>, arguments: &Arguments<'py>) -> PyResult<Obj<'py>> {
     ask.call1((&arguments.positional[0], SELECTABLE_OPERATORS))
 }
@@ -65,7 +65,7 @@ pub fn enter<'py>(
     start: &Obj<'py>,
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Obj<'py>> {
-    if !recorder.specialise_for(&arguments.positional[3..], Use::Text)? {
+    if !recorder.specialise_for(&arguments.positional[3..7], Use::Text)? {
         return Err(recorder.opaque_call(start));
     }
     // Skip eager's checkpoint in a rerun. It would save a generator state that is already past the
@@ -88,10 +88,15 @@ pub fn leave<'py>(
     end: &Obj<'py>,
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Obj<'py>> {
-    if !recorder.leave_checkpoint() {
+    if recorder.checkpoint_number() == 0 {
         return Err(Halt::follow_up("a checkpoint from an earlier segment ends"));
     }
-    Ok(arguments.pass_to(end)?)
+    let (is_single_pass, may_be_overwritten) = arguments.pass_to(end)?.extract()?;
+    if may_be_overwritten {
+        recorder.refuse_checkpoints("a result that its policy saves may be overwritten");
+    }
+    recorder.leave_checkpoint(is_single_pass);
+    Ok(object::none(recorder.py))
 }
 
 /// Call after a step has written to the tensors in `writes`. A checkpoint that writes to a tensor

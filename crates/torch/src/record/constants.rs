@@ -22,12 +22,7 @@ fn is_deterministic(py: Python<'_>, call: &Call) -> bool {
 /// Whether the steps so far compute `slot` on the CPU from constants, and none may have overwritten
 /// what went into it.
 fn is_constant(recorder: &Recorder<'_>, slot: Slot) -> bool {
-    let calls = || {
-        recorder.steps().iter().filter_map(|step| match step {
-            TraceStep::Call(call) => Some(call),
-            TraceStep::Assume(..) => None,
-        })
-    };
+    let calls = || recorder.steps().iter().filter_map(TraceStep::as_call);
     let is_made_here = |slot: &Slot| {
         let is_plain = matches!(recorder.observed(*slot), Observed::Tensor(facts)
             if facts.dtype.is_some() && facts.device == Device::CPU);

@@ -212,14 +212,14 @@ pub fn redirect<'py>(
 ) -> Outcome<'py, Option<(Obj<'py>, Arguments<'py>)>> {
     let py = recorder.py;
     if !has_handler(recorder, arguments)? {
-        return Ok(None);
+        return Ok(super::jagged::redirect(recorder, callee, arguments));
     }
     // PyTorch looks into sequences for handlers, and parses the arguments before it calls one.
     arguments.values().for_each(|value| recorder.open(value));
     let call = arguments.clone().after(callee.clone()).pass_to(&prelude::get(py, "intercepted"))?;
     let [function, types, rest @ ..] = items(&call) else { return Ok(None) };
-    let is_known = recorder.is_outside(function) || !function.is_instance_of::<PyFunction>();
-    let function = if is_known { function.clone() } else { recorder.adopt(function) };
+    let is_python = function.is_instance_of::<PyFunction>();
+    let function = if is_python { recorder.adopt_if_unknown(function) } else { function.clone() };
     // The keywords are copied, since the handler may change them.
     let copied = |part: &Obj<'py>| match part.cast::<PyDict>() {
         Ok(keywords) => keywords.copy().map(Bound::into_any),

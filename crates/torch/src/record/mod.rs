@@ -5,10 +5,12 @@ mod arrays;
 mod autograd;
 mod checkpoint;
 mod constants;
+mod control_flow;
 mod effects;
 mod flags;
 mod guard;
 mod handlers;
+mod jagged;
 mod roles;
 mod rollback;
 mod tensor;
@@ -179,6 +181,15 @@ impl Library for Torch {
         shim::facts(tensor).filter(|_| is_traceable(tensor) || transforms::is_wrapper(tensor))
     }
 
+    fn is_operand(&self, object: &Obj<'_>) -> bool {
+        object.get_type().is(prelude::get(object.py(), "GENERATOR"))
+    }
+
+    fn is_assertion(&self, callee: &Obj<'_>) -> bool {
+        object::is_function(callee)
+            && items(&prelude::get(callee.py(), "ASSERTIONS")).iter().any(|it| it.is(callee))
+    }
+
     fn is_on_unsupported_device(&self, tensor: &Obj<'_>) -> bool {
         let is_plain_class =
             matches!(object::class_name(&tensor.get_type()), "Tensor" | "Parameter");
@@ -205,6 +216,9 @@ impl Library for Torch {
             Some(treatment) => treat(recorder, treatment, callee, arguments),
             None if is_allowed_in_graph(callee) => {
                 record_by_role(recorder, Role::Foreign, callee, arguments)
+            }
+            None if autograd::is_function_class(callee) && arguments.values().next().is_none() => {
+                recorder.delegate("function_instance", Arguments::of(&[callee])).map(Some)
             }
             None => Ok(None),
         }
@@ -265,6 +279,7 @@ impl Library for Torch {
 
     fn end_segment(&self, recorder: &mut Recorder<'_>, is_transient: bool) {
         transforms::check(recorder, is_transient);
+        arrays::remove_implied_checks(recorder);
         autograd::check_accumulation(recorder);
         handlers::end_segment(recorder);
     }
@@ -361,6 +376,18 @@ fn record_by_role<'py>(
             return autograd::record_and_check_histories(recorder, arguments, record);
         }
         Role::Apart => return Err(Halt::follow_up("a call has to run between two graphs")),
+        Role::Eager => {
+            return Err(user_code::between_segments(
+                &arguments.positional[1],
+                object::chars(&arguments.positional[0]),
+            ));
+        }
+        Role::JaggedParts => jagged::parts_of(recorder, &arguments.positional[0])?,
+        Role::Jagged => {
+            let tensor = recorder.hold_whole(callee, arguments.clone())?;
+            recorder.let_stand_for(&tensor, &object::tuple(py, &arguments.positional)?);
+            tensor
+        }
         Role::Pure => return recorder.pure(callee, arguments).map(Some),
         Role::Backward => return autograd::backward(recorder, callee, arguments).map(Some),
         Role::ZeroGrad => return autograd::before_zero_grad(recorder, arguments).map(|()| None),
@@ -374,6 +401,41 @@ fn record_by_role<'py>(
         Role::ArrayConstructor => return arrays::construct(recorder, callee, arguments).map(Some),
         Role::TensorOfArray => arrays::tensor_of(recorder, callee, arguments)?,
         Role::ArrayOfTensor => arrays::array_of(recorder, callee, arguments)?,
+        Role::ArrayView => arrays::view(recorder, arguments)?,
+        Role::ShareArray => {
+            let [owning, sharing] = ["array_of", "array_on"].map(|name| prelude::get(py, name));
+            let array = &arguments.positional[0];
+            boolean(
+                py,
+                recorder.is_outside(array) || recorder.rebuild_with(array, &owning, &sharing),
+            )
+        }
+        Role::BeginDryRun => boolean(py, control_flow::begin(recorder, arguments)?),
+        Role::EndDryRun => control_flow::end(recorder, arguments)?,
+        Role::IsDryRun => boolean(py, recorder.is_dry_run()),
+        Role::Hook => autograd::add_hook(recorder, callee, arguments)?,
+        Role::Generator => tensor::make_generator(recorder, callee, arguments)?,
+        Role::Compile => {
+            let is_function = |it: &Obj<'py>| {
+                object::is_function(it)
+                    || object::c_function(it).is_some()
+                    || it.hasattr("__func__").unwrap_or(false)
+            };
+            let options = arguments.keywords.iter().map(|(_, value)| value);
+            match &arguments.positional[..] {
+                [] => {
+                    return recorder
+                        .delegate("functools.partial", arguments.clone().after(callee.clone()))
+                        .map(Some);
+                }
+                [function]
+                    if is_function(function) && recorder.specialise_for(options, Use::Text)? =>
+                {
+                    recorder.hold_whole(callee, arguments.clone())?
+                }
+                _ => return Err(recorder.opaque_call(callee)),
+            }
+        }
         Role::Setup => return Err(Halt::at_setup("a lazy module makes its parameters")),
         Role::Refused => return Err(recorder.opaque_call(callee)),
         Role::Engine => {
@@ -392,6 +454,14 @@ fn record_by_role<'py>(
             if !is_plain(recorder, role, arguments)? =>
         {
             return Err(recorder.opaque_call(callee));
+        }
+        // Guards cannot ask about an object that the segment makes. Those of the next one can.
+        Role::Query
+            if arguments
+                .values()
+                .any(|it| recorder.kind(it) == Kind::Other && !recorder.is_outside(it)) =>
+        {
+            return Err(Halt::follow_up("a new object is asked about"));
         }
         Role::State | Role::Query => recorder.read_call(callee, arguments)?,
         Role::GradMode => recorder.effect(Visibility::ThreadState, callee, arguments.clone())?,
@@ -417,13 +487,15 @@ fn record_by_role<'py>(
                     if TensorRef::of(&tensor).is_some()
                         && !is_traceable(&tensor)
                         && !handlers::is_interpreted(&tensor)
+                        && !jagged::is_jagged(&tensor)
                     {
                         recorder.tensor(&tensor)?;
                     }
                 }
             }
             let has_handler = handlers::has_handler(recorder, arguments)?;
-            if !has_handler && arguments.pass_to(callee)?.is_truthy()? {
+            let has_jagged = arguments.values().flat_map(parts).any(|it| jagged::is_jagged(&it));
+            if !has_handler && !has_jagged && arguments.pass_to(callee)?.is_truthy()? {
                 return Err(Halt::unknown("an argument defines `__torch_function__`"));
             }
             let has_values = arguments.values().any(|it| !parts(it).is_empty());
@@ -442,12 +514,13 @@ fn record_by_role<'py>(
                 _ => return recorder.pure(callee, arguments).map(Some),
             }
         }
-        // PyTorch's own code is told "no", since "yes" would change its results.
-        Role::IsCompiling => boolean(
-            py,
-            !is_torch(&recorder.caller().module)
-                || recorder.caller().qualified_name == "is_compiling",
-        ),
+        // PyTorch's own code is told "no", since "yes" would change its results. So is the wrapper
+        // of modules, which asks about Dynamo alone.
+        Role::IsCompiling => {
+            let Code { module, qualified_name, .. } = recorder.caller();
+            let is_own = is_torch(module) || module == "firesteel._wrapper";
+            boolean(py, !is_own || qualified_name == "is_compiling")
+        }
         Role::Break if is_torch(&recorder.caller().module) => none(py),
         Role::Break => {
             return Err(Halt::because(

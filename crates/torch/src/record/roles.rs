@@ -82,9 +82,29 @@ pub enum Role {
     /// A function of NumPy that makes an array from numbers.
     ArrayConstructor,
     TensorOfArray,
+    /// Makes an array for the tensor that is its first argument.
     ArrayOfTensor,
+    /// Makes an array for that tensor by a call of NumPy, which follows it in the arguments.
+    ArrayView,
+    /// Makes an array that has been made for a tensor stay on that tensor's memory.
+    ShareArray,
+    BeginDryRun,
+    EndDryRun,
+    IsDryRun,
+    /// A method that puts a gradient hook on a tensor.
+    Hook,
+    /// `torch.Generator`, or its `manual_seed`.
+    Generator,
+    /// `firesteel.compile` or `torch.compile`.
+    Compile,
     /// Runs uncompiled between two segments, without counting as a graph break.
     Apart,
+    /// Like `Apart`, for the call in its arguments, which is counted and logged as left to eager.
+    Eager,
+    /// Gives the dense values of a jagged tensor, and a tensor from outside with the same offsets.
+    JaggedParts,
+    /// Makes a jagged tensor from those two.
+    Jagged,
     /// Is never inlined, and runs as an opaque call.
     Refused,
     /// Makes the parameters of a lazy module.

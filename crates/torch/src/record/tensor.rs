@@ -15,10 +15,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::effects::{self, Name, is_among};
-use super::{checkpoint, constants, handlers, rollback, user_code};
+use super::{autograd, checkpoint, constants, control_flow, handlers, rollback, user_code};
 use crate::lower::custom::Invocation;
 use crate::lower::wrapper::is_traceable;
-use crate::replay::journal;
+use crate::replay::{journal, transaction};
 use firesteel_libtorch::device::is_accelerator;
 use firesteel_libtorch::helpers;
 use firesteel_libtorch::shim::TensorRef;
@@ -34,7 +34,7 @@ const TRUTH_METHODS: &str = "__bool__ __nonzero__ is_nonzero equal allclose";
 /// Methods that stay opaque calls. They call Python, share memory with something other than a
 /// tensor, or change a tensor's autograd state in a way that a Trace cannot see.
 const REFUSED: &str =
-    "apply_ map_ map2_ set_ numpy share_memory_ retain_grad as_subclass _make_subclass __len__";
+    "apply_ map_ map2_ set_ numpy share_memory_ as_subclass _make_subclass __len__";
 /// Functions whose in-place forms change a tensor's metadata, which cannot be undone.
 const RESHAPING: &str = "t transpose squeeze unsqueeze resize resize_as as_strided swapaxes swapdims requires_grad detach";
 /// Functions whose number of results (for `squeeze`, of dimensions) depends on sizes.
@@ -125,6 +125,15 @@ fn custom<'py>(
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Flow<'py>> {
     let pending = recorder.prepare(arguments)?;
+    if let Some((kernel, parameters)) = user_code::composite_kernel(recorder, callee, &pending)? {
+        return recorder.delegate("call_kernel", arguments.clone().after(parameters).after(kernel));
+    }
+    if recorder.is_dry_run()
+        && (op_info::is_ordered(callee)?
+            || !Invocation::of(callee, arguments)?.written()?.is_empty())
+    {
+        return Err(recorder.opaque_call(callee));
+    }
     user_code::admit_wrappers(recorder, callee, &pending)?;
     // A run applies Python's writes after all the tensor work, and an operator with side effects
     // could observe that order. A collective cannot.
@@ -137,7 +146,7 @@ fn custom<'py>(
             ));
         }
     }
-    let (result, mut effects) = perform(callee, arguments, &pending, unknown_effects())?;
+    let (result, mut effects) = perform(recorder, callee, arguments, &pending, unknown_effects())?;
     let invocation = Invocation::of(callee, arguments)?;
     for tensor in invocation.written()? {
         let slot = recorder.tensor(&tensor)?;
@@ -159,10 +168,13 @@ pub fn foreign<'py>(
     callee: &Obj<'py>,
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Flow<'py>> {
+    if recorder.is_dry_run() {
+        return Err(recorder.opaque_call(callee));
+    }
     let pending = recorder.prepare(arguments)?;
     user_code::admit_wrappers(recorder, callee, &pending)?;
     user_code::admit_callee(recorder, callee, &pending)?;
-    let (result, effects) = perform(callee, arguments, &pending, unknown_effects())?;
+    let (result, effects) = perform(recorder, callee, arguments, &pending, unknown_effects())?;
     commit_foreign(recorder, callee, pending, result, effects)
 }
 
@@ -188,6 +200,7 @@ fn commit_foreign<'py>(
 
 /// Makes a torch call. If its name implied no writes, finds any by comparing version counters.
 fn perform<'py>(
+    recorder: &Recorder<'py>,
     callee: &Obj<'py>,
     arguments: &Arguments<'py>,
     pending: &Pending<'py>,
@@ -197,8 +210,13 @@ fn perform<'py>(
         pending.tensors.iter().map(|(tensor, _)| TensorRef::of(tensor).and_then(TensorRef::version))
     };
     let before: Vec<_> = versions().collect();
+    control_flow::before_step(recorder, pending, &effects)?;
+    autograd::before_step(recorder, pending, &effects)?;
     let uses_tape = matches!(controls::stance(), Stance::AotEagerThenCompile);
     let result = match uses_tape {
+        _ if recorder.is_dry_run() && effects.random => {
+            transaction::trial(recorder.py, || arguments.pass_to(callee))?
+        }
         true => arguments
             .clone()
             .after(callee.clone())
@@ -238,9 +256,23 @@ pub fn emit<'py>(
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Obj<'py>> {
     let name = Name::parse(full_name);
+    // These functions take the dtype of their result from a NumPy scalar.
+    let arguments = &match is_among(name.stem, "tensor as_tensor asarray") {
+        true => arguments.clone(),
+        false => recorder.with_plain_numbers(arguments)?,
+    };
     let pending = recorder.prepare(arguments)?;
     let info = OpInfo::of_function(recorder.py, name.stem)?;
     let (mut effects, mut variation) = effects::of(&name, info, arguments, &pending);
+    if effects.random
+        && arguments
+            .values()
+            .any(|value| value.get_type().is(prelude::get(recorder.py, "GENERATOR")))
+    {
+        recorder.refuse_checkpoints("it draws other random numbers when it runs again");
+        // Guards do not cover the generator's device.
+        effects.may_fail = true;
+    }
     let first = pending.tensors.first().cloned();
     let elements = |tensor: &Obj<'py>| {
         TensorRef::plain(tensor).map_or(0, |tensor| tensor.sizes().iter().product())
@@ -271,7 +303,8 @@ pub fn emit<'py>(
             .is_some_and(|sizes| matches!(recorder.kind(sizes), Kind::List | Kind::Tuple));
     let is_too_long = full_name == "tolist"
         && first.as_ref().is_some_and(|(tensor, _)| elements(tensor) > LISTED_ELEMENTS);
-    if splits_by_size && name.stem != "squeeze" && variation == Variation::Data || is_too_long {
+    let is_data = splits_by_size && name.stem != "squeeze" && variation == Variation::Data;
+    if is_data && !(name.stem == "unbind" && has_steady_count(recorder, arguments)) || is_too_long {
         return Err(Halt::on_data(format!(
             "the number of results of `{full_name}` depends on the elements of a tensor"
         )));
@@ -305,7 +338,7 @@ pub fn emit<'py>(
         guard_flags(recorder)?;
     }
     rollback::before_step(recorder, &effects, variation)?;
-    let (result, effects) = perform(callee, arguments, &pending, effects)?;
+    let (result, effects) = perform(recorder, callee, arguments, &pending, effects)?;
     checkpoint::after_write(recorder, &pending, &effects.writes);
     rollback::after_write(recorder, &pending, &effects.writes);
     // Any other number in a result may be an address, a version or a reference count, which cannot
@@ -346,6 +379,37 @@ pub fn emit<'py>(
         recorder.specialise(&rank)?;
     }
     Ok(result)
+}
+
+/// Whether `unbind` probably takes apart a dimension that does not depend on data, such as the two
+/// ends of edges or the four sides of boxes. A run checks the count in any case.
+fn has_steady_count<'py>(recorder: &mut Recorder<'py>, arguments: &Arguments<'py>) -> bool {
+    const MOST_PARTS: i64 = 4;
+    let count = || {
+        let sizes = TensorRef::plain(arguments.positional.first()?)?.sizes();
+        let dim: i64 = arguments.get(1, "dim").map_or(Ok(0), |dim| dim.extract()).ok()?;
+        (sizes.len() > 1).then(|| sizes[dim.rem_euclid(sizes.len() as i64) as usize])
+    };
+    count().is_some_and(|count| {
+        !recorder.has_count_varied(count)
+            && (2..=MOST_PARTS).contains(&count)
+            && recorder.is_fixed_size(count)
+    })
+}
+
+/// Records the making of a `torch.Generator`, or the seeding of one that the segment has made.
+pub fn make_generator<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    arguments: &Arguments<'py>,
+) -> Outcome<'py, Obj<'py>> {
+    let is_shared = |it: &Obj<'py>| !callee.is_instance_of::<PyType>() && recorder.is_outside(it);
+    if arguments.positional.first().is_some_and(is_shared) || recorder.is_dry_run() {
+        return Err(recorder.opaque_call(callee));
+    }
+    let pending = recorder.prepare(arguments)?;
+    let effects = CallEffects { may_fail: true, ..CallEffects::default() };
+    recorder.commit(callee, pending, arguments.pass_to(callee)?, effects, Variation::Fixed)
 }
 
 /// Whether one of [`ELEMENT_METHODS`] takes any element. `int` refuses NaN, and `float` an

@@ -7,7 +7,7 @@
 //! break.
 
 use firesteel_capture::object::{Arguments, Obj, id};
-use firesteel_capture::trace::{Term, TraceStep};
+use firesteel_capture::trace::TraceStep;
 use firesteel_capture::{Halt, Outcome, Pending, Recorder, counters, describe, prelude};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyException;
@@ -41,6 +41,28 @@ pub fn admit_callee<'py>(
     pending: &Pending<'py>,
 ) -> Outcome<'py, ()> {
     admit(recorder, callee, "examine_call", (callee, is_differentiated(pending)))
+}
+
+/// For an operator that is defined by one Python function of other operators: that function, which
+/// can be inlined, and a description of the operator's parameters.
+pub fn composite_kernel<'py>(
+    recorder: &mut Recorder<'py>,
+    callee: &Obj<'py>,
+    pending: &Pending<'py>,
+) -> Outcome<'py, Option<(Obj<'py>, Obj<'py>)>> {
+    let py = recorder.py;
+    let is_only_composite = prelude::get(py, "is_only_composite");
+    if !pending.tensors.iter().all(|(tensor, _)| TensorRef::plain(tensor).is_some())
+        || !is_only_composite.call1((callee,))?.is_truthy()?
+        || super::handlers::has_mode(recorder)?
+    {
+        return Ok(None);
+    }
+    let found: Option<(Obj<'py>, Obj<'py>)> =
+        helpers::user_code(py)?.call_method1("composite_kernel", (callee,))?.extract()?;
+    let Some((kernel, parameters)) = found else { return Ok(None) };
+    recorder.read_call(&is_only_composite, &Arguments::of(&[callee]))?;
+    Ok(Some((recorder.adopt_if_unknown(&kernel), parameters)))
 }
 
 /// Admits the tensor subclasses among the arguments of any call. Returns whether there are any.
@@ -85,23 +107,15 @@ pub fn admit_backward<'py>(recorder: &mut Recorder<'py>, engine: &Obj<'py>) -> O
             continue;
         } else if callee.is(&attach_backward) {
             // The constants include the `autograd.Function` class, and whatever its context holds.
-            call.args.iter().for_each(|term| collect_constants(py, term, &mut makers));
+            call.args
+                .iter()
+                .for_each(|term| term.visit_constants(&mut |it| makers.push(it.bind(py).clone())));
         } else if operator_library(callee)?.is_some() || super::is_allowed_in_graph(callee) {
             makers.push(callee.clone());
         }
     }
     makers.dedup_by_key(|maker| id(maker));
     if makers.is_empty() { Ok(()) } else { admit(recorder, engine, "examine_backward", (makers,)) }
-}
-
-fn collect_constants<'py>(py: Python<'py>, term: &Term, found: &mut Vec<Obj<'py>>) {
-    match term {
-        Term::Constant(constant) => found.push(constant.bind(py).clone()),
-        Term::Tuple(items) | Term::List(items) => {
-            items.iter().for_each(|item| collect_constants(py, item, found))
-        }
-        Term::Slot(_) | Term::Slice(_) => {}
-    }
 }
 
 fn is_differentiated(pending: &Pending<'_>) -> bool {
@@ -142,7 +156,7 @@ fn admit<'py>(
         return Err(between_segments(callee, "the function reads what it writes"));
     }
     if let Some(test) = test {
-        let test = if recorder.is_outside(&test) { test } else { recorder.adopt(&test) };
+        let test = recorder.adopt_if_unknown(&test);
         recorder.read_call(&test, &Arguments::default())?;
     }
     Ok(())

@@ -8,31 +8,24 @@ use firesteel_libtorch::device;
 use firesteel_libtorch::private::cpu_generator;
 
 pub struct GeneratorStates {
-    /// `None` if other threads may draw from the CPU's generator, which must then not be rewound.
     cpu: Option<Py<PyAny>>,
     /// `None` unless an accelerator is in use.
     accelerators: Option<Py<PyAny>>,
 }
 
 impl GeneratorStates {
-    pub fn save(py: Python<'_>, with_cpu: bool) -> PyResult<Self> {
-        let cpu = if with_cpu {
-            Some(cpu_generator(py)?.call_method0(intern!(py, "get_state"))?)
-        } else {
-            None
-        };
-        Ok(GeneratorStates {
-            cpu: cpu.map(Bound::unbind),
-            accelerators: device::generator_states(py)?,
-        })
+    pub fn save(py: Python<'_>) -> PyResult<Self> {
+        let cpu = cpu_generator(py)?.call_method0(intern!(py, "get_state"))?;
+        Ok(GeneratorStates { cpu: Some(cpu.unbind()), ..Self::of_accelerators(py)? })
     }
 
-    pub fn has_cpu(&self) -> bool {
-        self.cpu.is_some()
+    pub fn of_accelerators(py: Python<'_>) -> PyResult<Self> {
+        Ok(GeneratorStates { cpu: None, accelerators: device::generator_states(py)? })
     }
 
-    pub fn without_cpu(self) -> Self {
-        GeneratorStates { cpu: None, ..self }
+    /// The accelerators' states alone, if there are any.
+    pub fn without_cpu(self) -> Option<Self> {
+        self.accelerators.is_some().then_some(GeneratorStates { cpu: None, ..self })
     }
 
     pub fn restore(&self, py: Python<'_>) -> PyResult<()> {
@@ -48,7 +41,7 @@ impl GeneratorStates {
 /// Gives a function that puts all the generators back as they are now.
 #[pyfunction]
 pub fn save_generators(py: Python<'_>) -> PyResult<Bound<'_, pyo3::types::PyCFunction>> {
-    let states = GeneratorStates::save(py, true)?;
+    let states = GeneratorStates::save(py)?;
     pyo3::types::PyCFunction::new_closure(py, None, None, move |args, _| states.restore(args.py()))
 }
 
@@ -60,4 +53,10 @@ pub fn generator_position(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         Some(position) => Ok(position.into_pyobject(py)?.into_any()),
         None => generator.call_method0("get_state")?.call_method0("tolist"),
     }
+}
+
+/// The states of the accelerators' generators, by device. `None` if no accelerator is in use.
+#[pyfunction]
+pub fn accelerator_states(py: Python<'_>) -> PyResult<Option<Py<PyAny>>> {
+    device::generator_states(py)
 }

@@ -63,8 +63,9 @@ pub fn orderings(py: Python<'_>, trace: &Trace) -> PyResult<Vec<Ordering>> {
 pub struct Journal<'py>(pub Bound<'py, PyAny>);
 
 impl<'py> Journal<'py> {
-    pub fn new(py: Python<'py>) -> PyResult<Self> {
-        effects::new_journal(py).map(Journal)
+    /// `is_shared` says whether other threads may draw from the generators.
+    pub fn new(py: Python<'py>, is_shared: bool) -> PyResult<Self> {
+        effects::new_journal(py, is_shared).map(Journal)
     }
 
     pub fn position(&self) -> PyResult<usize> {

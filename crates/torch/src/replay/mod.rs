@@ -4,6 +4,7 @@
 //! steps and regions can alternate. The Replay's [`Transaction`] rolls the run back if a step
 //! fails.
 
+mod checkpoints;
 pub(crate) mod generators;
 pub mod journal;
 mod modes;
@@ -26,11 +27,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySlice, PyTuple};
 use rustc_hash::FxHashSet;
 
+use self::checkpoints::{Checkpoints, CurrentChecks};
 use self::journal::Ordering;
 use self::modes::ModeSwitch;
 use self::transaction::Transaction;
 use firesteel_libtorch::helpers;
-use firesteel_libtorch::private::{self, ends_recomputation, operator_library, saving_copies};
+use firesteel_libtorch::private::{self, ends_recomputation, operator_library};
 use firesteel_libtorch::shim::TensorRef;
 use firesteel_passes::undo::MIN_INPUT_BYTES;
 
@@ -54,8 +56,7 @@ pub struct Script {
     /// Whether autograd records any step.
     pub tracks_gradients: bool,
     has_checkpoints: bool,
-    /// The checkpoints whose results may be overwritten before the backward, which eager allows.
-    open_checkpoints: FxHashSet<u32>,
+    checkpoints: Checkpoints,
     /// The Trace relies on a fake kernel that has turned out to be wrong, so every run misses.
     is_stale: AtomicBool,
     check_fake: FakeCheck,
@@ -89,13 +90,8 @@ impl Script {
         }
         let orderings = journal::orderings(py, &trace)
             .unwrap_or_else(|_| vec![Ordering::Hidden; trace.steps.len()]);
-        let open_checkpoints = open_checkpoints(&trace, &last_use);
-        let calls = || {
-            trace.steps.iter().filter_map(|step| match step {
-                TraceStep::Call(call) => Some(call),
-                TraceStep::Assume(..) => None,
-            })
-        };
+        let checkpoints = Checkpoints::new(&trace, |slot| last_use[slot].is_none());
+        let calls = || trace.steps.iter().filter_map(TraceStep::as_call);
         let requires_grad = |it: &Observed| matches!(it, Observed::Tensor(it) if it.requires_grad);
         let tracks_gradients =
             calls().any(|call| call.modes.grad) && trace.slots.values().any(requires_grad);
@@ -110,7 +106,7 @@ impl Script {
             orderings,
             tracks_gradients,
             has_checkpoints,
-            open_checkpoints,
+            checkpoints,
             is_stale,
             check_fake,
         }
@@ -162,21 +158,6 @@ impl Script {
     }
 }
 
-fn open_checkpoints(trace: &Trace, last_use: &SecondaryMap<Slot, Option<usize>>) -> FxHashSet<u32> {
-    let mut open = FxHashSet::default();
-    let mut is_written_later = false;
-    for step in trace.steps.iter().rev() {
-        let TraceStep::Call(call) = step else { continue };
-        let mut is_open = is_written_later;
-        call.result.visit(&mut |slot| is_open |= last_use[slot].is_none());
-        if is_open && call.origin.checkpoint != 0 {
-            open.insert(call.origin.checkpoint);
-        }
-        is_written_later |= call.modes.grad && !call.effects.writes.is_empty();
-    }
-    open
-}
-
 impl Executable for Script {
     fn run<'py>(
         &self,
@@ -199,6 +180,7 @@ pub struct Replay<'a, 'py> {
     /// Whether to check custom operators against their fake kernels. Set after a Program has
     /// failed, which a wrong fake kernel can cause.
     pub checks_fake_kernels: bool,
+    current_checks: CurrentChecks<'py>,
 }
 
 impl<'a, 'py> Replay<'a, 'py> {
@@ -220,6 +202,7 @@ impl<'a, 'py> Replay<'a, 'py> {
             modes: ModeSwitch::new(py),
             transaction,
             checks_fake_kernels: false,
+            current_checks: None,
         }
     }
 
@@ -372,8 +355,14 @@ impl<'a, 'py> Replay<'a, 'py> {
                     || operator_library(callee)?.is_some_and(|it| it == "aten"),
             )
         };
-        let draws_under_journal = call.effects.random
-            && (self.before_draw(risky)? && is_aten()? || self.transaction.is_behind()?);
+        let mut draws_under_journal = false;
+        if call.effects.random {
+            let mut is_shared = self.before_draw(risky)?;
+            for generator in self.generators_of(call).iter().filter(|_| risky) {
+                is_shared |= self.transaction.before_draw_from(generator)?;
+            }
+            draws_under_journal = is_shared && is_aten()? || self.transaction.is_behind()?;
+        }
         self.modes.set(call.modes)?;
         let needs_journal = match self.script.orderings[index] {
             Ordering::None => false,
@@ -385,17 +374,35 @@ impl<'a, 'py> Replay<'a, 'py> {
         } else {
             None
         };
-        let plain = || invoke(self.py, call, &|slot| self.get(slot).cloned());
-        let saves_copies =
-            call.modes.grad && self.script.open_checkpoints.contains(&call.origin.checkpoint);
-        let make = || if saves_copies { saving_copies(self.py, plain) } else { plain() };
-        let result = journal.map_or_else(make, |journal| journal.around_call(make))?;
+        let mut checks = self.current_checks.take();
+        let value = |slot| self.get(slot).cloned();
+        let mut make = || match call.modes.grad && call.origin.checkpoint != 0 {
+            true => self.script.checkpoints.call(self.py, call, &mut checks, &value),
+            false => invoke(self.py, call, &value),
+        };
+        let result = match journal {
+            Some(journal) => journal.around_call(make)?,
+            None => make()?,
+        };
+        self.current_checks = checks;
         let may_be_custom = call.effects.random && !call.effects.data_dependent;
         if may_be_custom && (self.checks_fake_kernels || !self.script.varies) {
             return Ok(self.bind(call, &call.result, result.clone())?
                 && self.matches_fake_kernel(call, &result)?);
         }
         self.bind(call, &call.result, result)
+    }
+
+    /// The `torch.Generator`s among a call's arguments. Nothing else is [`Observed::Object`].
+    fn generators_of(&self, call: &Call) -> Vec<Obj<'py>> {
+        let mut generators = Vec::new();
+        call.visit_arguments(&mut |slot| {
+            if self.script.trace.slots[slot] == Observed::Object {
+                generators
+                    .extend(self.peek(slot).filter(|it| TensorRef::of(it).is_none()).cloned());
+            }
+        });
+        generators
     }
 
     /// Whether a custom operator's result still matches its fake kernel. The Trace relies on that

@@ -8,7 +8,7 @@
 //! | A write to the caller's tensor | The undo log puts the elements back |
 //! | An ordered operator | The [`journal`] replays its result |
 //! | A random draw, with no other thread | The generator is rewound |
-//! | A random draw, beside other threads or for a second derivative | The journal replays it |
+//! | A random draw beside other threads, or on the CPU for a second derivative | The journal replays it |
 //! | A random draw in a [`trial`] | It is made from a private generator |
 //!
 //! Rewinding a generator beside other threads would hand one of them the same numbers twice.
@@ -27,8 +27,10 @@ pub struct Transaction<'py> {
     undo: UndoLog<'py>,
     /// `None` until it is needed.
     journal: Option<Journal<'py>>,
-    /// The generators' states from before the first draw.
+    /// The generators' states from before the first draw, unless they are shared.
     generators: Option<GeneratorStates>,
+    /// Whether other threads may draw from the generators. `None` until that matters.
+    is_shared: Option<bool>,
     /// A write or a draw was not saved, because nothing after it was expected to fail.
     is_incomplete: bool,
 }
@@ -56,6 +58,7 @@ impl<'py> Transaction<'py> {
             undo: UndoLog::default(),
             journal: None,
             generators: None,
+            is_shared: None,
             is_incomplete: false,
         }
     }
@@ -73,13 +76,29 @@ impl<'py> Transaction<'py> {
 
     /// Call before a random draw. Says whether the draw has to be made under the journal.
     pub fn before_draw(&mut self) -> PyResult<bool> {
-        let generators = match &self.generators {
-            Some(generators) => generators,
-            None => {
-                self.generators.insert(GeneratorStates::save(self.py, !has_other_threads(self.py))?)
-            }
-        };
-        Ok(!generators.has_cpu())
+        if self.generators.is_none() {
+            self.generators = self.save_generators()?;
+        }
+        Ok(self.generators.is_none())
+    }
+
+    /// Call before a draw from a generator of the program's own. Returns as [`Self::before_draw`].
+    pub fn before_draw_from(&mut self, generator: &Bound<'py, PyAny>) -> PyResult<bool> {
+        if !self.is_shared() {
+            let state = generator.call_method0("get_state")?;
+            let generator = generator.clone();
+            let restore = move || generator.call_method1("set_state", (state,)).map(drop);
+            self.undo.add(&[], Box::new(restore));
+        }
+        Ok(self.is_shared())
+    }
+
+    fn is_shared(&mut self) -> bool {
+        *self.is_shared.get_or_insert_with(|| has_other_threads(self.py))
+    }
+
+    fn save_generators(&mut self) -> PyResult<Option<GeneratorStates>> {
+        if self.is_shared() { Ok(None) } else { GeneratorStates::save(self.py).map(Some) }
     }
 
     /// Call instead of [`Self::before_write`] or [`Self::before_draw`] once nothing is expected to
@@ -98,16 +117,13 @@ impl<'py> Transaction<'py> {
     }
 
     pub fn journal(&mut self) -> PyResult<Journal<'py>> {
-        let journal = self.journal.take().map_or_else(|| Journal::new(self.py), Ok)?;
+        let is_shared = self.is_shared();
+        let journal = self.journal.take().map_or_else(|| Journal::new(self.py, is_shared), Ok)?;
         Ok(self.journal.insert(journal).clone())
     }
 
-    pub fn savepoint(&self, draws: bool) -> PyResult<Savepoint> {
-        let generators = if draws {
-            Some(GeneratorStates::save(self.py, !has_other_threads(self.py))?)
-        } else {
-            None
-        };
+    pub fn savepoint(&mut self, draws: bool) -> PyResult<Savepoint> {
+        let generators = if draws { self.save_generators()? } else { None };
         Ok(Savepoint {
             position: self.journal.as_ref().map_or(Ok(0), Journal::position)?,
             writes: self.undo.length(),
@@ -128,7 +144,7 @@ impl<'py> Transaction<'py> {
     pub fn record_since(&self, savepoint: Savepoint) -> PyResult<Record> {
         let journal =
             self.journal.as_ref().map(|journal| journal.since(savepoint.position)).transpose()?;
-        let generators = savepoint.generators.map(GeneratorStates::without_cpu);
+        let generators = savepoint.generators.and_then(GeneratorStates::without_cpu);
         Ok(Record { journal: journal.map(|journal| journal.0.unbind()), generators })
     }
 
@@ -159,29 +175,35 @@ impl<'py> Transaction<'py> {
     ) -> PyResult<(R, bool)> {
         let journal =
             record.journal.as_ref().map(|it| Journal(it.bind(py).clone()).since(0)).transpose()?;
-        let present = GeneratorStates::save(py, false)?;
-        record.generators.iter().try_for_each(|generators| generators.restore(py))?;
+        let mut present = None;
+        if let Some(earlier) = &record.generators {
+            present = Some(GeneratorStates::of_accelerators(py)?);
+            earlier.restore(py)?;
+        }
         let result = work(Transaction { journal: journal.clone(), ..Transaction::new(py) });
-        present.restore(py)?;
+        present.iter().try_for_each(|present| present.restore(py))?;
         Ok((result, !journal.as_ref().map_or(Ok(false), Journal::is_behind)?))
     }
 }
 
 impl Savepoint {
-    /// Whether the CPU's generator can be rewound to this savepoint. If not, draws must be made
+    /// Whether the generators can be rewound to this savepoint. If not, draws must be made
     /// under the journal.
     pub fn can_wind_back(&self) -> bool {
-        self.generators.as_ref().is_some_and(GeneratorStates::has_cpu)
+        self.generators.is_some()
     }
 }
 
 /// Runs `work` on copies of the generators as they are now, so that the program's random numbers
-/// stay as they were.
+/// stay as they were. Beside other threads, an accelerator's generator does move on.
 pub fn trial<R>(py: Python<'_>, work: impl FnOnce() -> R) -> PyResult<R> {
-    let accelerators = GeneratorStates::save(py, false)?;
+    let accelerators = GeneratorStates::of_accelerators(py)?;
     let private_draws =
         DispatchModeGuard::new(&helpers::journal(py)?.call_method0("PrivateDraws")?)?;
     let result = work();
     drop(private_draws);
-    accelerators.restore(py).map(|()| result)
+    if !has_other_threads(py) {
+        accelerators.restore(py)?;
+    }
+    Ok(result)
 }

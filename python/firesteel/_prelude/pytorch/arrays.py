@@ -2,7 +2,10 @@
 
 The program only ever sees real arrays. `tensor_of` gives the tensor behind one, and `array_of` wraps a result, which a
 run does only if the array outlives the graph. A call that is not covered here runs natively, at a graph break. So does
-one that raises, writes to an array, or gives a scalar.
+one that raises or writes to an array.
+
+NumPy warns of an overflow or an invalid operation. So a run checks that results are finite, and if one is not, the
+whole call runs natively.
 """
 
 from __future__ import annotations
@@ -10,7 +13,6 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +24,7 @@ from firesteel._prelude.basics import natively
 numpy: Any = sys.modules.get("numpy")
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "int64": torch.int64, "bool": torch.bool}
 LARGEST_CONSTANT = 4096
+NOT_FINITE = "a result of NumPy is not finite"
 
 
 class Uncovered(Exception):
@@ -43,13 +46,36 @@ def tensor_of(array: Any) -> Any:
 
 
 def array_of(tensor: Tensor) -> Any:
+    """An array that owns its memory, as NumPy's results do. The tensor is moved there."""
+    array = tensor.numpy().copy()
+    tensor.data = torch.from_numpy(array)
+    return array
+
+
+def array_on(tensor: Tensor) -> Any:
     return tensor.numpy()
 
 
-def ignores_float_errors() -> bool:
-    """Whether an overflow or an invalid operation would at most warn. Compiled code does not notice one."""
-    is_error = any(action == "error" and issubclass(RuntimeWarning, cls) for action, _, cls, *_ in warnings.filters)
-    return not is_error and {*numpy.geterr().values()} <= {"ignore", "warn"}
+def share_array(array: Any) -> bool:
+    """Whether the array's tensor is what `from_numpy` would give. It is not for a view, or if it has been given out.
+
+    The recorder implements this. That tensor may outlive the graph, so runs then make the array by `array_on`.
+    """
+    return False
+
+
+def array_view(tensor: Tensor, callee: Callable[..., Any], /, *args: Any) -> Any:
+    return callee(*args)
+
+
+def float_errors() -> str:
+    """What NumPy does about them: "ignore" all, "notice" only results that are not finite, or "other"."""
+    settings = numpy.geterr()
+    return "other" if settings["under"] != "ignore" else "ignore" if {*settings.values()} == {"ignore"} else "notice"
+
+
+def require_finite(result: Tensor) -> None:
+    torch._assert_async(result.sum().isfinite(), NOT_FINITE)
 
 
 def literal(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,32 +86,55 @@ def literal(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def constant(elements: tuple[Any, ...], sizes: tuple[int, ...], dtype: torch.dtype) -> Any:
-    return array_of(torch.tensor(elements, dtype=dtype, device="cpu").view(sizes))
+    return array_of(torch.tensor(elements, dtype=dtype, device="cpu").view(sizes).clone())
 
 
 def tensor(array: Any) -> Tensor:
     found: Tensor | None = tensor_of(array) if type(array) is numpy.ndarray else None
-    if found is None:
+    if found is None or found.numel() == 0:
         raise Uncovered
     return found
 
 
 def operands(values: tuple[Any, ...], needs_float: bool) -> list[Any]:
     """Tensors of the dtype in which NumPy computes. Python's numbers stay as they are, and do not widen a float."""
-    found = [value if type(value) in (int, float) else tensor(value) for value in values]
-    require(all([-(2**63) <= it < 2**63 for it in found if type(it) is int]))
-    dtypes = [it.dtype for it in found if type(it) is Tensor]
-    require(len(dtypes) > 0 and torch.bool not in dtypes)
+    found, dtypes = [], []
+    for value in values:
+        if type(value) in SCALARS:
+            found.append(value.item())
+            dtypes.append(SCALARS[type(value)])
+        elif type(value) in (int, float):
+            found.append(value)
+        else:
+            found.append(tensor(value))
+            dtypes.append(found[-1].dtype)
+    require(all([-(2**63) <= it < 2**63 for it in values if type(it) is int]))
+    require(any([type(it) is Tensor for it in found]) and torch.bool not in dtypes)
     is_integer = not needs_float and all([type(it) is not float for it in found])
     dtype = dtypes[0] if all([it is dtypes[0] for it in dtypes]) else torch.float64
     dtype = torch.float64 if dtype is torch.int64 and not is_integer else dtype
     return [it.to(dtype) if type(it) is Tensor else it for it in found]
 
 
+def is_in_order(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+    return all([outer > inner for outer, inner in zip(strides, strides[1:])])
+
+
+def require_row_major(result: Tensor, *values: Any) -> Tensor:
+    """NumPy lays a result out in row-major order if all its operands are, or if one of them alone decides it."""
+    tensors = [it for it in values if type(it) is Tensor]
+    require(all(map(is_in_order, tensors)) or any([it.shape == result.shape and is_in_order(it) for it in tensors]))
+    return result
+
+
 def elementwise(function: Callable[..., Any], count: int, needs_float: bool = False) -> Callable[..., Any]:
     def translate(*values: Any) -> Any:
         require(len(values) == count)
-        return function(*operands(values, needs_float))
+        found = operands(values, needs_float)
+        return function(*found) if function is product else require_row_major(function(*found), *found)
 
     return translate
 
@@ -100,7 +149,7 @@ def as_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def power(base: Any, exponent: Any) -> Any:
     require(type(base) is Tensor and base.is_floating_point() and type(exponent) is int)
-    return base**exponent
+    return base.square() if exponent == 2 else base**exponent
 
 
 def product(left: Any, right: Any) -> Any:
@@ -110,7 +159,8 @@ def product(left: Any, right: Any) -> Any:
 
 def where(condition: Any, /, *choices: Any) -> Any:
     require(len(choices) == 2 and tensor(condition).dtype is torch.bool)
-    return torch.where(tensor(condition), *operands(choices, False))
+    found: list[Any] = [tensor(condition), *operands(choices, False)]
+    return require_row_major(torch.where(found[0], found[1], found[2]), *found)
 
 
 def reduction(function: Callable[..., Any], needs_float: bool = False) -> Callable[..., Any]:
@@ -118,6 +168,7 @@ def reduction(function: Callable[..., Any], needs_float: bool = False) -> Callab
         (source,) = operands((array,), needs_float)
         axes = tuple(range(source.dim())) if axis is None else axis if type(axis) is tuple else (axis,)
         require(len(axes) > 0 and all([type(it) is int for it in axes]) and type(keepdims) is bool)
+        require(is_in_order(source))
         return function(source, axes, keepdims)
 
     return translate
@@ -148,6 +199,7 @@ def reshape(array: Any, /, *sizes: Any) -> Any:
 
 def astype(array: Any, dtype: Any) -> Any:
     require(dtype is numpy.float32 or dtype is numpy.float64 or dtype is float)
+    require(tensor(array).is_contiguous())
     return tensor(array).to(torch.float32 if dtype is numpy.float32 else torch.float64, copy=True)
 
 
@@ -193,24 +245,37 @@ def translations() -> Iterator[tuple[Any, Callable[..., Any]]]:
 
 # Before NumPy 2, the dtype of a result could depend on the value of a Python number.
 HAS_NUMPY = numpy is not None and int(numpy.__version__.split(".")[0]) >= 2
+SCALARS = {getattr(numpy, name): DTYPES[name] for name in ("float32", "float64", "int64") if HAS_NUMPY}
+SCALAR_CLASSES = {dtype: cls for cls, dtype in SCALARS.items()}
+# These only choose or arrange elements, so they give no warnings.
+QUIET = "where concatenate stack __getitem__ reshape negative absolute __neg__ __abs__ max min maximum minimum".split()
 TRANSLATIONS = dict(translations()) if HAS_NUMPY else {}
 CONSTRUCTORS = [getattr(numpy, it) for it in "array asarray arange linspace eye zeros ones".split() if HAS_NUMPY]
 
 
 def on_arrays(translate: Callable[..., Any], callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    errors = float_errors()
     try:
-        result = translate(*args, **kwargs) if ignores_float_errors() else None
+        require(errors != "other")
+        result = translate(*args, **kwargs)
+        require(result.dim() > 0 or result.dtype in SCALAR_CLASSES)
+        if errors == "notice" and result.is_floating_point() and callee.__name__ not in QUIET:
+            require_finite(result)
     except Exception:  # NumPy says what is wrong, if anything is.
         result = None
-    if result is not None and result.dim() > 0:
-        return array_of(result)
-    return natively(functools.partial(callee, **kwargs), *args)
+    if result is None:
+        return natively(functools.partial(callee, **kwargs), *args)
+    if result.dim() == 0:
+        return SCALAR_CLASSES[result.dtype](result.item())
+    if translate in (subscript, reshape):
+        return array_view(result, callee, *args)
+    return array_of(result.clone(memory_format=torch.contiguous_format))
 
 
 def array_field(array: Any, name: str) -> Any:
-    found = tensor(array)
+    found = tensor_of(array)
     if name == "T":
-        return array_of(found.permute([*range(found.dim())][::-1]))
+        return array_view(found.permute([*range(found.dim())][::-1]), numpy.ndarray.transpose, array)
     if name in ("shape", "ndim", "size"):
         return tuple(found.shape) if name == "shape" else found.dim() if name == "ndim" else found.numel()
     return natively(getattr, array, name)
@@ -224,12 +289,12 @@ def array_length(array: Any) -> Any:
 def to_numpy(self: Any, /, **options: Any) -> Any:
     if type(self) is Tensor and self.is_cpu and not self.requires_grad and not options:
         if self.dim() > 0 and self.dtype in (torch.float32, torch.float64, torch.int64, torch.bool):
-            return array_of(self.data)
+            return array_on(self.data)
     return natively(functools.partial(Tensor.numpy, **options), self)
 
 
 def from_numpy(array: Any, /) -> Any:
     found = tensor_of(array) if type(array) is numpy.ndarray else None
-    if found is None or found.is_inference() != torch.is_inference_mode_enabled():
+    if found is None or found.is_inference() != torch.is_inference_mode_enabled() or not share_array(array):
         return natively(torch.from_numpy, array)
     return found.data

@@ -13,7 +13,7 @@ from firesteel._prelude.pytorch.segments import apart
 
 
 def checkpointed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return run_checkpointed(0, function, *args, **kwargs)
+    return run_checkpointed(None, 0, function, *args, **kwargs)
 
 
 def selectively_checkpointed(
@@ -21,15 +21,16 @@ def selectively_checkpointed(
 ) -> Any:
     module = torch.utils.checkpoint
     if context_fn is module.noop_context_fn:
-        return run_checkpointed(0, function, *args, **kwargs)
+        return run_checkpointed(None, 0, function, *args, **kwargs)
     contexts = context_fn()
     is_selective = (
         type(contexts[0]) is module._CachingTorchDispatchMode and type(contexts[1]) is module._CachedTorchDispatchMode
     )
-    saved = saved_operators(contexts[0].policy_fn) if is_selective else None
+    is_usual = is_selective and not contexts[1].allow_cache_entry_mutation
+    saved = saved_operators(contexts[0].policy_fn) if is_usual else None
     if saved is None:
         return apart(checkpoint, function, *args, context_fn=lambda: contexts, **kwargs)
-    return run_checkpointed(saved, function, *args, **kwargs)
+    return run_checkpointed(contexts[0].policy_fn, saved, function, *args, **kwargs)
 
 
 def saved_operators(policy: Callable[..., Any], names: Sequence[str] = ()) -> int | None:
@@ -37,21 +38,22 @@ def saved_operators(policy: Callable[..., Any], names: Sequence[str] = ()) -> in
 
     The recorder calls this natively, and supplies the names.
     """
-    from firesteel._torch import user_code
+    from firesteel._torch import checkpoint_errors, user_code
 
     if user_code.effect_of(user_code.reach((policy,), user_code.FORWARD)):
         return None
     module: Any = torch.utils.checkpoint
-    context, saving = module.SelectiveCheckpointContext(is_recompute=False), module.CheckpointPolicy
+    context = module.SelectiveCheckpointContext(is_recompute=False)
     operators = [getattr(torch.ops.aten, name.removeprefix("aten::")).default for name in names]
     try:
         answers = [policy(context, operator) for operator in operators]
     except Exception:  # It looks at the arguments.
         return None
-    return sum((it is True or it in (saving.MUST_SAVE, saving.PREFER_SAVE)) << bit for bit, it in enumerate(answers))
+    return sum(checkpoint_errors.is_saved(it) << bit for bit, it in enumerate(answers))
 
 
 def run_checkpointed(
+    policy: Callable[..., Any] | None,
     saved: int,
     function: Callable[..., Any],
     /,
@@ -66,11 +68,13 @@ def run_checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    run = enter_checkpoint(function, args, kwargs, preserve_rng_state, determinism_check, early_stop, saved)
+    run = enter_checkpoint(function, args, kwargs, preserve_rng_state, determinism_check, early_stop, saved, policy)
+    result = None
     try:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return result
     finally:
-        leave_checkpoint(run)
+        leave_checkpoint(run, result)
 
 
 def enter_checkpoint(
@@ -81,21 +85,32 @@ def enter_checkpoint(
     determinism_check: str,
     early_stop: bool,
     saved: int,
+    policy: Callable[..., Any] | None,
 ) -> Any:
     """Starts eager's own non-reentrant checkpoint.
 
     The recorder calls this and `leave_checkpoint` natively, while recording. Compiled runs repeat neither.
     """
+    from firesteel._torch.checkpoint_errors import PolicyObserver
+
     module = torch.utils.checkpoint
-    options = preserve_rng_state, module.noop_context_fn, determinism_check, False, early_stop
+    observer = PolicyObserver(policy, early_stop) if policy else None
+    contexts = observer.contexts if observer else module.noop_context_fn
+    options = preserve_rng_state, contexts, determinism_check, False, early_stop
     run = module._checkpoint_without_reentrant_generator(functools.partial(function, **kwargs), *options, *args)
     next(run)
-    return run
+    if observer:
+        observer.begin()
+    return run, observer
 
 
-def leave_checkpoint(run: Any) -> None:
-    if run is not None:
-        next(run, None)
+def leave_checkpoint(started: Any, result: Any) -> tuple[bool, bool]:
+    """Says whether the second run needs results that a policy has saved, and whether one may be overwritten."""
+    if started is None:
+        return False, False
+    run, observer = started
+    next(run, None)
+    return (bool(observer.cached), observer.may_be_overwritten(result)) if observer else (False, False)
 
 
 def reentrant_checkpoint(checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from firesteel._prelude.basics import (
 
 
 def awaited(tensor: Tensor) -> Any:
-    """Waits for a collective's result at once. Eager returns a lazy tensor, whose operations could not be compiled."""
+    """Replaces eager's lazy tensor, whose operations could not be compiled. A Program delays the wait by itself."""
     return torch.ops._c10d_functional.wait_tensor.default(tensor)
 
 

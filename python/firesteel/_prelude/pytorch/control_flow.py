@@ -1,121 +1,230 @@
 """Stand-ins for PyTorch's control-flow operators.
 
 A predicate that is a tensor is read between two segments. So each branch, and a loop's body with its next test, is a
-graph of its own. `scan` and `map` are unrolled. An unusual or invalid call starts again in eager, which it can since
-these functions must be pure.
+graph of its own. The scans and `map` are unrolled.
 
-A call that may need gradients is left to eager. That gives a gradient of zeros to each tensor that any of the functions
-captures, also in a branch that is not taken, and optimizers treat zeros differently from None.
+Eager traces all the functions first, also one that it will not call. It refuses those that have side effects or return
+their arguments, and it gives a gradient, if only of zeros, to each tensor that any of them reads. Here a *dry run* of
+each function finds out the same. Runs do not repeat it. A call that does not pass is left to eager.
 """
 
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from firesteel._prelude.basics import natively
-from firesteel._prelude.pytorch.segments import apart
+from firesteel._prelude.basics import Abandoned, natively
+from firesteel._prelude.pytorch.segments import apart, eagerly
 
-PLAIN_CLASSES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, types.BuiltinFunctionType)
-
-
-def is_true(predicate: Any) -> bool:
-    return bool(apart(bool, predicate) if isinstance(predicate, torch.Tensor) else predicate)
+# Earlier releases leave the scanned dimension of the results in front.
+SCAN_RESTORES_DIM = torch.__version__ >= "2.16"
 
 
-def names_in(code: types.CodeType) -> list[str]:
-    inner = [name for it in code.co_consts if type(it) is types.CodeType for name in names_in(it)]
-    return [*code.co_names, *inner]
+# The recorder implements these three. Without it there are no dry runs.
+def begin_dry_run(*reachable: Any) -> bool:
+    return False
 
 
-def may_need_gradient(value: Any, depth: int = 6) -> bool:
-    """False only if no tensor that requires a gradient can be reached from `value`."""
-    if isinstance(value, torch.Tensor):
-        return value.requires_grad
-    if type(value) is types.ModuleType:
-        return value.__name__.partition(".")[0] not in ("torch", "math", "operator")
-    if type(value) is types.FunctionType:
-        if value.__globals__.get("__name__", "").startswith("torch.") and not value.__closure__:
-            return False
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        found = [value.__globals__.get(name) for name in names_in(value.__code__)]
-        value = [*cells, *found, value.__defaults__, value.__kwdefaults__]
-    if type(value) in (tuple, list, dict) and depth > 0:
-        return any([may_need_gradient(it, depth - 1) for it in (value.values() if type(value) is dict else value)])
-    return type(value) not in PLAIN_CLASSES
+def end_dry_run(results: list[Any] | None) -> Any:
+    return None
 
 
-def is_covered(*arguments: Any) -> bool:
+def is_dry_run() -> bool:
+    return False
+
+
+def forms_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([(it.dtype, it.device, it.dim()) for it in tensors])
+
+
+class Findings:
+    """What a dry run has shown. `structure` is that of the result, and `forms` describes its leaves."""
+
+    def __init__(self, structure: Any, forms: tuple[Any, ...], read: tuple[Tensor, ...], is_pointwise: bool) -> None:
+        self.structure, self.forms, self.read, self.is_pointwise = structure, forms, read, is_pointwise
+
+
+def dry_run(function: Callable[..., Any], /, *args: Any) -> Findings | None:
+    if not begin_dry_run(function, args):
+        return None
+    results = structure = None
     try:
-        needs_gradient = torch.is_grad_enabled() and may_need_gradient(arguments)
-    except ValueError:  # A cell is empty.
-        return False
-    return not needs_gradient and not torch._C._are_functorch_transforms_active()
+        with torch.no_grad():
+            results, structure = pytree.tree_flatten(function(*args))
+    except (Exception, Abandoned):
+        pass
+    finally:
+        found = end_dry_run(results)
+    return None if found is None else Findings(structure, *found)
 
 
-def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
-    if is_covered(true_fn, false_fn, operands):
-        return true_fn(*operands) if is_true(pred) else false_fn(*operands)
-    return natively(torch.cond, pred, true_fn, false_fn, operands)
+def differentiated(*groups: Sequence[Tensor]) -> list[Tensor]:
+    tensors = [it for group in groups for it in group if it.requires_grad] if torch.is_grad_enabled() else []
+    return list(dict.fromkeys(tensors))
+
+
+def depending_on(tensors: list[Tensor], results: Any) -> Any:
+    """The results, with a history that also sends a gradient of zeros to each of `tensors`."""
+    if not tensors:
+        return results
+    sums = [tensor[None][:0].sum().real.to(tensors[0].device, torch.float32) for tensor in tensors]
+    # A square saves its operand. So a second backward pass raises, as it does in eager.
+    zero = torch.stack(sums).sum().square()
+    leaves, structure = pytree.tree_flatten(results)
+    leaves = [it - zero.to(it) if it.is_floating_point() or it.is_complex() else it for it in leaves]
+    return pytree.tree_unflatten(leaves, structure)
 
 
 def are_tensors(values: Sequence[Any]) -> bool:
-    return len(values) > 0 and all([type(value) is torch.Tensor for value in values])
+    return all([isinstance(value, Tensor) for value in values])
 
 
 def are_alike(new: Sequence[Any], old: Sequence[Any]) -> bool:
     return are_tensors(new) and [(it.shape, it.dtype) for it in new] == [(it.shape, it.dtype) for it in old]
 
 
+def is_true(predicate: Tensor) -> bool:
+    """A dry run cannot end its segment, and needs only some result, so it takes the predicate to be false."""
+    return not is_dry_run() and apart(bool, predicate)
+
+
+def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
+    if isinstance(pred, (bool, int, float)):
+        return true_fn(*operands) if pred else false_fn(*operands)
+    if isinstance(pred, Tensor) and pred.numel() == 1 and type(operands) in (tuple, list):
+        leaves = pytree.tree_leaves(operands)
+        first, second = [dry_run(it, *operands) if are_tensors(leaves) else None for it in (true_fn, false_fn)]
+        if first and second and first.structure == second.structure and first.forms == second.forms:
+            return choose(pred, true_fn, false_fn, operands, differentiated(leaves, first.read, second.read))
+    return natively(torch.cond, pred, true_fn, false_fn, operands)
+
+
+def choose(pred: Tensor, true_fn: Any, false_fn: Any, operands: Sequence[Any], tensors: list[Tensor]) -> Any:
+    return depending_on(tensors, true_fn(*operands) if is_true(pred) else false_fn(*operands))
+
+
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Any) -> Any:
-    is_flat = type(carried_inputs) in (tuple, list) and are_tensors(carried_inputs)
-    if is_flat and is_covered(cond_fn, body_fn, carried_inputs):
-        if not is_true(cond_fn(*carried_inputs)):
-            return tuple([tensor.clone() for tensor in carried_inputs])
-        carried = body_fn(*carried_inputs)
-        while type(carried) is tuple and are_alike(carried, carried_inputs):
-            if not is_true(cond_fn(*carried)):
-                return carried
-            carried = body_fn(*carried)
+    leaves, structure = pytree.tree_flatten(tuple(carried_inputs) if type(carried_inputs) is list else carried_inputs)
+    if type(carried_inputs) in (tuple, list) and leaves and are_tensors(leaves):
+        test, body = dry_run(cond_fn, *carried_inputs), dry_run(body_fn, *carried_inputs)
+        is_test = test is not None and test.forms == ((torch.bool, leaves[0].device, 0),)
+        if test and is_test and body and body.structure == structure and body.forms == forms_of(leaves):
+            tensors = differentiated(leaves, test.read, body.read)
+            if is_true(cond_fn(*carried_inputs)):
+                if (carried := repeat(cond_fn, body_fn, carried_inputs, leaves)) is not None:
+                    return depending_on(tensors, carried)
+            elif tensors:
+                # Eager's gradients are then those of one turn.
+                return eagerly("it is differentiated after no turn", torch.while_loop, cond_fn, body_fn, carried_inputs)
+            else:
+                return pytree.tree_unflatten([leaf.clone() for leaf in leaves], structure)
     return natively(torch.while_loop, cond_fn, body_fn, carried_inputs)
 
 
-def stacked(results: list[Any]) -> list[torch.Tensor] | None:
-    """Stacks the corresponding leaves of some trees. None unless those are alike."""
-    rows = [pytree.tree_leaves(result) for result in results]
-    return [torch.stack(column) for column in zip(*rows)] if all([are_alike(it, rows[0]) for it in rows]) else None
+def repeat(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, first: list[Tensor]) -> Any:
+    """Makes at least one turn. None if the sizes change, which eager refuses."""
+    carried = body_fn(*carried)
+    if not are_alike(pytree.tree_leaves(carried), first):
+        return None
+    while apart(bool, cond_fn(*carried)):
+        carried = body_fn(*carried)
+    return carried
 
 
-def slices(xs: Any) -> list[Any]:
-    """The trees of slices of `xs` along the first dimension. Empty unless it is a tree of tensors of one length."""
-    leaves, spec = pytree.tree_flatten(xs)
-    lengths = [leaf.size(0) if leaf.dim() else 0 for leaf in leaves] if are_tensors(leaves) else [0]
-    if not all([length == lengths[0] > 0 for length in lengths]):
-        return []
-    return [pytree.tree_unflatten(row, spec) for row in zip(*[leaf.unbind() for leaf in leaves])]
+def stacked(results: list[Any], dim: int = 0) -> Any:
+    """Stacks the corresponding leaves of some trees, and moves the new dimension to `dim` where there is one."""
+    columns = [torch.stack(column) for column in zip(*[pytree.tree_leaves(result) for result in results])]
+    columns = [column.movedim(0, dim) if 0 < dim < column.dim() else column for column in columns]
+    return pytree.tree_unflatten(columns, pytree.tree_structure(results[0]))
+
+
+def length_of(leaves: Sequence[Any], dim: int) -> int:
+    """The size that all these tensors have in a dimension, or 0 if there is none."""
+    if not leaves or not are_tensors(leaves) or not all([0 <= dim < leaf.dim() for leaf in leaves]):
+        return 0
+    length: int = leaves[0].size(dim)
+    return length if all([leaf.size(dim) == length for leaf in leaves]) else 0
+
+
+def slices(xs: Any, dim: int = 0) -> list[Any]:
+    """The trees of the slices of `xs`. Empty unless it is a tree of tensors of one length."""
+    leaves, structure = pytree.tree_flatten(xs)
+    columns = [leaf.unbind(dim) for leaf in leaves] if length_of(leaves, dim) else []
+    return [pytree.tree_unflatten(row, structure) for row in zip(*columns)]
+
+
+def wrapped(dim: Any, leaves: Sequence[Any]) -> int:
+    """A dimension of the first leaf, counted from the front. Negative if there is no such dimension."""
+    if type(dim) is not int or not leaves or not isinstance(leaves[0], Tensor):
+        return -1
+    return dim + leaves[0].dim() if dim < 0 else dim
 
 
 def scan(combine_fn: Callable[..., Any], init: Any, xs: Any, **options: Any) -> Any:
-    # Releases of PyTorch disagree on the layout of the results for any other `dim`.
-    is_usual = options.get("dim", 0) == 0 and not set(options) - {"dim", "reverse"}
-    step = -1 if options.get("reverse") else 1
-    carry, results = init, []
-    for row in slices(xs)[::step] if is_usual and is_covered(combine_fn, init, xs) else ():
-        carry, result = combine_fn(carry, row)
-        results.append(result)
-    if results and are_alike(pytree.tree_leaves(carry), pytree.tree_leaves(init)):
-        if leaves := stacked(results[::step]):
-            return carry, pytree.tree_unflatten(leaves, pytree.tree_structure(results[0]))
+    (carried, structure), leaves = pytree.tree_flatten(init), pytree.tree_leaves(xs)
+    dim, reverse = wrapped(options.get("dim", 0), leaves), options.get("reverse", False)
+    is_usual = not set(options) - {"dim", "reverse"} and type(reverse) is bool and (dim == 0 or SCAN_RESTORES_DIM)
+    rows = slices(xs, dim)[:: -1 if reverse else 1] if is_usual and carried and are_tensors(carried) else []
+    if rows and (found := dry_run(combine_fn, init, rows[0])) and len(found.forms) > len(carried):
+        carry, result = combine_fn(init, rows[0])
+        if pytree.tree_structure(carry) == structure and are_alike(pytree.tree_leaves(carry), carried):
+            results = [result]
+            for row in rows[1:]:
+                carry, result = combine_fn(carry, row)
+                results.append(result)
+            tensors = differentiated(carried, leaves, found.read)
+            carry, result = depending_on(tensors, (carry, stacked(results[:: -1 if reverse else 1], dim)))
+            return carry, result
     return natively(functools.partial(torch._higher_order_ops.scan, **options), combine_fn, init, xs)
 
 
 def map_slices(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
-    results = [f(row, *args) for row in slices(xs)] if is_covered(f, xs, args) else []
-    if results and (leaves := stacked(results)):
-        return pytree.tree_unflatten(leaves, pytree.tree_structure(results[0]))
+    rows, others = slices(xs), [it for it in pytree.tree_leaves(args) if isinstance(it, Tensor)]
+    if rows and (found := dry_run(f, rows[0], *args)) and found.forms:
+        tensors = differentiated(pytree.tree_leaves(xs), others, found.read)
+        return depending_on(tensors, stacked([f(row, *args) for row in rows]))
     return natively(torch._higher_order_ops.map, f, xs, *args)
+
+
+def prefixes(combine: Callable[..., list[Tensor]], items: list[Tensor]) -> list[Tensor]:
+    """Scans along the first dimension. The results at odd positions are the scan of the combined pairs."""
+    length = items[0].size(0)
+    if length < 2:
+        return items
+    odd = prefixes(combine, combine([it[: length - 1 : 2] for it in items], [it[1::2] for it in items]))
+    even = combine([it[: (length - 1) // 2] for it in odd], [it[2::2] for it in items]) if length > 2 else []
+    results = [item.new_empty(item.shape) for item in items]
+    for index, result in enumerate(results):
+        result[:1], result[1::2] = items[index][:1], odd[index]
+        if even:
+            result[2::2] = even[index]
+    return results
+
+
+def associative_scan(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    leaves, structure = pytree.tree_flatten(xs)
+    front = wrapped(dim, leaves)
+    if length_of(leaves, front) > 1 and type(reverse) is bool and combine_mode in ("pointwise", "generic"):
+        items = [leaf.movedim(front, 0).flip(0) if reverse else leaf.movedim(front, 0) for leaf in leaves]
+        rows = [[item[index] for item in items] for index in (0, 1)]
+        found = dry_run(combine_fn, *[pytree.tree_unflatten(row, structure) for row in rows])
+        is_generic = combine_mode == "generic"
+        if found and found.structure == structure and found.forms == forms_of(rows[0]):
+            captured = [it for it in differentiated(found.read) if not any([it is own for own in rows[0] + rows[1]])]
+            if is_generic or found.is_pointwise and not captured:
+                batched = torch.vmap(combine_fn) if is_generic else combine_fn
+
+                def combine(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+                    return pytree.tree_leaves(batched(*[pytree.tree_unflatten(it, structure) for it in (left, right)]))
+
+                results = depending_on([] if is_generic else differentiated(leaves), prefixes(combine, items))
+                results = [(it.flip(0) if reverse else it).movedim(0, front) for it in results]
+                return pytree.tree_unflatten(results, structure)
+    return natively(torch._higher_order_ops.associative_scan, combine_fn, xs, dim, reverse, combine_mode)

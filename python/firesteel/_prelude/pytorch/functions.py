@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FUNCTION = torch.autograd.Function
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
@@ -61,6 +62,17 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return attach_backward(cls, inputs, result, attributes.pop("_told"), list(attributes.items()))
 
 
+def function_instance(cls: Any) -> Any:
+    """Old code calls `apply` on an instance."""
+    instance = allocate_function(cls)
+    instance.__init__()
+    return instance
+
+
+def allocate_function(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
 def needs_detaching(result: Any) -> bool:
     """Whether the forward returned a tensor that requires a gradient, such as its input. `apply` would detach it."""
     outputs = result if type(result) is tuple else (result,)
@@ -92,7 +104,8 @@ def hand_over(context: Any, *inputs: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def with_forward_done(cls: Any) -> Any:
     setup = vars(torch.autograd.function._SingleLevelFunction)["setup_context"]
-    return type(cls)(cls.__name__, (cls,), {"forward": staticmethod(hand_over), "setup_context": setup})
+    members = {"forward": staticmethod(hand_over), "setup_context": setup, "_firesteel_inlined": True}
+    return type(cls)(cls.__name__, (cls,), members)
 
 
 def attach_backward(cls: Any, inputs: Any, *done: Any) -> Any:

@@ -11,6 +11,11 @@ def apart(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return callee(*args, **kwargs)
 
 
+def eagerly(reason: str, callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Like `apart`, for a call that is left to eager. The `dispatch` log gives the reason."""
+    return callee(*args, **kwargs)
+
+
 def after_segment(result: Any) -> Any:
     """Ends the current segment, and then returns `result`."""
     apart(bool)

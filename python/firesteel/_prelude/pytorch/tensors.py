@@ -16,6 +16,8 @@ UNIQUE_CLASSES = (
     torch._ops.OperatorBase,
     torch._ops.OpOverloadPacket,
 )
+GENERATOR = torch.Generator
+ASSERTIONS = (torch._check, torch._check_index, torch._check_value)
 VALUE_CLASSES = (torch.device, torch.finfo, torch.iinfo)
 LEAF_FIELDS = (TENSOR_BASE.grad_fn, TENSOR_BASE._backward_hooks, TENSOR_BASE._post_accumulate_grad_hooks)
 DYNAMIC_MARKS = ("_firesteel_dynamic", "_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")

@@ -24,7 +24,7 @@ use crate::{decode, prelude};
 const GUARDS: &str = "id issubclass sys.exception sys.gettrace sys.getprofile sys.getrecursionlimit abc.get_cache_token \
     _thread.get_ident local_attributes proxied contextvars.ContextVar.get weakref.ref.__call__ operator.is_ \
     cached_result cached_setting class_flags prints_natively may_raise_warning has_index str \
-    list.__getitem__";
+    list.__getitem__ number_of predict_draw";
 const STEPS: &str = "abs round min max int float getattr";
 const PLANS: &str = "print warn_at setattr bind_native iter reversed enumerate zip list dict slice super property \
     staticmethod classmethod functools.partial weakref.ref types.MappingProxyType types.MethodType types.FunctionType \

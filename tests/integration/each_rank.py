@@ -1,4 +1,4 @@
-"""What `test_distributed.py` runs on each of two ranks. Every scenario must give what it gives eagerly.
+"""What `test_distributed.py` runs on each rank. Every scenario must give what it gives eagerly.
 
 Midway, rank 0 alone forgets what it has compiled or meets a new size, so the ranks run different code.
 """
@@ -14,7 +14,7 @@ import firesteel
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from support import logged
+from support import logged, warm
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=2))
-RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (2,))
+RANK, MESH = dist.get_rank(), init_device_mesh("cpu", (dist.get_world_size(),))
 
 
 class Block(nn.Module):
@@ -85,7 +85,7 @@ def explicit_collectives(compile):
 
     fn, weight, results = compile(fn, fullgraph=True), torch.ones(3, requires_grad=True), []
     for is_training in False, True:
-        for turn, index in zip(turns(), [[1], [1], [1, 2], [9], [1, 2], [0, 1], [0, 1, 2], [9]]):
+        for turn, index in zip(turns(), [[1], [1], [1, 2], [99], [1, 2], [0, 1], [0, 1, 2], [99]]):
             x, index = torch.full((3,), turn + RANK * 0.5), torch.tensor(index if RANK == 0 else [1])
             with torch.set_grad_enabled(is_training), contextlib.suppress(IndexError):
                 results.append(fn(x, weight, index))
@@ -96,8 +96,8 @@ def explicit_collectives(compile):
 
 def sharded_arithmetic(compile):
     torch.manual_seed(0)
-    left = distribute_tensor(torch.randn(4, 6), MESH, [Shard(1)]).requires_grad_()
-    right = distribute_tensor(torch.randn(6, 4), MESH, [Shard(0)]).requires_grad_()
+    left = distribute_tensor(torch.randn(4, 8), MESH, [Shard(1)]).requires_grad_()
+    right = distribute_tensor(torch.randn(8, 4), MESH, [Shard(0)]).requires_grad_()
     fn, results = compile(lambda left, right: (left.sin() @ right).relu() * 2, fullgraph=True), []
     for is_training in False, True:
         for _ in turns():
@@ -127,8 +127,24 @@ def outcome(scenario):
     return {**counters, "division": division, "overlap": overlap, "graphs": graphs}
 
 
+def operators_around_a_collective():
+    """The operators of a compiled call that has work to do before it needs a collective's result, in order."""
+
+    @firesteel.compile(fullgraph=True)
+    def fn(x):
+        total = collectives.all_reduce(x + RANK, "sum", dist.group.WORLD)
+        return x.sort().values * total
+
+    x = torch.randn(64)
+    warm(fn, x)
+    with torch.profiler.profile() as profile:
+        fn(x)
+    return [event.name for event in profile.events()]
+
+
 if __name__ == "__main__":
     outcomes = {name: outcome(scenario) for name, scenario in SCENARIOS.items()}
+    outcomes["collectives"]["operators"] = operators_around_a_collective()
     with open(f"{sys.argv[1]}/{RANK}.json", "w") as file:
         json.dump(outcomes, file)
     dist.destroy_process_group()
