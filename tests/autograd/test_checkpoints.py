@@ -287,3 +287,17 @@ def test_overwriting_an_argument_of_a_checkpoint_raises(backend):
             y.sum().backward()
 
     same_as_eager(lambda x: checkpoint(torch.exp, x, use_reentrant=False) * 2, experiment=experiment, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+def test_a_tensor_that_a_checkpoint_captures_and_does_not_save_may_be_overwritten(backend):
+    def f(x, bias):
+        return checkpoint(lambda x: x.sin() + bias, x, use_reentrant=False)
+
+    def experiment(fn):
+        inputs = [torch.randn(4, requires_grad=True) for _ in range(2)]
+        y = fn(*inputs)
+        inputs[1].detach().mul_(2)
+        return torch.autograd.grad(y.sum(), inputs)
+
+    same_as_eager(f, experiment=experiment, backend=backend)

@@ -34,6 +34,7 @@ def recurrence(left, right):
     return left[0] * right[0], right[0] * left[1] + right[1]
 
 
+LAYERS = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
 PROGRAMS = {
     "cond": lambda x, w, v: torch.cond(x.sum() > 0, lambda x: x * w, lambda x: x + v, (x,)) * 2,
     "cond of trees": lambda x, w, v: torch.cond(x.sum() > 0, lambda: (x * w, x + v), lambda: (x.sin(), x.cos()))[0],
@@ -43,6 +44,8 @@ PROGRAMS = {
     "scan backwards": lambda x, w, v: scan(lambda t, row: (t + row, t.sin()), x[:, 0] * 1, x * w, dim=1, reverse=True)[
         1
     ],
+    "scan with no results": lambda x, w, v: scan(lambda total, row: (total * w + row, []), x[0] * 2, x)[0],
+    "map of a module": lambda x, w, v: map_slices(lambda row: LAYERS(row * w + 1), x),
     "map": lambda x, w, v: map_slices(lambda row, w: row * w.sum(), x, w),
     "associative_scan": lambda x, w, v: associative_scan(torch.add, x * w, 0, True, "generic"),
     "associative_scan of pairs": lambda x, w, v: associative_scan(recurrence, (x.sigmoid(), x * w), 0)[1],
@@ -65,6 +68,7 @@ IMPURE = {
     "appends": lambda x: log.append(1) or x + 1,
     "returns its argument": lambda x: x,
     "returns a view": lambda x: x.view(-1),
+    "has other strides": lambda x: torch.empty_strided((2,), (2,)),
     "has another dtype": lambda x: x.double(),
     "reads data": lambda x: x + 1 if x.sum() > 0 else x - 1,
 }
@@ -99,3 +103,22 @@ def test_while_loop_runs_any_number_of_times():
 
     same_as_eager(f, cases=[(torch.randn(4), torch.tensor(n)) for n in (2, 2, 0, 40, 1)], fullgraph=True)
     assert count("captures") <= 8
+
+
+def test_a_branch_that_is_not_taken_depends_on_a_size():
+    def f(x, w, v):
+        return torch.cond(x.sum() > 100, lambda x: x * (w if (x * 2).shape[0] < 6 else v), lambda x: x * 2, (x,))
+
+    def experiment(fn, size):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in (size, (), ())]
+        return torch.autograd.grad(fn(*inputs).sum(), inputs, allow_unused=True)
+
+    same_as_eager(f, cases=zip([3, 4, 5, 4, 7, 8, 3]), experiment=experiment, fullgraph=True)
+
+
+def test_ints_among_the_results():
+    def f(x):
+        y, factor = torch.cond(x.sum() > 0, lambda x: (x * 2 * 3 + 1, 2), lambda x: (x - 1, 3), (x,))
+        return torch.while_loop(lambda i, y: i < 3, lambda i, y: [i + 1, y * 2], [0, y * factor])
+
+    same_as_eager(f, cases=[(torch.randn(3),) for _ in range(6)], fullgraph=True)

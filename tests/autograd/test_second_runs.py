@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import count, same_as_eager
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 settings = {"scale": 2.0, "slope": 3.0}
 
@@ -37,6 +38,8 @@ UNSAVED = {
     "dropout": lambda x, w: F.dropout(x + w, 0.5).sin(),
     "item": lambda x, w: (w * x[0, 0].item()).sin(),
     "in place": in_place,
+    "solve": lambda x, w: torch.linalg.solve(x.T @ x / len(x) + torch.eye(8) + w.diag() / 9, w),
+    "checkpoint": lambda x, w: checkpoint(lambda w: x + w, w, use_reentrant=False).sin(),
 }
 
 
@@ -65,3 +68,24 @@ def test_a_custom_operators_setting_changes_before_the_backward(name, is_second_
 
     same_as_eager(lambda w: (scaled(w.cos()) + 1).sin(), experiment=experiment, fullgraph=True)
     assert count("opaque_calls") == 0
+
+
+def test_an_input_is_refilled_through_numpy():
+    def experiment(fn):
+        array, w = torch.randn(3000, 8).numpy(), torch.randn(8, requires_grad=True)
+        loss = fn(torch.from_numpy(array), w).mean()
+        array += 1
+        return second_derivative(loss, w)
+
+    same_as_eager(UNSAVED["sum"], cases=[()] * 5, experiment=experiment)
+
+
+def test_an_overwritten_result_does_not_affect_an_independent_one():
+    def experiment(fn):
+        x, w = torch.randn(3000, 8, requires_grad=True) * 1, torch.randn(8, requires_grad=True)
+        first, second = fn(x, w)
+        x.detach().zero_()
+        first.mul_(2)
+        return second_derivative(second.sum(), w)
+
+    same_as_eager(lambda x, w: ((x + 1).exp(), (w + 1).sin()), experiment=experiment)

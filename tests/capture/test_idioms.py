@@ -204,3 +204,28 @@ def test_a_warning_of_a_torch_call_stays_silenced():
         warnings.simplefilter("always")
         same_as_eager(f, cases=[(torch.ones(2),)] * 8)
     assert seen == []
+
+
+def test_writes_to_a_new_namedtuple_class_or_compiled_function_are_kept():
+    def f(x):
+        box = collections.namedtuple("Box", "item count")
+        box.__new__.__defaults__ = (None, 3)
+        inner = firesteel.compile(torch.nn.functional.relu)
+        inner.tag = 4
+        return box(x + 1), inner
+
+    compiled = firesteel.compile(f)
+    for _ in range(6):
+        box, inner = compiled(torch.ones(2))
+        assert type(box)() == (None, 3) and inner.tag == 4
+
+
+def test_a_random_generators_own_attributes_are_seen():
+    def experiment(fn, seed):
+        generator = random.Random(seed)
+        if seed == 5:
+            generator.random = lambda: 0.25
+        return fn(torch.ones(2), generator)
+
+    same_as_eager(lambda x, it: x * it.uniform(1, 2), cases=zip(range(6)), experiment=experiment)
+    same_as_eager(lambda x, it: (x * it.gauss(0, 1), it.gauss_next), cases=zip(range(5)), experiment=experiment)

@@ -42,3 +42,26 @@ def test_results_and_gradients(name, needs_gradient):
     cases = zip([(2, 5), (2, 5), (3, 1, 6), (4, 7), (9, 2, 2), (1, 5)])
     same_as_eager((COVERED | OTHERS)[name], cases=cases, experiment=experiment, fullgraph=True)
     assert name in OTHERS or count("opaque_calls") == 0 and count("captures") <= 2
+
+
+def test_an_intermediate_that_outlives_the_graph_is_on_the_gradients_path():
+    def experiment(fn):
+        x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged, requires_grad=True)
+        y, loss = fn(x)
+        y.register_hook(lambda gradient: gradient * 3)
+        return torch.autograd.grad(loss, x)[0].values()
+
+    def f(x):
+        y = x * 2
+        return y, (y * y).values().sum()
+
+    same_as_eager(f, cases=[()] * 5, experiment=experiment, fullgraph=True)
+
+
+def test_dropout_that_is_off_gives_a_copy():
+    def experiment(fn):
+        x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+        fn(x).mul_(0)
+        return x.values()
+
+    same_as_eager(lambda x: F.dropout(x, 0.5, False), experiment=experiment)

@@ -137,3 +137,21 @@ def test_a_scalar_is_fixed_where_its_value_or_class_is_needed():
         return x + torch.tensor(value), f"{value}", {value: 1}, value.real, value is value
 
     same_as_eager(f, cases=[(torch.randn(()), np.float64(n % 4)) for n in range(12)])
+
+
+@pytest.mark.parametrize("view", [lambda a: a[0, ...], lambda a: a[:1].reshape(())])
+def test_a_view_of_no_dimensions_is_no_scalar(view):
+    def f(a):
+        part = view(a)
+        part += 1
+
+    compiled, a = firesteel.compile(f), np.zeros(2)
+    for _ in range(4):
+        compiled(a)
+    assert a.tolist() == [4, 0]
+
+
+def test_a_scalar_that_overflows_raises_if_numpy_is_told_to():
+    compiled = same_as_eager(lambda x, s: x * (s * 10.0), cases=[(torch.ones(2), np.float64(n)) for n in range(5)])
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        compiled(torch.ones(2), np.float64(1e308))

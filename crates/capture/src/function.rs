@@ -22,7 +22,7 @@ use crate::machine::{LiveFrame, Machine, Pause, Until};
 use crate::message;
 use crate::object::{self, Obj};
 use crate::plan::Exit;
-use crate::record::{Interception, Options};
+use crate::record::{Finished, Interception, Options};
 use crate::record::{Recorder, Widening};
 use crate::recording::ThreadState;
 use crate::sync::lock;
@@ -501,7 +501,7 @@ impl Function {
             let mut site_history = site.site_history();
             site_history.failures = if raised { site_history.failures + 1 } else { 0 };
             site_history.recordings += 1;
-            site_history.history = recorder.take_history();
+            site_history.history = recorder.history();
             (site_history.recordings == 1, site_history.failures)
         };
         let (exit, continuation) = match pause {
@@ -551,10 +551,11 @@ impl Function {
             return continuation;
         }
         match recorder.finish(thread_state, exit, &machine.frames) {
-            Ok(recording) => {
+            Ok(Finished::Discarded(history)) => site.site_history().history = history,
+            Ok(Finished::Recorded(recording)) => {
                 counters::CAPTURES.add(1);
                 counters::RECOMPILES.add(usize::from(!site.entries().is_empty()));
-                let entry = Entry::new(py, &*self.options.backend, Arc::new(recording));
+                let entry = Entry::new(py, &*self.options.backend, recording);
                 site.place
                     .get()
                     .inspect(|place| shared::add(py, &self.options, place, &entry, None));

@@ -35,6 +35,8 @@ pub struct Trace {
     pub outputs: Vec<Slot>,
     /// Whether the segment is a whole call, and has no side effects in Python.
     pub is_pure_call: bool,
+    /// The tensors that each checkpoint, by its number, takes as arguments and does not capture.
+    pub checkpoint_arguments: Vec<(u32, Slot)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

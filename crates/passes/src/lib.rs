@@ -15,3 +15,5 @@ pub use decompose::{decompose, decompose_except};
 pub use freeze::{Frozen, freeze};
 pub use layout::choose_layouts;
 pub use simplify::simplify;
+
+pub use excerpt::ancestors;

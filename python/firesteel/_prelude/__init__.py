@@ -29,6 +29,7 @@ from firesteel._prelude.pytorch import (
     backward,
     checkpoints,
     collectives,
+    composites,
     control_flow,
     flex,
     handlers,
@@ -43,7 +44,8 @@ from firesteel._prelude.pytorch import functions as custom_functions
 
 MODULES = (
     *(basics, copying, functions, instructions, iteration, methods, native, numbers, protocols, silence),
-    *(backward, checkpoints, collectives, control_flow, custom_functions, operators, roles, segments, tensors),
+    *(backward, checkpoints, collectives, composites, control_flow, custom_functions, operators, roles),
+    *(segments, tensors),
     *(arrays, flex, handlers, jagged, transforms),
 )
 

@@ -23,7 +23,8 @@ class Silence:
         add(*args, **kwargs)
         filters: Any = warnings.filters
         filters[:] = [it for it in filters if it[1] is not self]
-        # A filter that was there already may have moved to the front.
+        # A new filter is first, even if it was there already. Entering the block need not add one.
+        # An appended filter comes after the caller's, so it is listed as one that does more than ignore.
         is_in_front = add != self.manager.__enter__ or filters != self.outer
         if is_in_front and filters:
             self.added.append(("append",) if kwargs.get("append") else filters[0])

@@ -81,6 +81,8 @@ class Analysis:
         """The tensors and arrays that the code reads. `is_unchanged` does not compare their elements."""
         self.attribute_names: set[str] = set()
         """The name of every attribute that the code reads, on any object."""
+        self.names: set[str] = set()
+        """Those names, and the names of the trusted functions and classes that the code uses."""
 
         self._variables: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
         self._cells: list[tuple[types.CellType, object]] = []
@@ -206,6 +208,7 @@ class Analysis:
             self._escaped = str(self.refuse(f"may write to a {type(value).__name__} from outside"))
 
     def _note_name(self, name: str) -> None:
+        self.names.add(name)
         if name in EFFECT_NAMES or (name.startswith(EFFECT_PREFIXES) and name not in HARMLESS_NAMES):
             raise self.refuse(f"uses `{name}`")
         if name in ATTRIBUTE_WRITERS and not self._function.endswith(CONSTRUCTORS):
@@ -221,6 +224,8 @@ class Analysis:
             self._note_name(part)
 
     def _visit_class(self, cls: type) -> None:
+        if _is_trusted(cls.__module__):
+            self.names.add(cls.__name__)
         for base in cls.__mro__:
             if _is_trusted(base.__module__):
                 continue

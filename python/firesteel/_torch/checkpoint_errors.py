@@ -1,4 +1,4 @@
-"""The errors of a checkpoint's second run, for code that makes none.
+"""The errors of a checkpoint's second run, for compiled code, which has no such run.
 
 That run raises if an argument has been overwritten. In a selective checkpoint it also takes the results that the policy
 has saved out of a cache. So it can then run only once, and raises if such a result has been overwritten. Neither
@@ -36,18 +36,18 @@ class Checks:
     """Makes those checks when a backward pass needs what a checkpoint has saved."""
 
     def __init__(self, is_single_pass: bool) -> None:
-        self.is_single_pass, self.user = is_single_pass, -1
+        self.is_single_pass, self.last_pass = is_single_pass, -1
         self.arguments: list[tuple[Tensor, int]] = []
 
     def claim(self, *gradients: object) -> None:
         identity, _ = current_pass()
-        if identity == self.user:
+        if identity == self.last_pass:
             return
-        if self.is_single_pass and self.user >= 0:
+        if self.is_single_pass and self.last_pass >= 0:
             raise RuntimeError("Trying to backward an extra time: a selective checkpoint allows one backward pass.")
         if any(tensor._version != version for tensor, version in self.arguments):
             raise RuntimeError("An argument of a checkpoint has been modified by an inplace operation.")
-        self.user = identity
+        self.last_pass = identity
 
     def watch(self, result: Any, first_node: int, arguments: Sequence[Tensor]) -> None:
         """Hooks the nodes behind a step's result that save tensors, from this sequence number on."""

@@ -30,6 +30,11 @@ KERNEL_KEYS = (
 )
 AUTOGRAD_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_leaf", "grad", "grad_fn", "_base", "_version"}
 """A compiled kernel must not read these: a Program's tensors have no history, and it does not switch grad mode."""
+INTROSPECTION = AUTOGRAD_STATE | set(
+    """isinstance hasattr getattr type str repr id __class__ is_contiguous stride storage_offset data_ptr
+    is_autocast_enabled get_autocast_dtype""".split()
+)
+"""A traced formula must not use these. They would describe fakes, symbols and the forward's thread, not the pass."""
 
 FORWARD = ()
 DIFFERENTIATED = ("_setup_context_fn",)
@@ -113,17 +118,23 @@ def hidden_kernel(overload: OpOverload, key: str) -> list[object]:
     return [it for it in find_callback(make_call) if not is_constant(it)]
 
 
-def composite_kernel(callee: Any) -> tuple[object, tuple[tuple[object, ...], ...]] | None:
-    """The operator's one Python kernel, and the parameters that `call_kernel` of the prelude takes."""
+def composite_kernel(callee: Any) -> tuple[object, tuple[object, ...]] | None:
+    """The operator's one Python kernel, and the `schema` that `call_kernel` of the prelude takes."""
     (overload,) = overloads_of(callee)
+    schema = overload._schema
     try:
         found = hidden_kernel(overload, "CompositeImplicitAutograd")
     except LookupError:
         return None
-    parameters = [
-        (it.name, str(it.real_type).removeprefix("Optional["), it.kwarg_only) for it in overload._schema.arguments
-    ]
-    return (found[0], tuple(parameters)) if len(found) == 1 else None
+    if len(found) != 1 or not schema.returns or any(str(it.real_type) != "Tensor" for it in schema.returns):
+        return None
+
+    def parameter(argument: Any) -> tuple[object, ...]:
+        default = argument.default_value
+        defaults = (tuple(default) if type(default) is list else default,) if argument.has_default_value() else ()
+        return argument.name, str(argument.real_type), argument.kwarg_only, defaults
+
+    return found[0], (tuple(map(parameter, schema.arguments)), len(schema.returns))
 
 
 KNOWN: weakref.WeakValueDictionary[tuple[object, ...], OperatorAnalysis] = weakref.WeakValueDictionary()
@@ -232,7 +243,7 @@ def admit_formulas(callee: Any) -> Callable[[], bool] | None:
     """
     holders = [it for it in map(custom.formulas_of, overloads_of(callee)) if it is not None]
     found = Formulas(holders, BOTH_PASSES)
-    if obstacle := obstacle_to_tracing(found):
+    if obstacle := found.obstacle():
         raise Refusal(f"its derivative formula cannot be traced: {obstacle}")
     # A backward that finds a setting changed runs the forward again, and `setup_context` would then see the change.
     if Formulas(holders, DIFFERENTIATED).reads_data:
@@ -240,11 +251,11 @@ def admit_formulas(callee: Any) -> Callable[[], bool] | None:
     return found.is_unchanged if found.places() else None
 
 
-def admit_function(cls: Any, *constants: object) -> Callable[[], bool] | None:
+def admit_function(cls: Any, *constants: object) -> Callable[[], bool]:
     """Like `admit_formulas`, for an `autograd.Function` whose context holds these constants."""
-    found = Formulas([next(base for base in cls.__mro__ if "backward" in vars(base))], ("backward",))
+    found = Formulas([base for base in cls.__mro__ if base not in torch.autograd.Function.__mro__], ("backward", "vjp"))
     found.analyse(constants)
-    if obstacle := obstacle_to_tracing(found):
+    if obstacle := found.obstacle():
         raise Refusal(f"the backward of {cls.__name__} cannot be traced: {obstacle}")
     return found.is_unchanged
 
@@ -255,6 +266,10 @@ class Formulas(OperatorAnalysis):
     def __init__(self, holders: Sequence[object], names: Sequence[str]) -> None:
         super().__init__((), FORWARD)
         self.analyse(self.read(vars(holder), name) for holder in holders for name in names)
+
+    def obstacle(self) -> str:
+        names = self.names & INTROSPECTION
+        return obstacle_to_tracing(self) or (f"it uses `{min(names)}`" if names else "")
 
     def visit_overload(self, overload: OpOverload) -> None:
         """Skips ordered operators. A traced call of one runs on every pass, whatever its kernel does."""

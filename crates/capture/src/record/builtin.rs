@@ -421,7 +421,8 @@ impl<'py> Recorder<'py> {
                 self.read_call(callee, arguments).map(Flow::Value)
             }
             ("collections.namedtuple", _)
-                if self.specialise_for(arguments.values(), Use::Text)? =>
+                if !self.is_left_to_eager(callee)
+                    && self.specialise_for(arguments.values(), Use::Text)? =>
             {
                 let mut arguments = arguments.clone();
                 if arguments.keyword("module").is_none() {

@@ -25,9 +25,8 @@ use crate::{decode, prelude};
 /// inlining one would only cause many graph breaks.
 const NATIVE_PACKAGES: &str =
     "numpy threading importlib _frozen_importlib warnings traceback pathlib json pickle queue re";
-const NATIVE_FUNCTIONS: [(&str, &str); 5] = [
+const NATIVE_FUNCTIONS: [(&str, &str); 4] = [
     ("logging", "Logger._log"),
-    ("firesteel._prelude.basics", "natively"),
     ("collections", "namedtuple"),
     // `typing.Protocol` inspects the stack for the frames of these two.
     ("abc", "ABCMeta.__instancecheck__"),
@@ -170,6 +169,16 @@ impl<'py> Recorder<'py> {
         }
         if matches!(&*code.module, "weakref" | "_weakrefset") {
             self.before_weak_reference()?;
+        }
+        if function.is(prelude::get(self.py, "natively"))
+            && let Some(callee) = arguments.positional.first()
+        {
+            let is_partial = callee.get_type().is(prelude::get(self.py, "functools.partial"));
+            return Err(self.opaque_call(&if is_partial {
+                callee.getattr("func")?
+            } else {
+                callee.clone()
+            }));
         }
         let package = code.module.split('.').next();
         if NATIVE_PACKAGES.split(' ').any(|native| Some(native) == package)

@@ -17,7 +17,7 @@ use crate::kind::Kind;
 use crate::machine::generator::Generator;
 use crate::object::{self, Arguments, Obj, id};
 use crate::prelude;
-use crate::trace::{Slot, TraceStep};
+use crate::trace::{Observed, Slot, TraceStep};
 
 pub(super) struct Checkpoint<'py> {
     key: u64,
@@ -34,6 +34,8 @@ pub(super) struct Checkpoint<'py> {
     /// The dictionary items that the function has read, as the dictionary's identity and the key's
     /// hash.
     items: FxHashSet<(usize, isize)>,
+    /// The positional arguments. Eager saves those that are tensors.
+    arguments: Vec<Obj<'py>>,
     first_step: usize,
     first_slot: usize,
 }
@@ -95,6 +97,7 @@ impl<'py> Recorder<'py> {
             older,
             stored,
             items: FxHashSet::default(),
+            arguments: call.positional[1].extract()?,
             first_step: self.trace.steps.len(),
             first_slot: self.trace.slots.len(),
         });
@@ -107,6 +110,13 @@ impl<'py> Recorder<'py> {
     /// Ends the innermost checkpoint. See `Origin::is_single_pass`.
     pub fn leave_checkpoint(&mut self, is_single_pass: bool) {
         let Some(innermost) = self.checkpoints.open.last() else { return };
+        if self.checkpoints.open.len() == 1 {
+            let number = self.checkpoint_number();
+            let known = innermost.arguments.iter().filter_map(|it| self.objects.known.get(&id(it)));
+            let is_tensor = |slot: &Slot| matches!(self.trace.slots[*slot], Observed::Tensor(_));
+            let slots = known.filter_map(|it| it.slot).filter(is_tensor);
+            self.trace.checkpoint_arguments.extend(slots.map(|slot| (number, slot)));
+        }
         let mut slots = FxHashSet::default();
         for step in self.trace.steps[innermost.first_step..].iter_mut().rev() {
             let TraceStep::Call(call) = step else { continue };

@@ -8,7 +8,7 @@ use cranelift_entity::EntityRef;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Flow, Halt, ObjectInfo, Outcome, Recorder};
+use super::{Flow, Halt, Loops, ObjectInfo, Outcome, Recorder};
 use crate::object::{Arguments, Obj, id};
 use crate::prelude;
 use crate::trace::{Observed, Slot, TraceStep};
@@ -21,6 +21,8 @@ pub(super) struct DryRun<'py> {
     older: FxHashMap<usize, Obj<'py>>,
     /// The slots that the steps of inner dry runs have read.
     read: FxHashSet<Slot>,
+    /// What was known of loops at the start, since that counts steps.
+    loops: Loops,
     is_abandoned: bool,
 }
 
@@ -48,6 +50,7 @@ impl<'py> Recorder<'py> {
             first_effect: self.writes.effects.len(),
             older,
             read: FxHashSet::default(),
+            loops: self.control.loops.clone(),
             is_abandoned: false,
         });
         Ok(true)
@@ -71,18 +74,30 @@ impl<'py> Recorder<'py> {
         let mut run = self.dry_runs.pop()?;
         self.writes.effects.truncate(run.first_effect);
         self.computed.last_arithmetic = None;
-        let mut bound = FxHashSet::default();
-        for step in self.trace.steps.split_off(run.first_step) {
-            match &step {
-                TraceStep::Call(call) => {
-                    call.visit_arguments(&mut |slot| _ = run.read.insert(slot));
-                    call.result.visit(&mut |slot| _ = bound.insert(slot));
-                }
-                // An older number now counts as a constant, so the check on it has to stay.
-                TraceStep::Assume(slot, _) if !bound.contains(slot) => self.trace.steps.push(step),
-                TraceStep::Assume(..) => {}
+        self.control.loops = std::mem::take(&mut run.loops);
+        // The function's path depended on what it has assumed, such as a size. So those checks stay,
+        // with the steps that they follow from.
+        let mut needed = FxHashSet::default();
+        let mut staying = Vec::new();
+        for step in self.trace.steps.split_off(run.first_step).into_iter().rev() {
+            let mut stays = true;
+            if let TraceStep::Call(call) = &step {
+                call.visit_arguments(&mut |slot| _ = run.read.insert(slot));
+                stays = false;
+                call.result.visit(&mut |slot| stays |= needed.contains(&slot));
+                run.is_abandoned |= stays && call.effects.random;
+            }
+            if stays {
+                step.visit(&mut |slot| _ = needed.insert(slot));
+                staying.push(step);
             }
         }
+        if run.is_abandoned {
+            staying.retain(
+                |step| matches!(step, TraceStep::Assume(it, _) if it.index() < run.first_slot),
+            );
+        }
+        self.trace.steps.extend(staying.into_iter().rev());
         self.dry_runs.last_mut().into_iter().for_each(|outer| outer.read.extend(&run.read));
         let is_tensor = |slot: &Slot| matches!(self.trace.slots[*slot], Observed::Tensor(_));
         let mut tensors = Vec::new();

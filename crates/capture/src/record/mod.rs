@@ -96,6 +96,10 @@ struct ObjectInfo<'py> {
     rebuild: Option<RebuildCall<'py>>,
     /// `rebuild` gives the object whole, so that nothing has to be filled in.
     is_whole: bool,
+    /// The function whose call runs repeat to make this object, if it is part of a whole one.
+    maker: Option<Obj<'py>>,
+    /// Steps have used what it stands for, in a way that is right only if it stays in the segment.
+    must_not_escape: bool,
     /// The tensor or tracked number that steps use in this object's place.
     stands_for: Option<Obj<'py>>,
     /// All the container's items have been read or, for a tensor, its metadata is guarded.
@@ -242,7 +246,7 @@ struct Control<'py> {
     /// The code that makes that call, and its next instruction.
     next: Option<(Arc<Code>, usize)>,
     /// For each loop: its iterations so far, and the length of the Trace at the last one.
-    loops: FxHashMap<Head, (usize, usize)>,
+    loops: Loops,
     /// The generators that have yielded inside a `try` or `with` block, by their identity.
     in_handlers: FxHashMap<usize, Bound<'py, PyWeakrefReference>>,
 }
@@ -301,8 +305,8 @@ impl<'py> Recorder<'py> {
         }
     }
 
-    pub(crate) fn take_history(&mut self) -> History {
-        std::mem::take(&mut self.history)
+    pub(crate) fn history(&self) -> History {
+        self.history.clone()
     }
 
     /// The innermost function that is the user's or a library's.
@@ -389,6 +393,8 @@ impl<'py> Recorder<'py> {
             slot: None,
             rebuild: None,
             is_whole: false,
+            maker: None,
+            must_not_escape: false,
             stands_for: None,
             opened: false,
             distinct: false,
@@ -463,7 +469,8 @@ impl<'py> Recorder<'py> {
         Ok(holder)
     }
 
-    /// Like [`Self::hold`], for a call whose result has attributes or a state of its own.
+    /// Like [`Self::hold`], for a call whose result has attributes or a state of its own. A write
+    /// to the result or to one of its members discards the recording, and leaves `callee` to eager.
     pub fn hold_whole(
         &mut self,
         callee: &Obj<'py>,
@@ -474,6 +481,19 @@ impl<'py> Recorder<'py> {
             let info = self.info_mut(&made);
             info.rebuild = Some(RebuildCall { callee: callee.clone(), arguments });
             info.is_whole = true;
+            let mut parts =
+                Vec::from_iter((self.kind(&made) != Kind::Tensor).then(|| made.clone()));
+            if made.is_instance_of::<pyo3::types::PyType>() {
+                for member in made.getattr("__dict__")?.call_method0("values")?.try_iter()? {
+                    let member = member?;
+                    parts.push(member.getattr("__func__").unwrap_or(member));
+                }
+                parts.retain(|part| part.is(&made) || crate::object::is_function(part));
+            }
+            let dicts: Vec<_> = parts.iter().filter_map(crate::object::instance_dict).collect();
+            for part in parts.iter().chain(&dicts) {
+                self.info_mut(part).maker = Some(callee.clone());
+            }
         }
         Ok(made)
     }
@@ -487,6 +507,20 @@ impl<'py> Recorder<'py> {
     /// Notes that steps use `value` in the place of `object`.
     pub fn let_stand_for(&mut self, object: &Obj<'py>, value: &Obj<'py>) {
         self.info_mut(object).stands_for = Some(value.clone());
+    }
+
+    /// Has steps use the slot of `value` for `alias`, an equal tensor that was taken out of `holder`.
+    /// If `holder` escapes, the recording is discarded and its maker is left to eager.
+    pub fn bypass(&mut self, holder: &Obj<'py>, value: &Obj<'py>, alias: &Obj<'py>) {
+        self.info_mut(holder).must_not_escape = true;
+        self.info_mut(alias).slot = self.info_mut(value).slot;
+    }
+
+    /// Call before an object is changed.
+    fn before_write_to_whole(&mut self, object: &Obj<'py>) {
+        if let Some(maker) = self.objects.known.get(&id(object)).and_then(|it| it.maker.clone()) {
+            self.leave_to_eager(&maker);
+        }
     }
 
     /// See [`Self::let_stand_for`].
@@ -552,7 +586,7 @@ impl<'py> Recorder<'py> {
         thread_state: ThreadState,
         exit: Exit<Obj<'py>>,
         frames: &[LiveFrame<'py>],
-    ) -> Result<Recording, String> {
+    ) -> Result<Finished, String> {
         if CLEANUPS.get() != self.start.cleanups {
             return Err("a generator was dropped inside its `try` or `with` block".into());
         }
@@ -565,6 +599,9 @@ impl<'py> Recorder<'py> {
             crate::object::postpone_interrupt(self.py, &error);
             error.value(self.py).to_string()
         })?;
+        if self.is_discarded {
+            return Ok(Finished::Discarded(self.history));
+        }
         self.trace.is_pure_call =
             !self.is_continuation() && matches!(plan.exit, Exit::Return(_)) && !has_effects;
         let inputs = self.prune();
@@ -597,7 +634,7 @@ impl<'py> Recorder<'py> {
         if tracing::enabled!(target: "graph", tracing::Level::DEBUG) {
             tracing::debug!(target: "graph", "{}", crate::message::trace(self.py, &self.trace));
         }
-        Ok(Recording {
+        Ok(Finished::Recorded(Arc::new(Recording {
             thread_state,
             roots: self.start.roots.len(),
             guards: self.reads.guards,
@@ -608,6 +645,14 @@ impl<'py> Recorder<'py> {
             plan,
             assumed_constants: self.sharing.assumed_constants,
             obstacle: self.sharing.obstacle,
-        })
+        })))
     }
 }
+
+pub(crate) enum Finished {
+    Recorded(Arc<Recording>),
+    /// An object that outlives the segment has shown that later recordings must differ.
+    Discarded(History),
+}
+
+type Loops = FxHashMap<Head, (usize, usize)>;

@@ -43,6 +43,11 @@ impl<'py> Recorder<'py> {
             && METHODS.split_whitespace().any(|it| it == object::chars(&name))
             && class.getattr(name.str()?)?.is(method)
             && self.is_outside(generator)
+            && self.dict_of(generator).is_some_and(|own| {
+                ["random", "getrandbits"]
+                    .iter()
+                    .all(|it| self.item(&own, &object::text(py, it)).is_none())
+            })
             && arguments.keywords.is_empty()
             && numbers.iter().all(|number| self.is_number(number));
         if !is_usual {
@@ -79,7 +84,9 @@ impl<'py> Recorder<'py> {
         if self.draws.is_empty() {
             return;
         }
-        let mut is_fixed = false;
+        // `gauss` keeps every second number in an attribute, which guards would read before the draw.
+        let paths = self.reads.guards.list(self.py);
+        let mut is_fixed = paths.iter().any(|path| path.contains("gauss_next"));
         let mut drawn = FxHashSet::<Slot>::default();
         for &Draw { read, .. } in &self.draws {
             let checks = &self.reads.guards.reads[read as usize].checks;

@@ -624,6 +624,7 @@ impl<'py> Recorder<'py> {
     pub fn before_write(&mut self, object: &Obj<'py>, key: Option<&Obj<'py>>) -> PyResult<bool> {
         self.before_write_in_dry_run(object)?;
         self.before_write_beside_checkpoints(object, key);
+        self.before_write_to_whole(object);
         if !self.is_outside(object) {
             return Ok(false);
         }

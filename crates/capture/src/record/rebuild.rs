@@ -207,7 +207,12 @@ impl<'py> Planner<'_, 'py> {
             ));
         }
         let action = match rebuild {
-            Some(rebuild) => self.repeat(&rebuild)?,
+            Some(rebuild) => {
+                if self.recorder.info_mut(value).must_not_escape {
+                    self.recorder.leave_to_eager(&rebuild.callee);
+                }
+                self.repeat(&rebuild)?
+            }
             None => self.create(value)?,
         };
         // A cycle may have led here again, and made the object already.

@@ -119,7 +119,7 @@ impl<'py> Recorder<'py> {
         }
         let numbers = arguments.values().map(|value| self.plain_number(value));
         let numbers = numbers.collect::<Outcome<'py, Vec<_>>>()?;
-        let is_double = result.cast::<PyFloat>().is_ok_and(|it| it.value().is_finite());
+        let is_finite_double = result.cast::<PyFloat>().is_ok_and(|it| it.value().is_finite());
         let converts = is_scalar_class(callee) || is_among(callee, "float") || is_item(callee);
         // Graphs have the operations of Python's floats, so those are preferred.
         let number = match &numbers[..] {
@@ -127,19 +127,23 @@ impl<'py> Recorder<'py> {
                 if converts
                     && only.eq(&result)?
                     && only.is_instance_of::<PyFloat>()
-                    && is_double =>
+                    && is_finite_double =>
             {
                 only.clone()
             }
-            _ if is_double
+            _ if is_finite_double
                 && is_among(callee, FLOAT_OPERATORS)
                 && numbers.iter().any(|it| it.is_instance_of::<PyFloat>()) =>
             {
                 let divides = is_among(callee, "operator.__truediv__ operator.__itruediv__");
                 let may_fail = divides && self.is_tracked(&numbers[1]);
-                self.numeric(callee, &Arguments::named(&numbers, &[]), may_fail)?
+                let number = self.numeric(callee, &Arguments::named(&numbers, &[]), may_fail)?;
+                // NumPy warns or raises at an overflow. The sine of infinity stops the run.
+                self.numeric(&prelude::get(py, "math.sin"), &Arguments::of(&[&number]), true)?;
+                number
             }
             _ => {
+                self.before_step_that_may_warn();
                 let classes: Vec<_> =
                     arguments.values().map(|it| it.get_type().into_any()).collect();
                 let call = Arguments::named(&numbers, &[]).after(object::tuple(py, &classes)?);

@@ -38,6 +38,7 @@ impl<'py> Recorder<'py> {
                 self.silences.pop();
                 let [has_warned, has_other_filters] = block.call_method0("leave")?.extract()?;
                 // Many warnings come only once in a process, so a second recording is worth a try.
+                // Leaving `__exit__` to eager only notes that this was the first.
                 if has_other_filters || has_warned && self.is_left_to_eager(callee) {
                     self.leave_to_eager(&class);
                 } else if has_warned {
@@ -64,6 +65,12 @@ impl<'py> Recorder<'py> {
             }
         }
         Ok(false)
+    }
+
+    pub(super) fn before_step_that_may_warn(&mut self) {
+        if !self.silences.is_empty() {
+            self.leave_to_eager(&prelude::get(self.py, "Silence"));
+        }
     }
 
     pub(super) fn end_inside_silence(&mut self, is_transient: bool) {

@@ -170,7 +170,7 @@ impl Derivative {
             inputs: dynamic.cloned().collect(),
             steps,
             outputs,
-            is_pure_call: false,
+            ..Trace::default()
         };
         Ok(Some(Derivative {
             key,

@@ -65,7 +65,8 @@ fn keep_for_second_run(
     let unsaved: Vec<_> = lowering.feeds.iter().filter(is_unsaved).map(unsaved).collect();
     let graph = &mut tracer.builder.graph;
     graph.shapes = lowering.symbols.lock().shapes.clone();
-    let choice = kept::choose(graph, forward, &unsaved, &tracer.call_results);
+    let values: Vec<_> = eager_nodes.iter().flatten().flat_map(|it| &it.values).copied().collect();
+    let choice = kept::choose(graph, forward, &unsaved, &values, &tracer.call_results);
     let mut outputs: FxHashMap<_, _> = graph.outputs.iter().copied().zip(0..).collect();
     let mut kept = KeptValues {
         first_hidden: graph.outputs.len(),
@@ -78,6 +79,16 @@ fn keep_for_second_run(
             graph.outputs.len() - 1
         });
         kept.outputs.push((position, tracer.call_results[&value].clone()));
+    }
+    // A custom `Function` may save a tensor that no result depends on. As an output, it does not
+    // pass for something that the backward computes from the inputs.
+    let live = firesteel_passes::ancestors(graph, graph.outputs.clone());
+    for value in values.into_iter().map(|value| graph.base(value)).collect::<Vec<_>>() {
+        let is_dead =
+            !live.contains(graph.values[value].node) && graph.producer(value).op != Op::Input;
+        if is_dead && outputs.insert(value, graph.outputs.len()).is_none() {
+            graph.outputs.push(value);
+        }
     }
     let is_copied = |feed: &&Feed<'_>| choice.copied.contains(&feed.position);
     kept.copied
@@ -310,8 +321,10 @@ impl Differentiation {
         let ends = boundary.plan_ends(&mut tracer, planner, &found)?;
         let mut views = boundary.plan_views(&mut tracer, planner)?.into_iter().peekable();
         let checkpointed = watched::checkpointed_inputs(lowering);
+        let arguments = watched::checkpoint_arguments(lowering);
+        let alias = |end| boundary.alias(end);
         let eager_nodes =
-            watched::nodes(&found, &tracer, planner, &checkpointed, |end| boundary.alias(end))?;
+            watched::nodes(&found, &tracer, planner, &checkpointed, &arguments, alias)?;
         let primals = tracer.builder.graph.inputs.len();
         let forward = tracer.builder.graph.nodes.len();
         drop(tracer);

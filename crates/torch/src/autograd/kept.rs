@@ -33,90 +33,105 @@ pub struct Unsaved {
     pub can_be_copied: bool,
 }
 
-/// `graph` is a joint graph whose first `forward` nodes are the forward's. Only `results` can be
-/// substituted.
+/// `graph` is a joint graph whose first `forward` nodes are the forward's. Eager's nodes outside
+/// checkpoints save `saved`. Only `results` can be substituted.
 pub fn choose(
     graph: &Graph,
     forward: usize,
     unsaved: &[Unsaved],
+    saved: &[Value],
     results: &FxHashMap<Value, CallResult>,
 ) -> Choice {
+    let mut needed = EntitySet::new();
+    needed.extend(saved.iter().map(|&value| graph.base(value)));
+    let mut keepable = EntitySet::new();
+    keepable.extend(
+        results.keys().copied().filter(|&it| needed.contains(it) || !is_checkpointed(graph, it)),
+    );
+    for node in graph.nodes.values().skip(forward) {
+        needed.extend(sources(graph, node).filter(|&value| !is_checkpointed(graph, value)));
+    }
+    // A checkpoint's second run reads the region's inputs as they are then, in eager too.
+    for node in graph.nodes.values().take(forward).filter(|node| node.origin.checkpoint != 0) {
+        let is_computed = |value: &Value| graph.producer(*value).op != Op::Input;
+        let outside = sources(graph, node).filter(|&value| !is_checkpointed(graph, value));
+        needed.extend(outside.filter(is_computed));
+    }
+    let problem = Problem { graph, forward, unsaved, needed, keepable };
+
     let bytes = |choice: &Choice| -> i64 {
         let added = choice.values.iter().copied().filter(|value| !graph.outputs.contains(value));
         let copies = choice.copied.iter().map(|&position| graph.inputs[position]);
         added.chain(copies).map(|value| graph.bytes(value)).sum()
     };
-    let [copying, keeping] =
-        [i64::MAX, SMALL_BYTES].map(|most| copying_up_to(most, graph, forward, unsaved, results));
+    let [copying, keeping] = [i64::MAX, SMALL_BYTES].map(|most| problem.copying_up_to(most));
     if bytes(&copying) <= bytes(&keeping) { copying } else { keeping }
 }
 
-fn copying_up_to(
-    most_bytes: i64,
-    graph: &Graph,
+struct Problem<'a> {
+    graph: &'a Graph,
     forward: usize,
-    unsaved: &[Unsaved],
-    results: &FxHashMap<Value, CallResult>,
-) -> Choice {
-    let mut read = EntitySet::new();
-    for node in graph.nodes.values().skip(forward).filter(|node| node.op != Op::View) {
-        read.extend(elements_read(node).map(|value| graph.base(value)));
-    }
-    let is_kept = |value: Value| results.contains_key(&value) && !is_checkpointed(graph, value);
-    // For a value that cannot be kept, what it is computed from counts as read.
-    for node in graph.nodes.values().take(forward).rev() {
-        if node.results.iter().flatten().any(|&it| read.contains(it) && !is_kept(it)) {
-            read.extend(sources(graph, node));
+    unsaved: &'a [Unsaved],
+    /// The values that a second run has to get right.
+    needed: EntitySet<Value>,
+    keepable: EntitySet<Value>,
+}
+
+impl Problem<'_> {
+    /// The needed values, and all that they are computed from, as far back as those in `given`.
+    fn needed_after(&self, given: &EntitySet<Value>) -> EntitySet<Value> {
+        let mut needed = self.needed.clone();
+        for node in self.graph.nodes.values().take(self.forward).rev() {
+            if node.results.iter().flatten().any(|&it| needed.contains(it) && !given.contains(it)) {
+                needed.extend(sources(self.graph, node));
+            }
         }
+        needed
     }
 
-    let mut unreliable = EntitySet::new();
-    for input in unsaved {
-        let value = graph.inputs[input.position];
-        if !input.can_be_copied || graph.bytes(value) > most_bytes {
-            unreliable.insert(value);
+    fn copying_up_to(&self, most_bytes: i64) -> Choice {
+        let graph = self.graph;
+        let mut unreliable = EntitySet::new();
+        for input in self.unsaved {
+            let value = graph.inputs[input.position];
+            if !input.can_be_copied || graph.bytes(value) > most_bytes {
+                unreliable.insert(value);
+            }
         }
-    }
-    let mut choice = Choice::default();
-    for node in graph.nodes.values().take(forward) {
-        let is_custom = matches!(&node.op, Op::Call(it) if !it.name.starts_with("aten::"))
-            && node.origin.checkpoint == 0;
-        choice.follows_custom_operator |= is_custom;
-        if is_custom || sources(graph, node).any(|source| unreliable.contains(source)) {
-            for &result in node.results.iter().flatten() {
-                if read.contains(result) && is_kept(result) {
-                    choice.values.push(result);
-                } else {
-                    unreliable.insert(result);
+        let needed = self.needed_after(&self.keepable);
+        let mut choice = Choice::default();
+        for node in graph.nodes.values().take(self.forward) {
+            let is_custom = matches!(&node.op, Op::Call(it) if !it.name.starts_with("aten::"));
+            choice.follows_custom_operator |= is_custom;
+            if is_custom || sources(graph, node).any(|source| unreliable.contains(source)) {
+                for &result in node.results.iter().flatten() {
+                    if needed.contains(result) && self.keepable.contains(result) {
+                        choice.values.push(result);
+                    } else {
+                        unreliable.insert(result);
+                    }
                 }
             }
         }
-    }
 
-    // Any other input that a saved tensor follows from has to be copied.
-    let mut kept = EntitySet::new();
-    kept.extend(choice.values.iter().copied());
-    for node in graph.nodes.values().take(forward).rev() {
-        if node.results.iter().flatten().any(|&it| read.contains(it) && !kept.contains(it)) {
-            read.extend(sources(graph, node));
-        }
+        // Any other input that a needed value follows from has to be copied.
+        let mut kept = EntitySet::new();
+        kept.extend(choice.values.iter().copied());
+        let needed = self.needed_after(&kept);
+        let is_needed =
+            |input: &&Unsaved| input.can_be_copied && needed.contains(graph.inputs[input.position]);
+        choice.copied.extend(self.unsaved.iter().filter(is_needed).map(|input| input.position));
+        choice
     }
-    let is_read =
-        |input: &&Unsaved| input.can_be_copied && read.contains(graph.inputs[input.position]);
-    choice.copied.extend(unsaved.iter().filter(is_read).map(|input| input.position));
-    choice
 }
 
 fn is_checkpointed(graph: &Graph, value: Value) -> bool {
     graph.producer(value).origin.checkpoint != 0
 }
 
-/// The values on whose elements the node's results depend. A checkpoint does not count the inputs,
-/// since in eager too its second run reads them as they are then.
+/// The values on whose elements the node's results depend.
 fn sources<'a>(graph: &'a Graph, node: &'a Node) -> impl Iterator<Item = Value> + 'a {
-    let counts =
-        |value: &Value| node.origin.checkpoint == 0 || graph.producer(*value).op != Op::Input;
-    elements_read(node).filter(|_| node.op != Op::View).map(|it| graph.base(it)).filter(counts)
+    elements_read(node).filter(|_| node.op != Op::View).map(|it| graph.base(it))
 }
 
 /// The node's operands, without one that only gives it a layout.

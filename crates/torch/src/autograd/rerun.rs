@@ -162,16 +162,15 @@ impl Snapshot {
         py: Python<'py>,
         training: &Training,
     ) -> PyResult<FxHashMap<usize, Obj<'py>>> {
-        if !training.kept.follows_custom_operator && !self.has_lost_input(py) {
+        if !self.needs_repairs(py, training) {
             return Ok(FxHashMap::default());
         }
         let mut by_step = FxHashMap::<usize, Vec<_>>::default();
         for ((_, call), kept) in training.kept.outputs.iter().zip(&self.kept) {
-            if kept.is_lost(py) {
-                return Err(overwritten());
+            if !kept.is_lost(py) {
+                let place = (&call.schema.overload, call.earlier, call.index);
+                by_step.entry(call.step).or_default().push((place, &kept.object));
             }
-            let place = (&call.schema.overload, call.earlier, call.index);
-            by_step.entry(call.step).or_default().push((place, &kept.object));
         }
         let mode =
             |(step, kept)| Ok((step, helpers::repairs(py)?.call_method1("Repairs", (kept,))?));
@@ -180,6 +179,20 @@ impl Snapshot {
 
     fn has_lost_input(&self, py: Python<'_>) -> bool {
         self.reads.iter().any(|read| read.is_lost(py))
+    }
+
+    /// Whether an input that kept values follow from may have changed. A write through NumPy
+    /// advances no version.
+    fn may_have_lost_input(&self, py: Python<'_>, training: &Training) -> bool {
+        let is_exposed = |(reading, read): (&SlotRead, &Read)| {
+            !reading.is_watched && read.copy.is_none() && may_share_with_numpy(read.object.bind(py))
+        };
+        self.has_lost_input(py)
+            || !self.kept.is_empty() && training.reads.iter().zip(&self.reads).any(is_exposed)
+    }
+
+    fn needs_repairs(&self, py: Python<'_>, training: &Training) -> bool {
+        training.kept.follows_custom_operator || self.may_have_lost_input(py, training)
     }
 
     /// Notes the results, weakly, so that a second derivative can pass through their nodes and
@@ -199,9 +212,9 @@ impl Snapshot {
         weak.bind(py).upgrade().filter(|tensor| version(tensor) == *was && requires_grad(tensor))
     }
 
-    /// Whether an output of `part` may depend on an input that eager saves, and that has been
+    /// Whether an output of `part` may depend on a tensor that eager saves, and that has been
     /// overwritten.
-    fn needs_overwritten_input(
+    fn needs_overwritten_tensor(
         &self,
         py: Python<'_>,
         training: &Training,
@@ -212,12 +225,16 @@ impl Snapshot {
             .filter(|(it, read)| it.is_watched && read.is_lost(py))
             .map(|(it, _)| it.slot)
             .collect();
-        if wrong.is_empty() {
+        let kept = training.kept.outputs.iter().zip(&self.kept);
+        let lost = kept.filter(|(_, kept)| kept.is_lost(py) && self.needs_repairs(py, training));
+        let wrong_steps: Vec<_> = lost.map(|((_, call), _)| call.step).collect();
+        if wrong.is_empty() && wrong_steps.is_empty() {
             return false;
         }
-        for step in &training.script.trace.steps[training.steps.clone()] {
-            if let TraceStep::Call(call) = step
-                && argument_slots(call).iter().any(|slot| wrong.contains(slot))
+        for index in training.steps.clone() {
+            if let TraceStep::Call(call) = &training.script.trace.steps[index]
+                && (wrong_steps.contains(&index)
+                    || argument_slots(call).iter().any(|slot| wrong.contains(slot)))
             {
                 // A write may reach any result, through a view.
                 if call.effects.writes.iter().any(|slot| !wrong.contains(slot)) {
@@ -293,7 +310,7 @@ impl Snapshot {
         let given = tangents;
         let create_graph = shim::modes().grad;
         let _isolation = IsolatedAutograd::new(py)?;
-        if self.needs_overwritten_input(py, training, &training.parts[part]) {
+        if self.needs_overwritten_tensor(py, training, &training.parts[part]) {
             return Err(overwritten());
         }
         let [inputs, results] = self.run_again(py, training)?;
@@ -326,7 +343,7 @@ impl Snapshot {
         let reach_results =
             || second_order.call_method1("reach_results", (&gradients, &inputs, &results));
         if let Some(key) = key.filter(|_| theirs.nodes.len() == ours.nodes.len())
-            && !self.has_lost_input(py)
+            && !self.may_have_lost_input(py, training)
             && !reach_results()?.is_truthy()?
         {
             let needed = gradients.iter().zip(&key.needed);
@@ -366,7 +383,7 @@ impl Snapshot {
         tangents: &[Option<Obj<'py>>],
     ) -> PyResult<Option<Vec<Option<Obj<'py>>>>> {
         let py = node.py();
-        if self.has_lost_input(py) {
+        if self.may_have_lost_input(py, training) {
             return Ok(None);
         }
         let _isolation = IsolatedAutograd::new(py)?;
@@ -548,6 +565,13 @@ pub fn with_same_history<'py>(original: &Obj<'py>, tensor: TensorRef<'_>) -> PyR
     let reshape =
         RESHAPE.get_or_try_init(py, || operator(py, "aten::_unsafe_view").map(Bound::unbind))?;
     tensors::with_grad(true, || reshape.bind(py).call1((original, tensor.sizes())))
+}
+
+/// PyTorch marks a storage as not resizable once it shares its memory.
+fn may_share_with_numpy(object: &Obj<'_>) -> bool {
+    let is_resizable =
+        || object.call_method0("untyped_storage")?.call_method0("resizable")?.is_truthy();
+    TensorRef::plain(object).is_some() && !is_resizable().unwrap_or(false)
 }
 
 fn requires_grad(object: &Obj<'_>) -> bool {

@@ -3,6 +3,7 @@
 //!
 //! The backward's Graph cannot tell this: a formula may save a tensor and read only its sizes.
 
+use firesteel_ir::Value;
 use firesteel_passes::partition::Port;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -22,6 +23,8 @@ pub struct EagerNode {
     pub saves: bool,
     /// The inputs and results whose memory it has saved.
     pub ports: Vec<Port>,
+    /// The values whose memory it has saved, unless it is in a checkpoint.
+    pub values: Vec<Value>,
     /// The checkpoint that holds what it has saved, if that allows only one backward pass.
     pub single_pass_checkpoint: Option<u32>,
 }
@@ -46,12 +49,22 @@ pub fn checkpointed_inputs(lowering: &Lowering<'_, '_, '_, '_>) -> Vec<Port> {
     feeds.map(|feed| Port::Input(feed.position)).collect()
 }
 
+/// The inputs that are arguments of checkpoints, each with the checkpoint's number.
+pub fn checkpoint_arguments(lowering: &Lowering<'_, '_, '_, '_>) -> Vec<(u32, Port)> {
+    let input = |&(checkpoint, slot): &(u32, _)| {
+        let feeds = lowering.feeds.iter().filter(move |feed| feed.slot == slot);
+        feeds.map(move |feed| (checkpoint, Port::Input(feed.position)))
+    };
+    lowering.trace.checkpoint_arguments.iter().flat_map(input).collect()
+}
+
 /// Describes the eager nodes of each subgraph. `tensor_at` gives the fake of an input or a result.
 pub fn nodes<'py>(
     parts: &[Subgraph<'py>],
     tracer: &Tracer,
     planner: &OutputPlanner,
     checkpointed_inputs: &[Port],
+    checkpoint_arguments: &[(u32, Port)],
     tensor_at: impl Fn(Endpoint) -> Option<Obj<'py>>,
 ) -> PyResult<Vec<Vec<EagerNode>>> {
     let checkpoint_of =
@@ -68,12 +81,17 @@ pub fn nodes<'py>(
                     matches!(end, Endpoint::Input(_)) || checkpoint_of(&edge.node) != checkpoint;
                 if let Some(tensor) = tensor_at(*end).filter(|_| is_outside) {
                     let port = watched_port(&tensor, tracer, planner)?;
-                    let port = port.filter(|port| !checkpointed_inputs.contains(port));
+                    let port = port.filter(|port| {
+                        matches!(port, Port::Output(_))
+                            || checkpoint_arguments.contains(&(checkpoint, *port))
+                    });
                     arguments.entry(checkpoint).or_default().extend(port);
                 }
             }
         }
     }
+    let memory =
+        |tensor: &Obj<'_>| tracer.place(tensor).ok().map(|it| tracer.builder.memory(it.storage));
     let mut saved = SavedTensors::default();
     let mut describe = |(node, links): &(Obj<'_>, Links)| {
         let tensors = saved.of(node)?;
@@ -97,6 +115,7 @@ pub fn nodes<'py>(
             links: links.clone(),
             saves: !tensors.is_empty() || is_write_to_view(node)?,
             ports,
+            values: tensors.iter().filter(|_| checkpoint == 0).filter_map(memory).collect(),
         })
     };
     parts.iter().map(|part| part.nodes.iter().map(&mut describe).collect()).collect()

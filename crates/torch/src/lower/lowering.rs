@@ -30,7 +30,7 @@ use crate::host::tensors::borrow;
 use crate::replay::Script;
 use crate::replay::invoke;
 use crate::replay::transforms::Subprogram;
-use firesteel_capture::object::{self, Obj};
+use firesteel_capture::object::Obj;
 use firesteel_capture::prelude;
 use firesteel_libtorch::helpers;
 use firesteel_libtorch::private::{self, DispatchModeGuard, IsolatedAutograd};
@@ -271,11 +271,21 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         });
         if self.tracer.borrow().table_ops_only {
             return Err(refuse("the backward of a custom `Function` cannot run on fakes"));
-        } else if results != 1 || constants.iter().any(|it| object::chars(it) == "mark_dirty") {
+        } else if results != 1 {
             // Autograd would call its backward with zeros for a result that has no gradient.
-            return Err(refuse("a custom `Function` has several results, or writes to an input"));
+            return Err(refuse("a custom `Function` has several results"));
         }
-        let class = constants[0];
+        let ([Term::Constant(class), .., attributes], mut has_tensor) = (&call.args[..], false)
+        else {
+            return Err(refuse("the class of a custom `Function` varies"));
+        };
+        attributes
+            .visit(&mut |slot| has_tensor |= matches!(self.trace.slots[slot], Observed::Tensor(_)));
+        if has_tensor {
+            // Unlike a saved tensor, it may be overwritten before the backward reads it.
+            return Err(refuse("a custom `Function` keeps a tensor in an attribute"));
+        }
+        let class = class.bind(py);
         let test = helpers::user_code(py)?
             .call_method1("admit_function", PyTuple::new(py, &constants)?)?;
         let has_classes = constants[1..].iter().any(|it| it.is_instance_of::<PyType>());

@@ -6,7 +6,7 @@
 use firesteel_capture::object::{self, Arguments, Obj, boolean, items};
 use firesteel_capture::trace::{CallEffects, Observed, Pattern, Slot, Term, TraceStep};
 use firesteel_capture::{
-    Flow, Halt, Handled, Kind, Outcome, Pending, Recorder, Visibility, counters, prelude,
+    Flow, Halt, Handled, Kind, Outcome, Recorder, Visibility, counters, prelude,
 };
 use firesteel_libtorch::{op_info, shim};
 use pyo3::prelude::*;
@@ -62,17 +62,8 @@ pub fn add_hook<'py>(
 
 /// Call before a step is made. A hook belongs to the history that its tensor has when it is added,
 /// so the segment ends before a write could change that.
-pub fn before_step<'py>(
-    recorder: &Recorder<'py>,
-    pending: &Pending<'py>,
-    effects: &CallEffects,
-) -> Outcome<'py, ()> {
-    let has_history =
-        |tensor: &Obj<'py>| TensorRef::of(tensor).is_some_and(TensorRef::requires_grad);
-    if recorder.has_hooks
-        && !effects.writes.is_empty()
-        && pending.tensors.iter().any(|it| has_history(&it.0))
-    {
+pub fn before_step<'py>(recorder: &Recorder<'py>, effects: &CallEffects) -> Outcome<'py, ()> {
+    if recorder.has_hooks && !effects.writes.is_empty() {
         return Err(Halt::follow_up("a write follows a hook"));
     }
     Ok(())

@@ -34,9 +34,9 @@ pub fn before_step<'py>(
     let written = pending.tensors.iter().filter(|(_, slot)| effects.writes.contains(slot));
     let mut written = written.filter_map(|(tensor, _)| TensorRef::of(tensor));
     let overwrites = written.any(|it| older_storages(recorder).contains(&(it.storage() as usize)));
-    let draws_for_good =
+    let cannot_undo_draw =
         effects.random && device::has_accelerators() && has_other_threads(recorder.py);
-    if overwrites || draws_for_good || effects.has_effects {
+    if overwrites || cannot_undo_draw || effects.has_effects {
         return Err(Halt::unknown("a torch call has a side effect"));
     }
     Ok(())
@@ -44,7 +44,7 @@ pub fn before_step<'py>(
 
 /// Ends a dry run, given the list of its results, or `None` if it has raised.
 ///
-/// Gives `None` unless the results are plain tensors, each with new memory of its own. Otherwise
+/// Gives `None` unless the results are ints, or plain tensors with new memory of their own. Otherwise
 /// gives their forms, the older tensors that were read, and whether all steps were pointwise.
 pub fn end<'py>(
     recorder: &mut Recorder<'py>,
@@ -54,7 +54,8 @@ pub fn end<'py>(
     let results: Option<Vec<Obj<'py>>> = arguments.positional[0].extract()?;
     let mut storages = older_storages(recorder);
     let mut is_new = |result: &Obj<'py>| {
-        TensorRef::plain(result).is_some_and(|it| storages.insert(it.storage() as usize))
+        result.is_instance_of::<pyo3::types::PyInt>()
+            || TensorRef::plain(result).is_some_and(|it| storages.insert(it.storage() as usize))
     };
     let results = results.filter(|results| results.iter().all(&mut is_new));
     let mut is_pointwise = true;

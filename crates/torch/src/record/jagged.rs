@@ -33,7 +33,19 @@ pub fn redirect<'py>(
 pub fn parts_of<'py>(recorder: &mut Recorder<'py>, tensor: &Obj<'py>) -> Outcome<'py, Obj<'py>> {
     let py = recorder.py;
     if !recorder.is_outside(tensor) {
-        return Ok(recorder.stood_for(tensor).unwrap_or_else(|| object::none(py)));
+        let Some(parts) = recorder.stood_for(tensor) else { return Ok(object::none(py)) };
+        let (values, like): (Obj<'py>, Obj<'py>) = parts.extract()?;
+        if !TensorRef::of(&values).is_some_and(TensorRef::requires_grad) {
+            return Ok(parts);
+        }
+        // The tensor has a node of its own. This call's gradient passes through that, and a run's
+        // does not, which shows only if the tensor outlives the segment.
+        let alias = prelude::get(py, "jagged_values").call1((tensor,))?;
+        if alias.is_none() || recorder.is_left_to_eager(&prelude::get(py, "jagged")) {
+            return Ok(object::none(py));
+        }
+        recorder.bypass(tensor, &values, &alias);
+        return Ok(object::tuple(py, &[alias, like])?);
     }
     let values =
         recorder.read_call(&prelude::get(py, "jagged_values"), &Arguments::of(&[tensor]))?;

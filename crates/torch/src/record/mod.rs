@@ -429,7 +429,9 @@ fn record_by_role<'py>(
                         .map(Some);
                 }
                 [function]
-                    if is_function(function) && recorder.specialise_for(options, Use::Text)? =>
+                    if is_function(function)
+                        && !recorder.is_left_to_eager(callee)
+                        && recorder.specialise_for(options, Use::Text)? =>
                 {
                     recorder.hold_whole(callee, arguments.clone())?
                 }

@@ -125,8 +125,9 @@ fn custom<'py>(
     arguments: &Arguments<'py>,
 ) -> Outcome<'py, Flow<'py>> {
     let pending = recorder.prepare(arguments)?;
-    if let Some((kernel, parameters)) = user_code::composite_kernel(recorder, callee, &pending)? {
-        return recorder.delegate("call_kernel", arguments.clone().after(parameters).after(kernel));
+    if let Some((kernel, schema)) = user_code::composite_kernel(recorder, callee, &pending)? {
+        let arguments = arguments.clone().after(schema).after(kernel).after(callee.clone());
+        return recorder.delegate("call_kernel", arguments);
     }
     if recorder.is_dry_run()
         && (op_info::is_ordered(callee)?
@@ -211,7 +212,7 @@ fn perform<'py>(
     };
     let before: Vec<_> = versions().collect();
     control_flow::before_step(recorder, pending, &effects)?;
-    autograd::before_step(recorder, pending, &effects)?;
+    autograd::before_step(recorder, &effects)?;
     let uses_tape = matches!(controls::stance(), Stance::AotEagerThenCompile);
     let result = match uses_tape {
         _ if recorder.is_dry_run() && effects.random => {

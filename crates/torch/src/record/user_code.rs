@@ -44,7 +44,7 @@ pub fn admit_callee<'py>(
 }
 
 /// For an operator that is defined by one Python function of other operators: that function, which
-/// can be inlined, and a description of the operator's parameters.
+/// can be inlined, and a description of the operator's schema.
 pub fn composite_kernel<'py>(
     recorder: &mut Recorder<'py>,
     callee: &Obj<'py>,
@@ -60,9 +60,9 @@ pub fn composite_kernel<'py>(
     }
     let found: Option<(Obj<'py>, Obj<'py>)> =
         helpers::user_code(py)?.call_method1("composite_kernel", (callee,))?.extract()?;
-    let Some((kernel, parameters)) = found else { return Ok(None) };
+    let Some((kernel, schema)) = found else { return Ok(None) };
     recorder.read_call(&is_only_composite, &Arguments::of(&[callee]))?;
-    Ok(Some((recorder.adopt_if_unknown(&kernel), parameters)))
+    Ok(Some((recorder.adopt_if_unknown(&kernel), schema)))
 }
 
 /// Admits the tensor subclasses among the arguments of any call. Returns whether there are any.

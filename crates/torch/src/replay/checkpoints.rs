@@ -1,7 +1,6 @@
 //! Gives the steps of a checkpoint eager's behaviour in the backward, when they are replayed. They
 //! then save their tensors as any steps do, and have no second run.
 
-use cranelift_entity::SecondaryMap;
 use firesteel_capture::object::Obj;
 use firesteel_capture::trace::{Call, Slot, Trace, TraceStep};
 use firesteel_libtorch::shim::TensorRef;
@@ -13,8 +12,7 @@ use rustc_hash::FxHashSet;
 pub struct Checkpoints {
     /// Those whose results may be overwritten before the backward, which eager allows.
     open: FxHashSet<u32>,
-    /// The checkpoint that computes each slot, or 0.
-    makers: SecondaryMap<Slot, u32>,
+    arguments: FxHashSet<(u32, Slot)>,
 }
 
 /// The `Checks` object of `checkpoint_errors.py` for the checkpoint that a run is in.
@@ -24,21 +22,16 @@ impl Checkpoints {
     /// `is_output` says whether a slot outlives the run.
     pub fn new(trace: &Trace, is_output: impl Fn(Slot) -> bool) -> Self {
         let mut open = FxHashSet::default();
-        let mut makers = SecondaryMap::new();
         let mut is_written_later = false;
         for call in trace.steps.iter().rev().filter_map(TraceStep::as_call) {
             let mut is_open = is_written_later;
-            call.result.visit(&mut |slot| {
-                is_open |= is_output(slot);
-                makers[slot] = call.origin.checkpoint;
-            });
+            call.result.visit(&mut |slot| is_open |= is_output(slot));
             if is_open && call.origin.checkpoint != 0 {
                 open.insert(call.origin.checkpoint);
             }
             is_written_later |= call.modes.grad && !call.effects.writes.is_empty();
         }
-        trace.inputs.iter().for_each(|input| makers[input.slot] = 0);
-        Checkpoints { open, makers }
+        Checkpoints { open, arguments: trace.checkpoint_arguments.iter().copied().collect() }
     }
 
     /// Makes the call of a step that lies in a checkpoint. `value` gives the object in a slot.
@@ -55,15 +48,10 @@ impl Checkpoints {
         let is_open = self.open.contains(&checkpoint);
         let result = if is_open { private::saving_copies(py, invoke) } else { invoke() }?;
 
-        // Eager does not check the tensors that the function captures, such as parameters.
-        let is_argument = |tensor: &Obj<'py>| {
-            TensorRef::plain(tensor).is_some_and(TensorRef::requires_grad)
-                && !TensorRef::is_parameter(tensor)
-        };
         let mut arguments = Vec::new();
         call.visit_arguments(&mut |slot| {
-            if self.makers[slot] != checkpoint {
-                arguments.extend(value(slot).ok().filter(is_argument));
+            if self.arguments.contains(&(checkpoint, slot)) {
+                arguments.extend(value(slot).ok().filter(|it| TensorRef::plain(it).is_some()));
             }
         });
         let checks = match current.take() {

@@ -159,6 +159,7 @@ pub fn fold(py: Python<'_>, trace: Arc<Trace>) -> Arc<Trace> {
         steps,
         outputs: trace.outputs.clone(),
         is_pure_call: trace.is_pure_call,
+        checkpoint_arguments: trace.checkpoint_arguments.clone(),
     })
 }
 

@@ -185,10 +185,13 @@ def joining(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def subscript(array: Any, key: Any) -> Any:
-    for part in key if type(key) is tuple else (key,):
+    parts = key if type(key) is tuple else (key,)
+    for part in parts:
         bounds = (part.start, part.stop, part.step) if type(part) is slice else (None if part is ... else part,)
         require(all([bound is None or type(bound) is int for bound in bounds]))
-    return tensor(array)[key]
+    result = tensor(array)[key]
+    require(result.dim() > 0 or ... not in parts)
+    return result
 
 
 def reshape(array: Any, /, *sizes: Any) -> Any:
@@ -258,7 +261,8 @@ def on_arrays(translate: Callable[..., Any], callee: Any, /, *args: Any, **kwarg
     try:
         require(errors != "other")
         result = translate(*args, **kwargs)
-        require(result.dim() > 0 or result.dtype in SCALAR_CLASSES)
+        # These give an array of no dimensions, and not a scalar.
+        require(result.dim() > 0 or result.dtype in SCALAR_CLASSES and translate not in (reshape, astype, where))
         if errors == "notice" and result.is_floating_point() and callee.__name__ not in QUIET:
             require_finite(result)
     except Exception:  # NumPy says what is wrong, if anything is.

@@ -38,8 +38,11 @@ def is_dry_run() -> bool:
     return False
 
 
-def forms_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple([(it.dtype, it.device, it.dim()) for it in tensors])
+def forms_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """What eager requires to be alike in both branches, or before and after a turn."""
+    return tuple(
+        [(it.dtype, it.device, it.dim(), it.is_contiguous()) if isinstance(it, Tensor) else type(it) for it in leaves]
+    )
 
 
 class Findings:
@@ -47,6 +50,9 @@ class Findings:
 
     def __init__(self, structure: Any, forms: tuple[Any, ...], read: tuple[Tensor, ...], is_pointwise: bool) -> None:
         self.structure, self.forms, self.read, self.is_pointwise = structure, forms, read, is_pointwise
+
+    def has_only_tensors(self) -> bool:
+        return bool(self.forms) and all([type(form) is tuple for form in self.forms])
 
 
 def dry_run(function: Callable[..., Any], /, *args: Any) -> Findings | None:
@@ -64,8 +70,16 @@ def dry_run(function: Callable[..., Any], /, *args: Any) -> Findings | None:
 
 
 def differentiated(*groups: Sequence[Tensor]) -> list[Tensor]:
-    tensors = [it for group in groups for it in group if it.requires_grad] if torch.is_grad_enabled() else []
+    tensors = (
+        [it for group in groups for it in group if can_have_history(it) and it.requires_grad]
+        if torch.is_grad_enabled()
+        else []
+    )
     return list(dict.fromkeys(tensors))
+
+
+def can_have_history(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def depending_on(tensors: list[Tensor], results: Any) -> Any:
@@ -76,7 +90,7 @@ def depending_on(tensors: list[Tensor], results: Any) -> Any:
     # A square saves its operand. So a second backward pass raises, as it does in eager.
     zero = torch.stack(sums).sum().square()
     leaves, structure = pytree.tree_flatten(results)
-    leaves = [it - zero.to(it) if it.is_floating_point() or it.is_complex() else it for it in leaves]
+    leaves = [it - zero.to(it) if can_have_history(it) else it for it in leaves]
     return pytree.tree_unflatten(leaves, structure)
 
 
@@ -85,12 +99,13 @@ def are_tensors(values: Sequence[Any]) -> bool:
 
 
 def are_alike(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return are_tensors(new) and [(it.shape, it.dtype) for it in new] == [(it.shape, it.dtype) for it in old]
+    shapes = [[(it.shape, it.dtype) if isinstance(it, Tensor) else type(it) for it in side] for side in (new, old)]
+    return shapes[0] == shapes[1]
 
 
-def is_true(predicate: Tensor) -> bool:
+def is_true(predicate: Tensor | bool) -> bool:
     """A dry run cannot end its segment, and needs only some result, so it takes the predicate to be false."""
-    return not is_dry_run() and apart(bool, predicate)
+    return not is_dry_run() and (predicate if type(predicate) is bool else apart(bool, predicate))
 
 
 def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
@@ -100,7 +115,9 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
         leaves = pytree.tree_leaves(operands)
         first, second = [dry_run(it, *operands) if are_tensors(leaves) else None for it in (true_fn, false_fn)]
         if first and second and first.structure == second.structure and first.forms == second.forms:
-            return choose(pred, true_fn, false_fn, operands, differentiated(leaves, first.read, second.read))
+            tensors = differentiated(leaves, first.read, second.read)
+            if first.has_only_tensors() or not tensors:
+                return choose(pred, true_fn, false_fn, operands, tensors)
     return natively(torch.cond, pred, true_fn, false_fn, operands)
 
 
@@ -109,20 +126,24 @@ def choose(pred: Tensor, true_fn: Any, false_fn: Any, operands: Sequence[Any], t
 
 
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Any) -> Any:
-    leaves, structure = pytree.tree_flatten(tuple(carried_inputs) if type(carried_inputs) is list else carried_inputs)
-    if type(carried_inputs) in (tuple, list) and leaves and are_tensors(leaves):
+    leaves = pytree.tree_leaves(carried_inputs)
+    devices = [it.device for it in leaves if isinstance(it, Tensor)]
+    if type(carried_inputs) in (tuple, list) and devices and are_tensors([it for it in leaves if type(it) is not int]):
         test, body = dry_run(cond_fn, *carried_inputs), dry_run(body_fn, *carried_inputs)
-        is_test = test is not None and test.forms == ((torch.bool, leaves[0].device, 0),)
-        if test and is_test and body and body.structure == structure and body.forms == forms_of(leaves):
+        is_test = test is not None and test.forms in (((torch.bool, devices[0], 0, True),), (bool,))
+        structures = [pytree.tree_structure(cls(carried_inputs)) for cls in (tuple, list)]
+        if test and is_test and body and body.structure in structures and body.forms == forms_of(leaves):
             tensors = differentiated(leaves, test.read, body.read)
-            if is_true(cond_fn(*carried_inputs)):
+            if tensors and not are_tensors(leaves):
+                pass
+            elif is_true(cond_fn(*carried_inputs)):
                 if (carried := repeat(cond_fn, body_fn, carried_inputs, leaves)) is not None:
                     return depending_on(tensors, carried)
             elif tensors:
                 # Eager's gradients are then those of one turn.
                 return eagerly("it is differentiated after no turn", torch.while_loop, cond_fn, body_fn, carried_inputs)
             else:
-                return pytree.tree_unflatten([leaf.clone() for leaf in leaves], structure)
+                return pytree.tree_unflatten([it if type(it) is int else it.clone() for it in leaves], body.structure)
     return natively(torch.while_loop, cond_fn, body_fn, carried_inputs)
 
 
@@ -131,7 +152,7 @@ def repeat(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: An
     carried = body_fn(*carried)
     if not are_alike(pytree.tree_leaves(carried), first):
         return None
-    while apart(bool, cond_fn(*carried)):
+    while is_true(cond_fn(*carried)):
         carried = body_fn(*carried)
     return carried
 
@@ -170,7 +191,7 @@ def scan(combine_fn: Callable[..., Any], init: Any, xs: Any, **options: Any) -> 
     dim, reverse = wrapped(options.get("dim", 0), leaves), options.get("reverse", False)
     is_usual = not set(options) - {"dim", "reverse"} and type(reverse) is bool and (dim == 0 or SCAN_RESTORES_DIM)
     rows = slices(xs, dim)[:: -1 if reverse else 1] if is_usual and carried and are_tensors(carried) else []
-    if rows and (found := dry_run(combine_fn, init, rows[0])) and len(found.forms) > len(carried):
+    if rows and (found := dry_run(combine_fn, init, rows[0])) and found.has_only_tensors():
         carry, result = combine_fn(init, rows[0])
         if pytree.tree_structure(carry) == structure and are_alike(pytree.tree_leaves(carry), carried):
             results = [result]
@@ -185,7 +206,7 @@ def scan(combine_fn: Callable[..., Any], init: Any, xs: Any, **options: Any) -> 
 
 def map_slices(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
     rows, others = slices(xs), [it for it in pytree.tree_leaves(args) if isinstance(it, Tensor)]
-    if rows and (found := dry_run(f, rows[0], *args)) and found.forms:
+    if rows and (found := dry_run(f, rows[0], *args)) and found.has_only_tensors():
         tensors = differentiated(pytree.tree_leaves(xs), others, found.read)
         return depending_on(tensors, stacked([f(row, *args) for row in rows]))
     return natively(torch._higher_order_ops.map, f, xs, *args)
@@ -211,12 +232,14 @@ def associative_scan(
 ) -> Any:
     leaves, structure = pytree.tree_flatten(xs)
     front = wrapped(dim, leaves)
-    if length_of(leaves, front) > 1 and type(reverse) is bool and combine_mode in ("pointwise", "generic"):
+    if length_of(leaves, front) > 0 and type(reverse) is bool and combine_mode in ("pointwise", "generic"):
         items = [leaf.movedim(front, 0).flip(0) if reverse else leaf.movedim(front, 0) for leaf in leaves]
-        rows = [[item[index] for item in items] for index in (0, 1)]
+        rows = [[item[index] for item in items] for index in (0, -1)]
         found = dry_run(combine_fn, *[pytree.tree_unflatten(row, structure) for row in rows])
         is_generic = combine_mode == "generic"
-        if found and found.structure == structure and found.forms == forms_of(rows[0]):
+        if not (found and found.has_only_tensors() and found.structure == structure):
+            pass
+        elif [form[:3] for form in found.forms] == [form[:3] for form in forms_of(rows[0])]:
             captured = [it for it in differentiated(found.read) if not any([it is own for own in rows[0] + rows[1]])]
             if is_generic or found.is_pointwise and not captured:
                 batched = torch.vmap(combine_fn) if is_generic else combine_fn

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel._prelude.pytorch.segments import apart
+
 FUNCTION = torch.autograd.Function
 FUNCTION_APPLY = vars(torch._C._FunctionBase)["apply"]
 
@@ -59,7 +61,15 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     attributes = vars(context).copy()
     if not any(attributes.pop("needs_input_grad")) or not (torch.is_grad_enabled() or needs_detaching(result)):
         return result
-    return attach_backward(cls, inputs, result, attributes.pop("_told"), list(attributes.items()))
+    told = attributes.pop("_told")
+    # A step gets copies of lists, and a hook is added only at the segment's end, after any change of history.
+    if any([has_list(it) for it in attributes.values()]) or any([method == "mark_dirty" for method, _ in told]):
+        return apart(attach_backward, cls, inputs, result, told, list(attributes.items()))
+    return attach_backward(cls, inputs, result, told, list(attributes.items()))
+
+
+def has_list(value: Any) -> bool:
+    return type(value) is list or type(value) is tuple and any([has_list(item) for item in value])
 
 
 def function_instance(cls: Any) -> Any:
@@ -96,7 +106,7 @@ def hand_over(context: Any, *inputs: Any) -> Any:
     for method, values in told:
         getattr(context, method)(*(fresh.get(id(value), value) for value in values))
     for name, value in attributes:
-        setattr(context, name, value)
+        setattr(context, name, fresh.get(id(value), value))
     outputs = tuple(fresh.get(id(output), output) for output in outputs)
     return outputs if type(result) is tuple else outputs[0]
 
@@ -108,8 +118,8 @@ def with_forward_done(cls: Any) -> Any:
     return type(cls)(cls.__name__, (cls,), members)
 
 
-def attach_backward(cls: Any, inputs: Any, *done: Any) -> Any:
-    token = HANDED_OVER.set(done)
+def attach_backward(cls: Any, inputs: Any, result: Any, told: Any, attributes: Any) -> Any:
+    token = HANDED_OVER.set((result, told, attributes))
     try:
         return apply_natively(with_forward_done(cls), inputs, {})
     finally:

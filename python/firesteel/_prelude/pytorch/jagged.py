@@ -44,7 +44,7 @@ def jagged(values: Tensor, like: Any) -> Any:
         return torch.nested.nested_tensor_from_jagged(values, like._offsets, **bounds)
 
 
-def is_jagged(value: Any) -> bool:
+def is_subclass(value: Any) -> bool:
     return isinstance(value, Tensor) and type(value) is not Tensor and type(value) is not torch.nn.Parameter
 
 
@@ -65,10 +65,10 @@ def keeps_rows_apart(name: str, values: Tensor, others: Sequence[Any], is_first:
 def on_jagged(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = callee.__name__
     name = callee.__self__.__name__ if name == "__get__" else name.strip("_") if name.endswith("__") else name  # type: ignore[attr-defined]
-    parts = [jagged_parts(it) for it in args if is_jagged(it)]
-    if parts and None not in parts and not any([is_jagged(it) for it in kwargs.values()]):
+    parts = [jagged_parts(it) for it in args if is_subclass(it)]
+    if parts and None not in parts and not any([is_subclass(it) for it in kwargs.values()]):
         values, like = parts[0]
-        others, is_first = [it for it in args if not is_jagged(it)], is_jagged(args[0])
+        others, is_first = [it for it in args if not is_subclass(it)], is_subclass(args[0])
         if name in FIELDS and len(args) == 1:
             return callee(values)
         if name in ("is_nested", "layout", "dim", "ndim"):
@@ -78,10 +78,10 @@ def on_jagged(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if name == "_nested_get_values":
             return values.view_as(values)
         if name == "dropout" and len(others) == 2 and not others[1]:
-            return args[0]
+            return jagged(values.clone(), like)
         are_alike = all([it.dim() == values.dim() and other._offsets is like._offsets for it, other in parts])
         is_alone = len(parts) == 1 or name in ELEMENTWISE
         if are_alike and is_alone and keeps_rows_apart(name, values, others, is_first, kwargs):
             rows = iter(parts)
-            return jagged(callee(*[next(rows)[0] if is_jagged(it) else it for it in args], **kwargs), like)
+            return jagged(callee(*[next(rows)[0] if is_subclass(it) else it for it in args], **kwargs), like)
     return eagerly("it takes a jagged tensor, and does not treat each row alone", callee, *args, **kwargs)

@@ -99,37 +99,6 @@ def legacy_constructor(cls: Any, dtype: torch.dtype | None) -> Callable[..., Any
     return construct
 
 
-def is_only_composite(callee: Any) -> bool:
-    """Whether the operator has one overload, whose one kernel is a `CompositeImplicitAutograd` in Python."""
-    from firesteel._torch import custom, op_info, user_code
-
-    overload, *others = op_info.overloads_of(callee)
-    keys = [] if others or op_info.is_ordered(overload) else custom.python_keys(overload, user_code.KERNEL_KEYS)
-    is_composite = keys in (["CompositeImplicitAutograd"], [""])
-    return is_composite and not any(custom.has_kernel(overload, key) for key in user_code.BACKENDS)
-
-
-def call_kernel(kernel: Callable[..., Any], parameters: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a Python kernel with the arguments that the dispatcher would make from these."""
-    given = dict(zip([name for name, *_ in parameters], args))
-    given.update(kwargs)
-    positional, named, has_gap = [], {}, False
-    for name, kind, is_keyword in parameters:
-        if name not in given:
-            has_gap = True
-            continue
-        value = given[name]
-        if kind.startswith("List") and value is not None:
-            value = list(value)
-        elif kind.startswith("float") and type(value) is int:
-            value = float(value)
-        if is_keyword or has_gap:
-            named[name] = value
-        else:
-            positional.append(value)
-    return kernel(*positional, **named)
-
-
 def check_all_with(error: type[Exception], condition: Tensor, message: Any = None) -> None:
     check_with(error, holds_everywhere(condition), message)
 
