@@ -7,7 +7,7 @@ use firesteel_cpu::{BlockCode, Target};
 use firesteel_fuse::epilogue::{self, Candidate};
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::{Buffer, Schedule, ScheduleStep, Window, Work};
-use firesteel_ir::{Arg, Fault, Foreign, Shapes, TensorMeta};
+use firesteel_ir::{Arg, Fault, Foreign, NARROW_PRODUCT, Shapes, TensorMeta};
 use firesteel_matrix::Routine;
 use firesteel_runtime::{Action, Epilogue, Intermediates, ProgramBuilder, windows};
 
@@ -122,6 +122,7 @@ impl Emitter {
             args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect();
         let result_metas: Vec<_> =
             results.iter().map(|result| Some(buffers[(*result)?].clone())).collect();
+        let find = if &*op.name == NARROW_PRODUCT { &firesteel_matrix::find } else { find };
         let routine = find(&op.name, &arg_metas, &result_metas, &self.shapes)?;
         let results = results
             .iter()

@@ -15,7 +15,7 @@ mod kernels;
 
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::Schedule;
-use firesteel_ir::{Fault, Foreign, Graph};
+use firesteel_ir::{Fault, Foreign, Graph, NARROW_PRODUCT};
 use firesteel_runtime::Program;
 
 pub use self::emit_cpu::{FindRoutine, emit_for_cpu};
@@ -65,8 +65,16 @@ pub fn simplify(graph: Graph, settings: Settings) -> Graph {
         return graph;
     }
     let _phase = Phase::begin(Stage::Optimise, "simplify", graph.nodes.len());
-    let graph = firesteel_passes::simplify(&graph);
-    if settings.is_for_gpu { graph } else { firesteel_passes::choose_layouts(&graph) }
+    if settings.is_for_gpu {
+        return firesteel_passes::simplify(&graph);
+    }
+    let widened = firesteel_passes::widen_halves(&graph, firesteel_matrix::prefers_f32_to);
+    let graph = firesteel_passes::simplify(&widened.unwrap_or(graph));
+    let narrowed = firesteel_passes::read_narrow_weights(&graph, |args, result| {
+        firesteel_matrix::find(NARROW_PRODUCT, args, &[Some(result.clone())], &graph.shapes)
+            .is_some()
+    });
+    firesteel_passes::choose_layouts(&narrowed.unwrap_or(graph))
 }
 
 /// Fuses the Graph and emits its code. On the CPU, `find` chooses among our matrix routines.

@@ -36,6 +36,11 @@ pub const SELECTABLE_OPERATORS: [&str; 9] = [
     "aten::_scaled_dot_product_cudnn_attention",
 ];
 
+/// A call that only our own routine can run: `(left, weights, addend?, zeros?, scales?)` gives
+/// `left @ ((weights - zeros) * scales) + addend` in the dtype of `left`. The zeros and scales have
+/// a row for each column of the weights, and a column for each group of their rows.
+pub const NARROW_PRODUCT: &str = "firesteel::narrow_mm";
+
 /// The line of the user's program that something came from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Origin {

@@ -7,9 +7,10 @@ use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, DType, Shapes, Size, TensorMeta};
 
 use crate::Routine;
+use crate::elements::Elements;
 use crate::epilogue::{BoundEpilogue, Epilogue};
 use crate::kernels::{self, Kernels};
-use crate::view::{Strided, View, ViewMut};
+use crate::view::{Strided, View, ViewMut, Write};
 
 /// The microkernels for this processor, and what is known of ATen's speed on it.
 #[derive(Clone, Copy)]
@@ -20,6 +21,8 @@ pub struct Processor {
     pub favours_mkl: bool,
     /// Whether the processor has `bfloat16` instructions, which ATen uses without widening.
     pub has_bf16: bool,
+    /// Whether it has instructions for products of 8-bit integers, which ATen uses.
+    pub has_vnni: bool,
 }
 
 impl Processor {
@@ -36,6 +39,7 @@ impl Processor {
                 kernels: kernels?,
                 favours_mkl: kernels::is_intel(),
                 has_bf16: kernels::has_bf16(),
+                has_vnni: kernels::has_vnni(),
             })
         })
     }
@@ -88,6 +92,14 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// The argument at `position`, as one non-negative constant for each of three dimensions.
+    pub fn triple(&self, position: usize) -> Option<[usize; 3]> {
+        match self.counts(position)?[..] {
+            [all] => Some([all; 3]),
+            ref each => each.try_into().ok(),
+        }
+    }
+
     pub fn flag(&self, position: usize) -> Option<bool> {
         if let Arg::Bool(value) = self.args.get(position)? { Some(*value) } else { None }
     }
@@ -117,9 +129,18 @@ impl<'a> Call<'a> {
         rank: usize,
         body: impl Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync + 'static,
     ) -> Option<Box<dyn Routine>> {
+        let mut metas = tensors(self.args).into_iter().chain(self.results.iter().flatten());
+        metas.all(|meta| meta.dtype == dtype).then(|| self.mixed_routine(rank, body))?
+    }
+
+    /// Like [`Self::routine`], for a caller that has checked the dtypes.
+    pub fn mixed_routine(
+        &self,
+        rank: usize,
+        body: impl Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync + 'static,
+    ) -> Option<Box<dyn Routine>> {
         let metas = tensors(self.args).into_iter().chain(self.results.iter().flatten());
-        let layouts = metas
-            .map(|meta| (meta.dtype == dtype && meta.rank() <= rank).then(|| Layout::of(meta)));
+        let layouts = metas.map(|meta| (meta.rank() <= rank).then(|| Layout::of(meta)));
         Some(Box::new(Claimed {
             layouts: layouts.collect::<Option<_>>()?,
             kernels: self.processor.kernels,
@@ -142,7 +163,7 @@ fn evaluate<const N: usize>(sizes: &[Size], symbols: &[i64], filler: usize) -> [
     values
 }
 
-const MAX_RANK: usize = 4;
+const MAX_RANK: usize = 5;
 
 struct Layout {
     meta: TensorMeta,
@@ -206,6 +227,23 @@ impl Tensors<'_> {
     #[inline(always)]
     pub fn write<const N: usize, T: Copy>(&self, output: Output) -> ViewMut<'_, N, T> {
         self.view(output.0)
+    }
+
+    pub fn read_elements(&self, input: TensorArgument) -> Elements<'_> {
+        self.elements(input.0)
+    }
+
+    pub fn write_elements(&self, output: Output) -> Elements<'_, Write> {
+        self.elements(output.0)
+    }
+
+    fn elements<Access: Copy>(&self, index: usize) -> Elements<'_, Access> {
+        let dtype = self.layouts[index].meta.dtype;
+        match dtype.bytes() {
+            1 => Elements::new::<u8>(dtype, self.view(index)),
+            2 => Elements::new::<u16>(dtype, self.view(index)),
+            _ => Elements::new::<u32>(dtype, self.view(index)),
+        }
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
-use firesteel_ir::{Size, TensorMeta};
+use firesteel_ir::{NARROW_PRODUCT, Size, TensorMeta};
 
 use crate::parallel::{part, spread, threads_for};
 use crate::view::ViewMut;
@@ -27,8 +27,8 @@ pub struct Epilogue<'a> {
 /// The row length of the result, seen as a dense row-major matrix: the last size of a product, or
 /// the channels of a convolution. `None` if the operator or the layout allows no [`Epilogue`].
 pub fn row_length(name: &str, result: &TensorMeta) -> Option<Size> {
-    let across = match name.strip_prefix("aten::")? {
-        "mm" | "bmm" | "addmm" | "baddbmm" => result.rank() - 1,
+    let across = match name.strip_prefix("aten::").unwrap_or(name) {
+        "mm" | "bmm" | "addmm" | "baddbmm" | "_int_mm" | NARROW_PRODUCT => result.rank() - 1,
         "convolution" => 1,
         _ => return None,
     };

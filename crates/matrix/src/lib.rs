@@ -1,26 +1,30 @@
-//! CPU routines for matrix products in any float dtype, convolution and attention in `f32`, and
-//! cumulative sums and products.
+//! CPU routines for matrix products, convolution and attention, and for other operators that do not
+//! fit a loop kernel: cumulative sums, sorting and the gradient of `EmbeddingBag`.
 //!
 //! [`find`] *claims* an ATen call, which means that it returns a routine for it, if the routine is
-//! faster than ATen. All but the cumulative operators build on the matrix product in `product`,
+//! faster than ATen. The first three build on the matrix product in `product`,
 //! which builds on the SIMD microkernels in `kernels`.
 
 mod attention;
+mod bags;
 mod call;
 mod convolution;
+mod elements;
 mod epilogue;
 mod kernels;
 mod matmul;
 mod parallel;
 mod product;
+mod quantised;
 mod scan;
 mod scratch;
+mod sorting;
 #[cfg(all(test, target_arch = "x86_64", unix))]
 mod tests;
 mod view;
 
 use firesteel_ir::machine::Threads;
-use firesteel_ir::{Arg, Shapes, TensorMeta};
+use firesteel_ir::{Arg, DType, NARROW_PRODUCT, Shapes, TensorMeta};
 
 use call::{Call, Processor};
 pub use epilogue::{Epilogue, row_length};
@@ -60,12 +64,26 @@ pub fn find_candidate(
     results: &[Option<TensorMeta>],
     shapes: &Shapes,
 ) -> Option<Box<dyn Routine>> {
-    let processor = Processor { favours_mkl: false, has_bf16: false, ..Processor::detect()? };
+    let processor =
+        Processor { favours_mkl: false, has_bf16: false, has_vnni: false, ..Processor::detect()? };
     claim(name, &Call { args, results, shapes, processor })
 }
 
+/// Whether convolution and attention in this 16-bit dtype are faster when computed in `f32`.
+pub fn prefers_f32_to(dtype: DType) -> bool {
+    Processor::detect()
+        .is_some_and(|it| dtype == DType::F16 || dtype == DType::BF16 && !it.has_bf16)
+}
+
 fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
+    if name == NARROW_PRODUCT {
+        return quantised::multiply(call);
+    }
     match name.strip_prefix("aten::")? {
+        "_int_mm" => quantised::multiply_integers(call),
+        "sort.stable" => sorting::sort(call),
+        "topk" => sorting::top(call),
+        "_embedding_bag_backward" => bags::backward(call),
         "mm" | "bmm" => matmul::multiply(call),
         "addmm" | "baddbmm" => matmul::multiply_and_add(call),
         "cumsum" => scan::sum(call),

@@ -9,7 +9,7 @@ use crate::parallel::{Serial, for_each, threads_for};
 use crate::product::{FEW_ROWS, Product};
 
 /// Below this many multiply-adds, calling ATen costs more than any BLAS could gain.
-const SMALL_PRODUCT: usize = 1 << 20;
+pub const SMALL_PRODUCT: usize = 1 << 20;
 
 /// Above this many multiply-adds, ATen's `bfloat16` instructions beat widening even for a single
 /// row.
@@ -64,7 +64,7 @@ fn claim(
         }),
         DType::F16 | DType::BF16 => call.routine(dtype, 3, move |tensors, kernels, threads| {
             matmul.run::<u16>(tensors, threads, |product, threads| {
-                product.run_widened(dtype, kernels, threads)
+                product.of_halves(dtype).run(kernels, threads)
             });
         }),
         _ => None,

@@ -6,14 +6,17 @@ mod excerpt;
 mod freeze;
 pub mod functional;
 mod layout;
+mod narrow;
 pub mod partition;
 mod rebuild;
 mod simplify;
 pub mod undo;
+mod widen;
 
 pub use decompose::{decompose, decompose_except};
+pub use excerpt::ancestors;
 pub use freeze::{Frozen, freeze};
 pub use layout::choose_layouts;
+pub use narrow::read_narrow_weights;
 pub use simplify::simplify;
-
-pub use excerpt::ancestors;
+pub use widen::widen_halves;

@@ -12,9 +12,9 @@ use crate::Routine;
 use crate::call::Call;
 use crate::epilogue::BoundEpilogue;
 use crate::kernels::DEPTHWISE_PIXELS;
-use crate::parallel::{even_length, for_each, part, pieces};
+use crate::parallel::{even_length, for_each, part, pieces, threads_for};
 use crate::product::Product;
-use crate::scratch::{Scratch, pitch};
+use crate::scratch::{LINE, Scratch, pitch};
 use crate::view::{Gathered, View, ViewMut};
 
 /// A tap of a depthwise filter needs a load, so it costs about as much as this many multiply-adds
@@ -22,9 +22,12 @@ use crate::view::{Gathered, View, ViewMut};
 pub const TAP_WORK: usize = 4;
 
 /// How many image elements are padded at a time, so that a large batch needs no large copy.
-const PADDED_AT_ONCE: usize = 1 << 20;
+pub const PADDED_AT_ONCE: usize = 1 << 20;
 
 pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
+    if call.meta(0)?.rank() == 5 {
+        return super::volumes::forward(call);
+    }
     let images = call.input(0)?;
     let filters = call.input(1)?;
     let bias = call.input(2);
@@ -163,7 +166,16 @@ impl Convolution<'_> {
         };
         let across = runs(1, 0..cols);
         let bands = rows.div_ceil(DEPTHWISE_PIXELS);
+        // Channels are divided too, if there are too few bands to share out evenly.
+        let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
+        let count = threads_for(batch * bands * work, threads);
+        let parts = if batch * bands >= 8 * count { 1 } else { count.min(channels.div_ceil(LINE)) };
         let task = |item: usize| {
+            let own = part(channels, LINE, parts, item / (batch * bands));
+            let item = item % (batch * bands);
+            let images = images.narrow(3, own.clone());
+            let (weights, out) = (weights.narrow(3, own.clone()), out.narrow(3, own.clone()));
+            let bias = bias.narrow(1, own.clone());
             let image = item / bands;
             let top = item % bands * DEPTHWISE_PIXELS;
             let bottom = rows.min(top + DEPTHWISE_PIXELS);
@@ -188,11 +200,10 @@ impl Convolution<'_> {
                 }
             }
             let band = (image * rows + top) * cols..(image * rows + bottom) * cols;
-            self.epilogue.inspect(|epilogue| epilogue.apply(pixels.narrow(0, band)));
+            self.epilogue.inspect(|epilogue| epilogue.apply(pixels.block(band, own)));
         };
-        let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
-        // SAFETY: each item writes one band of rows of one image.
-        unsafe { for_each(threads, batch * bands, work, &task) }
+        // SAFETY: each item writes its own channels of one band of rows of one image.
+        unsafe { for_each(threads, parts * batch * bands, work / parts, &task) }
     }
 }
 

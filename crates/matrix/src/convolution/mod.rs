@@ -1,4 +1,4 @@
-//! 1-D and 2-D convolution: the options, and the rules for when these routines beat ATen.
+//! Convolution: the options in one and two dimensions, and the rules for when these routines beat ATen.
 //!
 //! Images are indexed here by batch, row, column and channel. Filters are indexed by output
 //! channel, input channel, row and column, and one position in a filter is a *tap*. Any strides
@@ -10,6 +10,7 @@ mod depthwise_backward;
 mod forward;
 mod images;
 mod transposed;
+mod volumes;
 mod winograd;
 
 pub use backward::backward;

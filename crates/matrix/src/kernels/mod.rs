@@ -9,8 +9,8 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
-mod halves;
 mod multiply;
+mod narrow;
 mod softmax;
 mod transfer;
 mod vector;
@@ -25,16 +25,17 @@ mod x86 {
         None
     }
     pub use avx512 as avx2;
-    pub use is_intel as has_bf16;
+    pub use {is_intel as has_bf16, is_intel as has_vnni};
     pub fn is_intel() -> bool {
         false
     }
     pub fn prefetch(_: *const u8) {}
 }
 
-use halves::Widen;
 use multiply::{Dots, Tile};
 pub use multiply::{Finish, MAX_DEPTH, Panels, Prefetcher, TILE_ROWS};
+pub use narrow::{Affine, CHUNK};
+use narrow::{NarrowDots, Widen};
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
 pub use vector::Real;
@@ -43,7 +44,7 @@ use window::{Accumulation, Depthwise, Scatter};
 pub use winograd::Square;
 use winograd::Transform;
 use x86::prefetch;
-pub use x86::{avx2, avx512, has_bf16, is_intel};
+pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
 
 /// The kernels for matrix products of one element type.
 pub struct Multiplier<T: 'static> {
@@ -62,6 +63,8 @@ pub struct Kernels {
     single: Multiplier<f32>,
     pub double: Multiplier<f64>,
     widen: unsafe fn(&mut Widen),
+    /// `narrow_dots[r - 1]` is for `r` rows.
+    narrow_dots: [unsafe fn(&mut NarrowDots); 2],
     softmax: unsafe fn(&mut Softmax),
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
     depthwise: unsafe fn(&mut Depthwise),

@@ -177,7 +177,11 @@ macro_rules! kernels {
         Kernels {
             single: multiplier!($features, $single, f32, $vectors, $rows),
             double: multiplier!($features, $double, f64, $vectors, $rows),
-            widen: compiled!($features, halves::widen::<$single>, Widen),
+            widen: compiled!($features, narrow::widen::<$single>, Widen),
+            narrow_dots: [
+                compiled!($features, narrow::dots::<$single, 1>, NarrowDots),
+                compiled!($features, narrow::dots::<$single, 2>, NarrowDots),
+            ],
             softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
             softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
             depthwise: compiled!($features, window::depthwise::<$single>, Depthwise),
@@ -208,6 +212,11 @@ pub fn avx2() -> Option<&'static Kernels> {
 /// Whether the processor can multiply pairs of `bfloat16` in one instruction.
 pub fn has_bf16() -> bool {
     is_x86_feature_detected!("avx512bf16")
+}
+
+/// Whether the processor can add products of 8-bit integers in one instruction.
+pub fn has_vnni() -> bool {
+    is_x86_feature_detected!("avx512vnni")
 }
 
 pub fn is_intel() -> bool {

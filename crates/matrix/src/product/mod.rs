@@ -5,13 +5,14 @@
 //! panels that fit the cache, unless it is small or few rows use it. The next block is prefetched
 //! while one is multiplied, so that loading weights overlaps with arithmetic.
 
-mod halves;
+mod narrow;
 mod shares;
 
 use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
 
+pub use self::narrow::{NarrowProduct, Quantisation};
 use self::shares::Shares;
 use crate::epilogue::BoundEpilogue;
 use crate::kernels::{Finish, MAX_DEPTH, Multiplier, Panels, Prefetcher, Real, TILE_ROWS};
@@ -86,15 +87,6 @@ impl<'a, T: Copy> Product<'a, T> {
             + self.finish.epilogue.map_or(0, |placed| rows * cols * placed.epilogue.work)
     }
 
-    /// Calls `run` on as many threads as are worth using, each with its source of result blocks.
-    fn share(&self, panel_width: usize, threads: &dyn Threads, run: &impl Fn(Shares)) {
-        if !self.out.is_empty() {
-            let count = threads_for(self.work(), threads);
-            // SAFETY: both callers write only the blocks that they are given.
-            unsafe { Shares::among(threads, count, self.out.sizes(), panel_width, run) }
-        }
-    }
-
     /// The sub-product for one block of the result and the range `terms` of the depth. The ranges
     /// must run in order: later ones add to the result, and only the last runs the epilogue.
     fn block(&self, rows: Range<usize>, terms: Range<usize>, cols: Range<usize>) -> Self {
@@ -134,7 +126,12 @@ impl<T: Real> Product<'_, T> {
             kernels.copy(addend, self.out);
             self.finish.addend = Some(self.out.view());
         }
-        self.share(kernels.panel_width(), threads, &|shares| self.run_shares(kernels, shares));
+        if !self.out.is_empty() {
+            let count = threads_for(self.work(), threads);
+            let run = |shares: Shares| self.run_shares(kernels, shares);
+            // SAFETY: each thread writes only the blocks that it is given.
+            unsafe { Shares::among(threads, count, self.out.sizes(), kernels.panel_width(), &run) }
+        }
         afterwards.inspect(|epilogue| epilogue.apply_afterwards(result, threads));
     }
 

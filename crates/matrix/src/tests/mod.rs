@@ -1,6 +1,7 @@
 //! Tests the product, convolution and attention routines against naive `f64` references, with
 //! random sizes and layouts, on each instruction set that the processor supports.
 
+mod quantised;
 mod tensor;
 
 use std::collections::HashMap;
@@ -93,7 +94,12 @@ fn for_cases(count: u64, test: fn(&mut Case)) {
             };
             test(&mut Case {
                 random,
-                processor: Processor { kernels, favours_mkl: false, has_bf16: false },
+                processor: Processor {
+                    kernels,
+                    favours_mkl: false,
+                    has_bf16: false,
+                    has_vnni: false,
+                },
             });
         }
     }

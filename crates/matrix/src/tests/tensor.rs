@@ -56,6 +56,15 @@ impl Random {
         tensor
     }
 
+    /// Like [`Self::input`], in this dtype and this order of dimensions. Integers have any value.
+    pub fn input_in(&mut self, dtype: DType, sizes: &[usize], order: &[usize]) -> Tensor {
+        let tensor = Tensor::new(dtype, sizes, order, 1, self.pick(&[0, 0, 0, 3]));
+        for index in indices(sizes) {
+            tensor.set(&index, self.below(2001) as f64 / 1000.0 - 1.0);
+        }
+        tensor
+    }
+
     pub fn output(&mut self, sizes: &[usize]) -> Tensor {
         Tensor::new(self.dtype, sizes, &self.order(sizes.len()), 1, self.pick(&[0, 0, 0, 3]))
     }
@@ -160,6 +169,8 @@ impl Tensor {
                 DType::F16 => (*address.cast::<f16>()).into(),
                 DType::BF16 => (*address.cast::<bf16>()).into(),
                 DType::F32 => (*address.cast::<f32>()).into(),
+                DType::I8 => (*address.cast::<i8>()).into(),
+                DType::U8 => (*address).into(),
                 _ => *address.cast(),
             }
         }
@@ -173,6 +184,7 @@ impl Tensor {
                 DType::F16 => *address.cast() = f16::from_f64(value),
                 DType::BF16 => *address.cast() = bf16::from_f64(value),
                 DType::F32 => *address.cast() = value as f32,
+                DType::I8 | DType::U8 => *address = (value * 128.0) as i8 as u8,
                 _ => *address.cast() = value,
             }
         }

@@ -238,6 +238,13 @@ fn pow<'b>(x: Tensor<'b>, y: Tensor<'b>) -> Result<Output<'b>> {
         Some(exponent) if (-3.5..=4.0).contains(&exponent) && (exponent * 2.0).fract() == 0.0 => {
             small_power(base, exponent)
         }
+        // In `F64`, the roundings of these multiplications do not show in the result.
+        Some(exponent)
+            if base.dtype == DType::F32 && exponent.abs() <= 16.0 && exponent.fract() == 0.0 =>
+        {
+            let power = integer_power(base.cast(DType::F64), exponent.abs() as u64);
+            if exponent < 0.0 { 1.0 / power } else { power }.cast(DType::F32)
+        }
         constant if meta.dtype.is_float() => {
             let power = base.pow(y.cast(meta.dtype).cast(working_dtype(meta.dtype)));
             if takes_roots && constant.is_none() {

@@ -1,7 +1,7 @@
 //! Matrix products, convolution and attention. Most have only a shape rule and stay calls. Products
 //! with a vector, and outer products, are decomposed into primitives.
 
-use firesteel_ir::{DType, MemoryFormat, Size, Sizes, TensorMeta};
+use firesteel_ir::{DType, Foreign, Literal, MemoryFormat, Op, Size, Sizes, TensorMeta};
 
 use crate::builder::{Tensor, working_dtype};
 use crate::elementwise::common_dtype;
@@ -20,6 +20,17 @@ operators! { b;
         // Eager pads rows to a multiple of 16 bytes.
         let slack = (y.size(2) * meta.dtype.bytes() as i64).modulo(&16.into());
         require(b.shapes.eq(&slack, &Size::ZERO), "padded rows").map(|()| meta)
+    };
+    // As in eager, the squared distances are one product, of points that are extended by their norms.
+    "_euclidean_dist" (x, y) => {
+        let (rank, last) = (x.rank(), x.axis(-1)?);
+        require((2..=3).contains(&rank) && y.rank() == rank && x.dtype.is_float(), "unlike operands")?;
+        let [x_norms, y_norms] = [x, y].map(|points| points.widen().square().sum(&[last]).cast(points.dtype));
+        let one = |norms| b.number(Literal::Int(Size::ONE), x.dtype).expand(&Tensor::sizes_with(norms, last, Size::ONE));
+        let left = b.cat(&[(x.widen() * -2.0).cast(x.dtype), x_norms, one(x_norms)], last);
+        let right = b.cat(&[y, one(y_norms), y_norms], last).transpose(last - 1, last);
+        let product = Op::Call(Foreign::pure(if rank == 2 { "aten::mm" } else { "aten::bmm" }));
+        b.push(product, &[left, right], product_layout(left, right, rank)?).widen().max(0.0).sqrt().cast(x.dtype)
     };
     "dot" | "vdot" (x, y) => require(x.rank() == 1, "not a vector").and(inner(x, y)).map(|sum| sum.cast(x.dtype));
     "mv" (x, y) => require(x.rank() == 2, "not a matrix").and(inner(x, y)).map(|sum| sum.cast(x.dtype));

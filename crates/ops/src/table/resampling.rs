@@ -26,8 +26,10 @@ operators! { b;
     "upsample_nearest1d_backward" | "upsample_nearest2d_backward" | "_upsample_nearest_exact1d_backward"
         | "_upsample_nearest_exact2d_backward" (grad, _, sizes: Vec<Size>, h: Factor, w: Factor) =>
         sum_of_copies(grad, &sizes, [h, w]);
-    "upsample_linear1d_backward" | "upsample_bilinear2d_backward"
-        | "upsample_trilinear3d_backward" | "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
+    "upsample_linear1d_backward" | "upsample_bilinear2d_backward" | "upsample_trilinear3d_backward"
+        (grad, _, sizes: Vec<Size>, aligned: bool, d: Factor, h: Factor, w: Factor) =>
+        sum_of_blends(grad, &sizes, aligned, [d, h, w]);
+    "_upsample_bilinear2d_aa_backward" | "_upsample_bicubic2d_aa_backward"
         (grad, _, sizes: Vec<Size>) => layout::suggested(b.shapes, &grad, &sizes);
     "upsample_bicubic2d_backward" | "upsample_nearest3d_backward" | "_upsample_nearest_exact3d_backward"
         (grad, _, sizes: Vec<Size>) => fresh(b, &sizes, Some(grad.dtype));
@@ -92,6 +94,38 @@ fn has_one_nearest(x: Tensor, dim: usize, size: &Size, factor: Factor, centred: 
     }
 }
 
+fn is_doubled(grad: Tensor, sizes: &[Size], factors: &[Factor]) -> bool {
+    let along = |dim: usize| {
+        factors[dim - 2].is_none_or(|factor| factor == 2.0) && grad.sizes[dim] == &sizes[dim] * 2
+    };
+    grad.dtype.is_float()
+        && grad.rank() == sizes.len()
+        && sizes.len() <= factors.len() + 2
+        && (2..sizes.len()).all(along)
+}
+
+/// The gradient of linear interpolation from an input of `sizes`. It is decomposed only if each
+/// spatial size was doubled, which blends each element into four neighbours with fixed weights.
+fn sum_of_blends<'b>(
+    grad: Tensor<'b>,
+    sizes: &[Size],
+    aligned: bool,
+    factors: [Factor; 3],
+) -> Result<Outputs<'b>> {
+    let meta = layout::suggested(grad.shapes(), &grad, sizes);
+    if aligned || !is_doubled(grad, sizes, &factors) {
+        return meta.into_outputs();
+    }
+    let along = |grad: Tensor<'b>, dim: usize| {
+        let [even, odd] = [0, 1].map(|at| grad.stepped(dim, &at.into(), &sizes[dim], &2.into()));
+        let at = grad.builder.iota(&sizes[dim], 0, 1) * 2;
+        let [before, after] =
+            [at - 1, at + 2].map(|at| grad.pick(dim, at.clamp(0, grad.size(dim) - 1)));
+        (even + odd) * 0.75 + (before + after) * 0.25
+    };
+    (2..sizes.len()).fold(grad.widen(), along).laid_out(&meta).into_outputs()
+}
+
 /// The gradient of nearest-neighbour interpolation from an input of `sizes`. It is decomposed only
 /// if each spatial size was doubled, and otherwise stays a call.
 fn sum_of_copies<'b>(
@@ -100,14 +134,7 @@ fn sum_of_copies<'b>(
     factors: [Factor; 2],
 ) -> Result<Outputs<'b>> {
     let meta = layout::suggested(grad.shapes(), &grad, sizes);
-    let is_doubled = |dim: usize| {
-        factors[dim - 2].is_none_or(|factor| factor == 2.0) && grad.sizes[dim] == &sizes[dim] * 2
-    };
-    if !grad.dtype.is_float()
-        || grad.rank() != sizes.len()
-        || sizes.len() > 4
-        || !(2..sizes.len()).all(is_doubled)
-    {
+    if !is_doubled(grad, sizes, &factors) {
         return meta.into_outputs();
     }
     let pairs = (2..sizes.len())

@@ -6,10 +6,10 @@
 //! restated) a copy restores it.
 
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::{Arg, DType, Graph, Node, Op, Shapes, Size, TensorMeta, Value};
+use firesteel_ir::{Arg, DType, Graph, NARROW_PRODUCT, Node, Op, TensorMeta, Value};
 use rustc_hash::FxHashSet;
 
-use super::outermost_first;
+use super::{outermost_first, translate_view};
 
 /// With fewer channels than this innermost, vectors would be mostly empty.
 const FEWEST_CHANNELS: i64 = 8;
@@ -35,7 +35,7 @@ fn layout_role(op: &Op) -> LayoutRole {
             LayoutRole::Following
         };
     };
-    match foreign.name.strip_prefix("aten::").unwrap_or_default() {
+    match foreign.name.strip_prefix("aten::").unwrap_or(&foreign.name) {
         "convolution" => LayoutRole::Leading,
         "convolution_backward"
         | "max_pool2d_with_indices"
@@ -45,7 +45,7 @@ fn layout_role(op: &Op) -> LayoutRole {
         | "_adaptive_avg_pool2d"
         | "_adaptive_avg_pool2d_backward"
         | "upsample_bilinear2d" => LayoutRole::Following,
-        "mm" | "addmm" | "bmm" | "baddbmm" => LayoutRole::Tolerant,
+        "mm" | "addmm" | "bmm" | "baddbmm" | NARROW_PRODUCT => LayoutRole::Tolerant,
         _ => LayoutRole::Strict,
     }
 }
@@ -146,7 +146,7 @@ impl Layouts<'_> {
 
     fn suits_channels_last(&self, meta: &TensorMeta) -> bool {
         meta.dtype == DType::F32
-            && matches!(meta.rank(), 3 | 4)
+            && matches!(meta.rank(), 3..=5)
             && self.new.shapes.hint(&meta.sizes[1]) >= FEWEST_CHANNELS
     }
 
@@ -184,65 +184,4 @@ impl Layouts<'_> {
             self.new.push_one(op, &[source], self.old.meta(value).clone(), &producer.origin);
         *self.restored[value].insert(restored)
     }
-}
-
-/// A run of a base's dimensions that is evenly spaced in both of its layouts.
-struct Run {
-    size: Size,
-    before: Size,
-    after: Size,
-    /// The furthest position along the run that the view reaches.
-    reach: Size,
-}
-
-/// Restates `view` for a base whose layout has changed from `before` to `after`, so that it picks
-/// the same elements. Gives `None` if no such strides are found.
-///
-/// Each stride of the view is split into steps along the base's runs. The result is correct only if
-/// the view never steps past the end of one run into the next.
-fn translate_view(
-    view: &TensorMeta,
-    before: &TensorMeta,
-    after: &TensorMeta,
-    shapes: &Shapes,
-) -> Option<TensorMeta> {
-    let mut runs: Vec<Run> = Vec::new();
-    for dim in outermost_first(before, shapes).into_iter().filter(|&dim| !before.sizes[dim].is(1)) {
-        let mut size = before.sizes[dim].clone();
-        let before = before.strides[dim].clone();
-        let after = after.strides[dim].clone();
-        if let Some(outer) =
-            runs.pop_if(|outer| outer.before == &size * &before && outer.after == &size * &after)
-        {
-            size = size * outer.size;
-        }
-        runs.push(Run { size, before, after, reach: Size::ZERO });
-    }
-
-    let mut bounded = Vec::new();
-    let mut convert = |distance: &Size, times: Size| {
-        let mut rest = distance.clone();
-        let mut converted = Size::ZERO;
-        for run in &mut runs {
-            let both_constant = rest.as_const().and(run.before.as_const()).is_some();
-            let steps =
-                if both_constant { rest.floor_div(&run.before) } else { rest.split(&run.before).0 };
-            rest = rest - &steps * &run.before;
-            converted = converted + &steps * &run.after;
-            run.reach = &run.reach + &steps * &times;
-            bounded.push((Size::ZERO, steps));
-        }
-        rest.is(0).then_some(converted)
-    };
-    let offset = convert(&view.offset, Size::ONE)?;
-    let strides = view.sizes.iter().zip(&view.strides).map(|(size, stride)| {
-        if size.is(1) { Some(stride.clone()) } else { convert(stride, size - 1) }
-    });
-    let strides = strides.collect::<Option<_>>()?;
-
-    bounded.extend(runs.into_iter().map(|run| (run.reach, run.size - 1)));
-    // Test the example values first, so that giving up adds no guard.
-    let fits = bounded.iter().all(|(low, high)| shapes.hint(low) <= shapes.hint(high))
-        && bounded.iter().all(|(low, high)| shapes.le(low, high));
-    fits.then(|| TensorMeta { strides, offset, ..view.clone() })
 }

@@ -4,12 +4,14 @@
 mod channels;
 mod heads;
 mod short_rows;
+mod views;
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use firesteel_ir::{Graph, Shapes, TensorMeta};
 
+pub(crate) use self::views::translate_view;
 use crate::simplify::Pass;
 
 const PASSES: [(&str, Pass); 3] = [
@@ -30,7 +32,7 @@ pub fn choose_layouts(graph: &Graph) -> Graph {
     graph.into_owned()
 }
 
-fn outermost_first(meta: &TensorMeta, shapes: &Shapes) -> Vec<usize> {
+pub(crate) fn outermost_first(meta: &TensorMeta, shapes: &Shapes) -> Vec<usize> {
     let mut order: Vec<_> = (0..meta.rank()).collect();
     order.sort_by_key(|&dim| Reverse(shapes.hint(&meta.strides[dim])));
     order

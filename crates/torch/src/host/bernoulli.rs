@@ -84,6 +84,30 @@ fn agrees_with_aten(py: Python<'_>) -> PyResult<bool> {
 /// Fills `out` with `one` or zero, and advances `engine` as ATen would. Returns false, with nothing
 /// done, if the engine's counters are inconsistent.
 fn fill<T: Copy + Default>(engine: &mut Engine, chance: f64, out: &mut [T], one: T) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T: Copy + Default>(
+            it: &mut Engine,
+            chance: f64,
+            out: &mut [T],
+            one: T,
+        ) -> bool {
+            fill_by_blocks(it, chance, out, one)
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { with_avx2(engine, chance, out, one) };
+    }
+    fill_by_blocks(engine, chance, out, one)
+}
+
+#[inline(always)]
+fn fill_by_blocks<T: Copy + Default>(
+    engine: &mut Engine,
+    chance: f64,
+    out: &mut [T],
+    one: T,
+) -> bool {
     if engine.left != 1 && i64::from(engine.left) + i64::from(engine.next) != WORDS as i64 + 1 {
         return false;
     }
@@ -118,6 +142,7 @@ fn fill<T: Copy + Default>(engine: &mut Engine, chance: f64, out: &mut [T], one:
 
 /// Computes the next block of MT19937 state. The loop is split in three, so that no index wraps and
 /// the compiler can vectorise it.
+#[inline(always)]
 fn twist(words: &mut [u32; WORDS]) {
     let mix = |word: u32, next: u32| {
         (word & 0x8000_0000 | next & 0x7FFF_FFFF) >> 1 ^ (next & 1).wrapping_neg() & 0x9908_B0DF
@@ -131,6 +156,7 @@ fn twist(words: &mut [u32; WORDS]) {
     words[WORDS - 1] = words[SHIFT - 1] ^ mix(words[WORDS - 1], words[0]);
 }
 
+#[inline(always)]
 fn temper(mut word: u32) -> u32 {
     word ^= word >> 11;
     word ^= word << 7 & 0x9D2C_5680;
