@@ -108,3 +108,8 @@ def test_half_convolution_and_attention(dtype):
 
     same_as_eager(f, experiment=experiment, tolerance=2e-2)
     assert count("aten_steps") == 0 or dtype == torch.bfloat16
+
+
+def test_weights_that_a_convolution_computes():
+    layer, left = nn.Conv2d(3, 32, 1).requires_grad_(False), torch.randn(2, 64)
+    same_as_eager(lambda x: left @ ((layer(x) > 0).to(torch.uint8) * 0.5).view(32, 64).T, torch.randn(1, 3, 8, 8))

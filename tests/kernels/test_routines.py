@@ -25,8 +25,9 @@ def test_ties_are_ordered_as_in_eager(distinct, is_descending):
         found = [*tops, x.sort(stable=True, descending=is_descending), x[:, :1].contiguous().sort(stable=True)]
         return [(values.view(torch.int32), positions) for values, positions in found]
 
-    same_as_eager(f, cases=[(with_ties(3, 2, length, distinct=distinct),) for length in (2000, 2000, 2501, 3333)])
+    same_as_eager(f, with_ties(3, 2, 2001, distinct=distinct))
     assert count("aten_steps") == 0
+    same_as_eager(f, cases=[(with_ties(3, 2, length, distinct=distinct),) for length in (2500, 2600, 2700, 40)])
 
 
 @pytest.mark.parametrize(

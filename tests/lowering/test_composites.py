@@ -16,11 +16,13 @@ def define(name, schema, kernel):
 scale = define("scale", "(Tensor x, float k=2.0, int b=1) -> Tensor", lambda x, factor=5.0, bias=7: x * factor + bias)
 total = define("total", "(Tensor x, int[2] sizes) -> Tensor", lambda x, sizes: x * sum(sizes))
 pair = define("pair", "(Tensor x, *, float[]? k=None) -> (Tensor, Tensor)", lambda x, k=(): [x + 1, torch.tensor(k)])
+absent = define("absent", "(Tensor(a!) x) -> Tensor", lambda x: [x.add_(1), None][1])
 
 INLINED = {
     "a default": lambda x: scale(x, 2.0),
     "a gap": lambda x: scale(x, b=3),
     "an int for a float": lambda x: scale(x.long(), 3),
+    "no result": lambda x: (absent(y := x * 2), y),
     "lists": lambda x: pair(x, k=[1, 2]),
 }
 OTHERS = {

@@ -70,11 +70,13 @@ pub fn simplify(graph: Graph, settings: Settings) -> Graph {
     }
     let widened = firesteel_passes::widen_halves(&graph, firesteel_matrix::prefers_f32_to);
     let graph = firesteel_passes::simplify(&widened.unwrap_or(graph));
+    // Whether a routine can read some weights depends on their layout, so that is chosen first.
+    let graph = firesteel_passes::choose_layouts(&graph);
     let narrowed = firesteel_passes::read_narrow_weights(&graph, |args, result| {
         firesteel_matrix::find(NARROW_PRODUCT, args, &[Some(result.clone())], &graph.shapes)
             .is_some()
     });
-    firesteel_passes::choose_layouts(&narrowed.unwrap_or(graph))
+    narrowed.unwrap_or(graph)
 }
 
 /// Fuses the Graph and emits its code. On the CPU, `find` chooses among our matrix routines.

@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::schedule::{Buffer, Schedule, ScheduleStep, Window, Work};
-use firesteel_ir::{Arg, Fault, Foreign, Graph, Node, Op, Origin, TensorMeta, Value};
+use firesteel_ir::{Arg, Fault, Foreign, Graph, Node, Op, Origin, Size, TensorMeta, Value};
 
 /// Schedules a Graph that has not been decomposed, without fusion.
 pub fn unfused(graph: &Graph) -> Result<Schedule, Fault> {
@@ -62,7 +62,14 @@ impl Builder<'_> {
         Window { buffer, meta: self.graph.meta(value).clone() }
     }
 
-    fn copy(&mut self, to: Window, from: Window, origin: &Origin) {
+    fn copy(&mut self, mut to: Window, mut from: Window, origin: &Origin) {
+        // A copy of an expanded input is expanded too, and ATen refuses to write an element twice.
+        for dim in 0..to.meta.rank() {
+            if to.meta.strides[dim].is(0) && !to.meta.sizes[dim].is(0) {
+                to.meta.sizes[dim] = Size::ONE;
+                from.meta.sizes[dim] = Size::ONE;
+            }
+        }
         let (op, args) = copy_call(to, from);
         self.schedule.steps.push(ScheduleStep {
             work: Work::Call { op, args, results: vec![] },

@@ -13,12 +13,12 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let is =
         |position: usize, dtype: DType| call.meta(position).is_some_and(|it| it.dtype == dtype);
     let is_mean = *[false, true].get(*call.counts(8)?.first()?)?;
-    let is_usual = is(0, DType::F32)
+    let is_supported = is(0, DType::F32)
         && [1, 2, 4].into_iter().all(|position| is(position, DType::I64))
         && (call.flag(7)?, call.flag(9)?) == (false, false)
         && (is(10, DType::F32) || *call.args.get(10)? == Arg::None);
     let has_rows = |meta: &TensorMeta| meta.rank() == 2 && meta.strides[1].is(1);
-    if !is_usual || !has_rows(call.meta(0)?) || call.meta(1)?.rank() != 1 {
+    if !is_supported || !has_rows(call.meta(0)?) || call.meta(1)?.rank() != 1 {
         return None;
     }
     let [gradient, indices, offsets, _, counts] = [0, 1, 2, 3, 4].map(|at| call.input(at));
@@ -33,7 +33,8 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
         let table = tensors.write::<2, f32>(table);
         let ([rows, width], [length]) = (table.sizes(), indices.sizes());
         assert!(gradient.sizes()[1] == width);
-        let start = |bag: usize| match bag < offsets.sizes()[0] {
+        // As in eager, the last bag ends with the indices, whatever a further offset says.
+        let start = |bag: usize| match bag < gradient.sizes()[0] {
             true => (offsets.get(bag) as usize).min(length),
             false => length,
         };

@@ -37,18 +37,19 @@ pub fn multiply_integers(call: &Call) -> Option<Box<dyn Routine>> {
 /// [`firesteel_ir::NARROW_PRODUCT`].
 pub fn multiply(call: &Call) -> Option<Box<dyn Routine>> {
     let (left, weights) = (call.meta(0)?, call.meta(1)?);
-    let is_usual = is_float(left.dtype)
+    let is_supported = is_float(left.dtype)
         && (is_byte(weights.dtype) || weights.dtype.is_half())
         && (2..5).filter_map(|at| call.meta(at)).all(|it| is_byte(it.dtype) || is_float(it.dtype));
-    if !is_usual || call.processor.has_bf16 && left.dtype == DType::BF16 && is_large(call)? {
+    if !is_supported || call.processor.has_bf16 && left.dtype == DType::BF16 && is_large(call)? {
         return None;
     }
     let Some(affine) = call.meta(3).or(call.meta(4)) else { return claim(call, CHUNK) };
     let depth = &weights.sizes[0];
     let group = usize::try_from(depth.exact_div(&affine.sizes[1])?.as_const()?).ok()?;
     let is_chunked = group.is_multiple_of(CHUNK) || affine.sizes[1] == Size::ONE;
-    let is_usual = is_chunked && group > 0 && is_byte(weights.dtype) && weights.strides[0].is(1);
-    claim(call, group.next_multiple_of(CHUNK)).filter(|_| is_usual)
+    let is_supported =
+        is_chunked && group > 0 && is_byte(weights.dtype) && weights.strides[0].is(1);
+    claim(call, group.next_multiple_of(CHUNK)).filter(|_| is_supported)
 }
 
 fn claim(call: &Call, group: usize) -> Option<Box<dyn Routine>> {

@@ -14,19 +14,19 @@ const SELECT_WORK: usize = 32;
 /// Eager selects with a heap from rows that are at least this many times longer than the result.
 const HEAP_RATIO: usize = 64;
 
-/// An element's rank, and its position in its row.
+/// An element's sort key, and its position in its row.
 type Entry = (u32, u32);
 
 /// A number that orders elements as eager does: NaN is greatest, and the zeros are equal.
 #[inline]
-fn rank(value: f32, is_descending: bool) -> u32 {
+fn sort_key(value: f32, is_descending: bool) -> u32 {
     let bits = (value + 0.0).to_bits();
     let ordered = bits ^ ((bits as i32 >> 31) as u32 | 1 << 31);
     (if value.is_nan() { u32::MAX } else { ordered }) ^ u32::from(is_descending).wrapping_neg()
 }
 
 fn entries(row: &[f32], is_descending: bool) -> impl Iterator<Item = Entry> {
-    row.iter().map(move |&value| rank(value, is_descending)).zip(0..)
+    row.iter().map(move |&value| sort_key(value, is_descending)).zip(0..)
 }
 
 /// Only a stable sort. Otherwise eager's order of ties comes from a vectorised quicksort.
@@ -41,9 +41,9 @@ pub fn sort(call: &Call) -> Option<Box<dyn Routine>> {
 
 pub fn top(call: &Call) -> Option<Box<dyn Routine>> {
     let (count, is_descending) = (*call.counts(1)?.first()?, call.flag(3)?);
-    let length = call.shapes.hint(call.meta(0)?.sizes.last()?) as usize;
+    let is_long = call.meta(0)?.sizes.last()?.surely_ge(&((count * HEAP_RATIO) as i64).into());
     // Eager's order of ties is that of its C++ library, and only Linux's has been compared.
-    if count == 0 || count * HEAP_RATIO > length || !cfg!(target_os = "linux") {
+    if count == 0 || !is_long || !cfg!(target_os = "linux") {
         return None;
     }
     claim(call, SELECT_WORK, move |row, count| select(row, count, is_descending))
@@ -59,12 +59,12 @@ fn select(row: &[f32], count: usize, is_descending: bool) -> Vec<Entry> {
     }
     for (stretch, start) in row[count..].chunks(STRETCH).zip((count..).step_by(STRETCH)) {
         let limit = heap[0].0;
-        let passes = |(bit, &value)| u32::from(rank(value, is_descending) < limit) << bit;
+        let passes = |(bit, &value)| u32::from(sort_key(value, is_descending) < limit) << bit;
         let mut candidates: u32 = stretch.iter().enumerate().map(passes).sum();
         while candidates != 0 {
             let at = start + candidates.trailing_zeros() as usize;
             candidates &= candidates - 1;
-            let entry = (rank(row[at], is_descending), at as u32);
+            let entry = (sort_key(row[at], is_descending), at as u32);
             if entry.0 < heap[0].0 {
                 sift(&mut heap, 0, entry);
             }

@@ -1,4 +1,4 @@
-//! Lets a matrix product read 16-bit and 8-bit weights as they lie.
+//! Lets a matrix product read 16-bit and 8-bit weights with no wide copy of them.
 //!
 //! A right operand that is computed as `(weights - zeros) * scales`, or as any part of that, is
 //! replaced by its ingredients. Casts and views may come anywhere in between, so this covers the
@@ -12,13 +12,14 @@ use crate::layout::translate_view;
 use crate::rebuild::Rebuild;
 use crate::simplify::without_dead_nodes;
 
-/// Elements of a value that is no view, by column of the product, group of terms, and term.
+/// A view of `base`. In a match it is indexed by column, group of rows, and row within the group.
 #[derive(Clone)]
 struct Access {
     base: Value,
     meta: TensorMeta,
 }
 
+/// The operands of `(weights - zeros) * scales`.
 struct Ingredients {
     weights: Access,
     zeros: Option<Access>,
@@ -137,7 +138,7 @@ impl Access {
     }
 
     /// One element for each group, if all in a group are the same.
-    fn for_each_group(mut self, graph: &Graph) -> Option<Access> {
+    fn per_group(mut self, graph: &Graph) -> Option<Access> {
         self = self.narrowest(graph);
         self.meta.sizes.pop();
         self.meta.strides.pop()?.is(0).then_some(self)
@@ -153,17 +154,13 @@ impl Access {
             Some([weights, zeros]) => (weights, Some(zeros)),
             None => (unscaled, None),
         };
-        let for_each_group = |it: Option<Access>| match it {
-            Some(it) => it.for_each_group(graph).map(Some),
+        let per_group = |it: Option<Access>| match it {
+            Some(it) => it.per_group(graph).map(Some),
             None => Some(None),
         };
         let weights = weights.narrowest(graph);
         let is_narrower = weights.meta.dtype.bytes() < self.meta.dtype.bytes();
-        Some(Ingredients {
-            weights,
-            zeros: for_each_group(zeros)?,
-            scales: for_each_group(scales)?,
-        })
-        .filter(|_| is_narrower)
+        Some(Ingredients { weights, zeros: per_group(zeros)?, scales: per_group(scales)? })
+            .filter(|_| is_narrower)
     }
 }

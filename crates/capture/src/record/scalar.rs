@@ -138,7 +138,7 @@ impl<'py> Recorder<'py> {
                 let divides = is_among(callee, "operator.__truediv__ operator.__itruediv__");
                 let may_fail = divides && self.is_tracked(&numbers[1]);
                 let number = self.numeric(callee, &Arguments::named(&numbers, &[]), may_fail)?;
-                // NumPy warns or raises at an overflow. The sine of infinity stops the run.
+                // NumPy warns or raises at an overflow. `math.sin(inf)` raises, which stops the run.
                 self.numeric(&prelude::get(py, "math.sin"), &Arguments::of(&[&number]), true)?;
                 number
             }

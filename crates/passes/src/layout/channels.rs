@@ -6,7 +6,7 @@
 //! restated) a copy restores it.
 
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::{Arg, DType, Graph, NARROW_PRODUCT, Node, Op, TensorMeta, Value};
+use firesteel_ir::{Arg, DType, Graph, Node, Op, TensorMeta, Value};
 use rustc_hash::FxHashSet;
 
 use super::{outermost_first, translate_view};
@@ -35,7 +35,7 @@ fn layout_role(op: &Op) -> LayoutRole {
             LayoutRole::Following
         };
     };
-    match foreign.name.strip_prefix("aten::").unwrap_or(&foreign.name) {
+    match foreign.name.strip_prefix("aten::").unwrap_or_default() {
         "convolution" => LayoutRole::Leading,
         "convolution_backward"
         | "max_pool2d_with_indices"
@@ -45,7 +45,7 @@ fn layout_role(op: &Op) -> LayoutRole {
         | "_adaptive_avg_pool2d"
         | "_adaptive_avg_pool2d_backward"
         | "upsample_bilinear2d" => LayoutRole::Following,
-        "mm" | "addmm" | "bmm" | "baddbmm" | NARROW_PRODUCT => LayoutRole::Tolerant,
+        "mm" | "addmm" | "bmm" | "baddbmm" => LayoutRole::Tolerant,
         _ => LayoutRole::Strict,
     }
 }

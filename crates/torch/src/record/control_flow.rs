@@ -19,7 +19,7 @@ pub fn begin<'py>(recorder: &mut Recorder<'py>, call: &Arguments<'py>) -> Outcom
 
 fn older_storages(recorder: &Recorder<'_>) -> FxHashSet<usize> {
     let tensors = recorder.objects_before_dry_run().filter_map(TensorRef::of);
-    tensors.map(|tensor| tensor.storage() as usize).collect()
+    tensors.map(|tensor| tensor.storage()).collect()
 }
 
 /// Call before a step is made. Refuses one whose effects would outlast a dry run.
@@ -33,7 +33,7 @@ pub fn before_step<'py>(
     }
     let written = pending.tensors.iter().filter(|(_, slot)| effects.writes.contains(slot));
     let mut written = written.filter_map(|(tensor, _)| TensorRef::of(tensor));
-    let overwrites = written.any(|it| older_storages(recorder).contains(&(it.storage() as usize)));
+    let overwrites = written.any(|it| older_storages(recorder).contains(&(it.storage())));
     let cannot_undo_draw =
         effects.random && device::has_accelerators() && has_other_threads(recorder.py);
     if overwrites || cannot_undo_draw || effects.has_effects {
@@ -55,7 +55,7 @@ pub fn end<'py>(
     let mut storages = older_storages(recorder);
     let mut is_new = |result: &Obj<'py>| {
         result.is_instance_of::<pyo3::types::PyInt>()
-            || TensorRef::plain(result).is_some_and(|it| storages.insert(it.storage() as usize))
+            || TensorRef::plain(result).is_some_and(|it| storages.insert(it.storage()))
     };
     let results = results.filter(|results| results.iter().all(&mut is_new));
     let mut is_pointwise = true;

@@ -94,7 +94,11 @@ impl<'py> Transaction<'py> {
     }
 
     fn is_shared(&mut self) -> bool {
-        *self.is_shared.get_or_insert_with(|| has_other_threads(self.py))
+        *self.is_shared.get_or_insert_with(|| {
+            // Autograd keeps a thread for each GPU. It has no frame, and draws only for a caller.
+            let frames = || self.py.import("sys")?.call_method0("_current_frames")?.len();
+            has_other_threads(self.py) && !frames().is_ok_and(|threads| threads == 1)
+        })
     }
 
     fn save_generators(&mut self) -> PyResult<Option<GeneratorStates>> {

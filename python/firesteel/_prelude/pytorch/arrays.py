@@ -134,7 +134,7 @@ def elementwise(function: Callable[..., Any], count: int, needs_float: bool = Fa
     def translate(*values: Any) -> Any:
         require(len(values) == count)
         found = operands(values, needs_float)
-        return function(*found) if function is product else require_row_major(function(*found), *found)
+        return function(*found) if function is matrix_product else require_row_major(function(*found), *found)
 
     return translate
 
@@ -152,7 +152,7 @@ def power(base: Any, exponent: Any) -> Any:
     return base.square() if exponent == 2 else base**exponent
 
 
-def product(left: Any, right: Any) -> Any:
+def matrix_product(left: Any, right: Any) -> Any:
     require(left.is_floating_point() and left.dim() <= 2 and right.dim() <= 2 and not torch.is_autocast_enabled("cpu"))
     return left @ right
 
@@ -217,7 +217,7 @@ def translations() -> Iterator[tuple[Any, Callable[..., Any]]]:
         "multiply mul": elementwise(operator.mul, 2),
         "divide truediv": elementwise(as_tensors(operator.truediv), 2, True),
         "power pow": elementwise(power, 2),
-        "matmul matmul": elementwise(product, 2),
+        "matmul matmul": elementwise(matrix_product, 2),
     }
     for names, translate in binary.items():
         function, method = names.split()
@@ -236,7 +236,7 @@ def translations() -> Iterator[tuple[Any, Callable[..., Any]]]:
         translate = reduction(getattr(torch, function), name == "mean")
         yield from ((getattr(numpy, name), translate), (methods[name], translate))
     yield from {
-        numpy.dot: elementwise(product, 2),
+        numpy.dot: elementwise(matrix_product, 2),
         numpy.where: where,
         numpy.concatenate: joining(torch.cat),
         numpy.stack: joining(torch.stack),

@@ -27,13 +27,13 @@ def is_only_composite(callee: Any) -> bool:
     return is_composite and not any(custom.has_kernel(overload, key) for key in user_code.BACKENDS)
 
 
-def converted(kind: str, value: Any) -> Any:
+def as_parameter(kind: str, value: Any) -> Any:
     """What the dispatcher makes of a value for a parameter of this type. `MISSING` for a rare conversion, or none."""
     outer, _, inner = kind.removesuffix("]").partition("[")
     if outer == "Optional":
-        return None if value is None else converted(inner, value)
+        return None if value is None else as_parameter(inner, value)
     if outer == "List":
-        items = [converted(inner, item) for item in value] if type(value) in (list, tuple, torch.Size) else [MISSING]
+        items = [as_parameter(inner, item) for item in value] if type(value) in (list, tuple, torch.Size) else [MISSING]
         return MISSING if any([item is MISSING for item in items]) else items
     if outer == "Tensor":
         return value if isinstance(value, Tensor) else MISSING
@@ -58,7 +58,7 @@ def kernel_arguments(parameters: Sequence[Any], args: Sequence[Any], kwargs: Map
         return None
     positional, named, needed = [], {}, 0
     for name, kind, is_keyword, defaults in parameters:
-        value = converted(kind, given.pop(name, defaults[0] if defaults else MISSING))
+        value = as_parameter(kind, given.pop(name, defaults[0] if defaults else MISSING))
         if value is MISSING:
             return None
         if not is_keyword:
@@ -77,7 +77,7 @@ def call_kernel(operator: Any, kernel: Callable[..., Any], schema: Any, /, *args
     if (arguments := kernel_arguments(parameters, args, kwargs)) is None:
         return eagerly("only the dispatcher can convert its arguments", operator, *args, **kwargs)
     result = kernel(*arguments[0], **arguments[1])
-    results = converted("List[Tensor]", [result] if count == 1 else result)
+    results = as_parameter("List[Optional[Tensor]]", [result] if count == 1 else result)
     if results is MISSING or len(results) != count:
-        return eagerly("its kernel's results do not fit its schema", operator, *args, **kwargs)
+        raise RuntimeError("An operator's kernel has returned results that do not fit its schema.")
     return result if count == 1 else tuple(results)

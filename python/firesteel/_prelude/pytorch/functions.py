@@ -62,7 +62,7 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(attributes.pop("needs_input_grad")) or not (torch.is_grad_enabled() or needs_detaching(result)):
         return result
     told = attributes.pop("_told")
-    # A step gets copies of lists, and a hook is added only at the segment's end, after any change of history.
+    # A step would get a copy of a list. And `mark_dirty` would change a history before the segment has added its hooks.
     if any([has_list(it) for it in attributes.values()]) or any([method == "mark_dirty" for method, _ in told]):
         return apart(attach_backward, cls, inputs, result, told, list(attributes.items()))
     return attach_backward(cls, inputs, result, told, list(attributes.items()))
