@@ -301,3 +301,18 @@ def test_a_tensor_that_a_checkpoint_captures_and_does_not_save_may_be_overwritte
         return torch.autograd.grad(y.sum(), inputs)
 
     same_as_eager(f, experiment=experiment, backend=backend)
+
+
+@pytest.mark.parametrize("change", [lambda y: y.detach().add_(1), lambda y: y.mul_(2), lambda y: None])
+def test_a_second_derivative_runs_the_hook_of_a_result_that_is_gone(change):
+    def experiment(fn):
+        x = torch.randn(4, requires_grad=True)
+        y = fn(x)
+        y.register_hook(lambda gradient: gradient * 3)
+        change(y)
+        loss = y.sum()
+        del y
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)
+
+    same_as_eager(lambda x: checkpoint(torch.tanh, x, use_reentrant=False), cases=[()] * 5, experiment=experiment)

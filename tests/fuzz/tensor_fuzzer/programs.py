@@ -34,7 +34,16 @@ FAMILY_WEIGHTS = {MOVES: 9, EXACT: 9, ROUNDED: 6, WRITES: 3, FALLIBLE: 1, AUTOGR
 # Eager compiles each control-flow operator with Dynamo, which is slow. So only these seeds have them. They take
 # no second derivatives, which eager drops for a `cond` on a tensor.
 FIRST_CONTROL_FLOW_SEED = 1_000_000
-REJECTIONS = (AssertionError, AttributeError, RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError)
+REJECTIONS = (
+    AssertionError,
+    AttributeError,
+    RuntimeError,
+    IndexError,
+    TypeError,
+    ValueError,
+    ZeroDivisionError,
+    OverflowError,
+)
 
 
 @dataclasses.dataclass(frozen=True)

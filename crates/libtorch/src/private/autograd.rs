@@ -99,6 +99,26 @@ pub fn saving_copies<R>(py: Python<'_>, work: impl FnOnce() -> PyResult<R>) -> P
     outcome
 }
 
+pub fn has_no_saved_tensor_hooks(py: Python<'_>) -> PyResult<bool> {
+    Ok(top_hooks(py)?.call1((true,))?.is_none())
+}
+
+/// Makes a Python node forget the elements and versions of its saved tensors from `first` on. Each
+/// then unpacks as an empty tensor with the same history.
+pub fn keep_only_histories(node: &Obj<'_>, first: usize) -> PyResult<()> {
+    let py = node.py();
+    let hooks = (wrap_pyfunction!(emptied, py)?, wrap_pyfunction!(identity, py)?);
+    for saved in node.getattr("_raw_saved_tensors")?.try_iter()?.skip(first) {
+        saved?.call_method1("register_hooks", &hooks)?;
+    }
+    Ok(())
+}
+
+#[pyfunction]
+fn emptied<'py>(tensor: &Obj<'py>) -> PyResult<Obj<'py>> {
+    tensor.call_method1("new_empty", (0,))
+}
+
 #[pyfunction]
 fn copy_unless_leaf<'py>(tensor: &Obj<'py>) -> PyResult<Obj<'py>> {
     let owner = base(tensor)?.unwrap_or_else(|| tensor.clone());

@@ -99,7 +99,7 @@ impl Training {
                 }
                 (_, tensor) => Ok(tensor.clone()),
             };
-            let saved: Vec<_> = part.saved.iter().map(save).collect::<PyResult<_>>()?;
+            let mut saved: Vec<_> = part.saved.iter().map(save).collect::<PyResult<_>>()?;
             let inputs: Vec<_> = part
                 .inputs
                 .iter()
@@ -121,7 +121,22 @@ impl Training {
                 _edges: edges,
             };
             let memory = Bound::new(py, memory)?.into_any();
+            // A checkpoint saves none of its results, yet a second derivative may pass through their
+            // hooks, after the results have been dropped or overwritten.
+            if part.nodes.iter().any(|node| node.is_checkpointed && node.saves)
+                && private::has_no_saved_tensor_hooks(py)?
+            {
+                let is_result = |end: &Endpoint| matches!(end, Endpoint::Result(_));
+                let results = own.iter().zip(&part.outputs).filter(|(_, (end, _))| is_result(end));
+                saved.extend(
+                    results.map(|it| it.0).filter(|it| TensorRef::plain(it).is_some()).cloned(),
+                );
+            }
+            let has_histories = saved.len() > part.saved.len();
             add_node(apply.bind(py), memory, saved, inputs, &outputs, output_builder)?;
+            if has_histories && let Some(edge) = Edge::of(&output_builder.get(outputs[0])?)? {
+                private::keep_only_histories(&edge.node, part.saved.len())?;
+            }
         }
         self.later_views.iter().try_for_each(|&view| output_builder.get(view).map(drop))?;
         for (handle, &slot) in

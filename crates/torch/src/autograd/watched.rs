@@ -21,6 +21,7 @@ pub struct EagerNode {
     links: Links,
     /// Whether running the node frees something. If not, it can run again without `retain_graph`.
     pub saves: bool,
+    pub is_checkpointed: bool,
     /// The inputs and results whose memory it has saved.
     pub ports: Vec<Port>,
     /// The values whose memory it has saved, unless it is in a checkpoint.
@@ -113,6 +114,7 @@ pub fn nodes<'py>(
         Ok(EagerNode {
             single_pass_checkpoint: is_single_pass.then_some(checkpoint),
             links: links.clone(),
+            is_checkpointed: checkpoint != 0,
             saves: !tensors.is_empty() || is_write_to_view(node)?,
             ports,
             values: tensors.iter().filter(|_| checkpoint == 0).filter_map(memory).collect(),
