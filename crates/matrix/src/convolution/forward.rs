@@ -166,10 +166,10 @@ impl Convolution<'_> {
         };
         let across = runs(1, 0..cols);
         let bands = rows.div_ceil(DEPTHWISE_PIXELS);
-        // Channels are divided too, if there are too few bands to share out evenly.
+        // Channels are divided too, if there are fewer bands than threads.
         let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
         let count = threads_for(batch * bands * work, threads);
-        let parts = if batch * bands >= 8 * count { 1 } else { count.min(channels.div_ceil(LINE)) };
+        let parts = if batch * bands >= count { 1 } else { count.min(channels.div_ceil(LINE)) };
         let task = |item: usize| {
             let own = part(channels, LINE, parts, item / (batch * bands));
             let item = item % (batch * bands);
