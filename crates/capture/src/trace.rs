@@ -37,6 +37,17 @@ pub struct Trace {
     pub is_pure_call: bool,
     /// The tensors that each checkpoint, by its number, takes as arguments and does not capture.
     pub checkpoint_arguments: Vec<(u32, Slot)>,
+    #[serde(skip)]
+    pub lines: SourceLines,
+}
+
+/// Where the user's code did what export may have to refuse. It is not saved.
+#[derive(Clone, Default)]
+pub struct SourceLines {
+    /// The line that needed the value of the slot of each [`TraceStep::Assume`], where it is known.
+    pub assumptions: Vec<(Slot, Origin)>,
+    /// The first line that changes a Python object for good, or prints.
+    pub side_effect: Option<Origin>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

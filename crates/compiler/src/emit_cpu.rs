@@ -122,7 +122,9 @@ impl Emitter {
             args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect();
         let result_metas: Vec<_> =
             results.iter().map(|result| Some(buffers[(*result)?].clone())).collect();
-        let find = if &*op.name == NARROW_PRODUCT { &firesteel_matrix::find } else { find };
+        // The host cannot run this call, whatever `find` would leave to it.
+        let is_ours = &*op.name == NARROW_PRODUCT;
+        let find = if is_ours { &firesteel_matrix::find_standalone } else { find };
         let routine = find(&op.name, &arg_metas, &result_metas, &self.shapes)?;
         let results = results
             .iter()

@@ -7,15 +7,16 @@
 //! | [`build`] | Fusion into loop kernels, and their code | `fuse`, then `cpu`, `matrix` or `gpu` |
 //!
 //! [`compile`] runs all three. Autograd calls them one by one, since it splits the Graph in
-//! between.
+//! between. [`standalone`] has their counterparts for a host that has no operators of its own.
 
 mod emit_cpu;
 mod emit_gpu;
 mod kernels;
+pub mod standalone;
 
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::Schedule;
-use firesteel_ir::{Fault, Foreign, Graph, NARROW_PRODUCT};
+use firesteel_ir::{DType, Fault, Foreign, Graph, NARROW_PRODUCT};
 use firesteel_runtime::Program;
 
 pub use self::emit_cpu::{FindRoutine, emit_for_cpu};
@@ -68,13 +69,17 @@ pub fn simplify(graph: Graph, settings: Settings) -> Graph {
     if settings.is_for_gpu {
         return firesteel_passes::simplify(&graph);
     }
-    let widened = firesteel_passes::widen_halves(&graph, firesteel_matrix::prefers_f32_to);
+    simplify_for_cpu(graph, firesteel_matrix::prefers_f32_to, &firesteel_matrix::find)
+}
+
+/// `is_slow` says which 16-bit dtypes are computed in `f32`.
+fn simplify_for_cpu(graph: Graph, is_slow: fn(DType) -> bool, find: &FindRoutine) -> Graph {
+    let widened = firesteel_passes::widen_halves(&graph, is_slow);
     let graph = firesteel_passes::simplify(&widened.unwrap_or(graph));
     // Whether a routine can read some weights depends on their layout, so that is chosen first.
     let graph = firesteel_passes::choose_layouts(&graph);
     let narrowed = firesteel_passes::read_narrow_weights(&graph, |args, result| {
-        firesteel_matrix::find(NARROW_PRODUCT, args, &[Some(result.clone())], &graph.shapes)
-            .is_some()
+        find(NARROW_PRODUCT, args, &[Some(result.clone())], &graph.shapes).is_some()
     });
     narrowed.unwrap_or(graph)
 }

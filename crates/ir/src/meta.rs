@@ -66,6 +66,17 @@ impl TensorMeta {
         self.offset.is(0) && self.span() == self.numel()
     }
 
+    /// Whether its dimensions, taken in some order, are contiguous. Unlike [`Self::is_dense`], this
+    /// rules out a layout whose overlaps make up for its gaps.
+    pub fn is_permuted_contiguous(&self) -> bool {
+        let mut dims: Vec<_> = (0..self.rank()).filter(|&dim| !self.sizes[dim].is(1)).collect();
+        let mut step = Size::ONE;
+        while let Some(position) = dims.iter().position(|&dim| self.strides[dim] == step) {
+            step = step * &self.sizes[dims.swap_remove(position)];
+        }
+        dims.is_empty() && self.offset.is(0)
+    }
+
     /// The bytes of its distinct elements, at the example values of the symbols.
     pub fn bytes(&self, shapes: &Shapes) -> i64 {
         let sizes = self.sizes.iter().zip(&self.strides);

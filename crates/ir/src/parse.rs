@@ -34,7 +34,10 @@ const FUNCTIONS: [(&str, Function); 4] = [
     ("min", Function::Min),
 ];
 /// Bounds the parser's recursion.
-const MOST_BRACKETS: usize = 1000;
+const MOST_NESTED: usize = 32;
+/// These bound the polynomials that a layout's sizes multiply out to.
+const MOST_TERMS: usize = 256;
+const MOST_FACTORS: usize = 12;
 
 /// Values may have any names, and `#` starts a comment line. The result is verified.
 impl std::str::FromStr for Graph {
@@ -57,6 +60,8 @@ struct Parser<'a> {
     rest: &'a str,
     graph: Graph,
     names: FxHashMap<&'a str, Value>,
+    /// How many lists are open.
+    depth: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -103,6 +108,10 @@ impl<'a> Parser<'a> {
         end: &str,
         mut item: impl FnMut(&mut Self) -> Parsed<T>,
     ) -> Parsed<Vec<T>> {
+        if self.depth == MOST_NESTED {
+            return Err("lists that are nested too deeply".into());
+        }
+        self.depth += 1;
         let mut items = Vec::new();
         while !(if end.is_empty() { self.rest.is_empty() } else { self.eat(end) }) {
             if !items.is_empty() {
@@ -110,14 +119,13 @@ impl<'a> Parser<'a> {
             }
             items.push(item(self)?);
         }
+        self.depth -= 1;
         Ok(items)
     }
 
     fn line(&mut self) -> Parsed<()> {
         if self.rest.is_empty() || self.eat("#") {
             return Ok(());
-        } else if self.rest.matches(['(', '[']).count() > MOST_BRACKETS {
-            return Err("too many brackets".into());
         } else if self.keyword("symbols") {
             for hint in
                 self.list("", |parser| (parser.word(), parser.expect("=")).1.and(parser.size()))?
@@ -304,7 +312,9 @@ impl<'a> Parser<'a> {
     fn meta(&mut self) -> Parsed<TensorMeta> {
         let dtype = self.variant(&DType::ALL)?;
         let () = self.expect("[")?;
-        let mut meta = TensorMeta::contiguous(dtype, &self.list("]", Self::size)?);
+        let sizes = self.list("]", Self::size)?;
+        check_product(&sizes)?;
+        let mut meta = TensorMeta::contiguous(dtype, &sizes);
         if self.eat("{") {
             meta.strides = self.list("}", Self::size)?.into();
         }
@@ -321,17 +331,19 @@ impl<'a> Parser<'a> {
     fn size(&mut self) -> Parsed<Size> {
         let mut sum = Size::ZERO;
         let mut sign = if self.eat("-") { -1 } else { 1 };
-        loop {
-            let mut term = self.factor()? * sign;
+        for _ in 0..MOST_TERMS {
+            let mut factors = vec![self.factor()?];
             while self.eat("*") {
-                term = term * self.factor()?;
+                factors.push(self.factor()?);
             }
-            sum = sum + term;
+            check_product(&factors)?;
+            sum = sum + Size::product(&factors) * sign;
             match [("+", 1), ("-", -1)].into_iter().find(|(text, _)| self.eat(text)) {
                 Some((_, next)) => sign = next,
                 None => return Ok(sum),
             }
         }
+        Err("a size with too many terms".into())
     }
 
     fn factor(&mut self) -> Parsed<Size> {
@@ -351,6 +363,20 @@ impl<'a> Parser<'a> {
                 .map(|value| Size::Const(value as i64))
                 .map_err(|_| "expected a size".into()),
         }
+    }
+}
+
+fn check_product(factors: &[Size]) -> Parsed<()> {
+    let mut terms = 1usize;
+    let mut degree = 0;
+    for factor in factors {
+        let Size::Sum(own) = factor else { continue };
+        terms = terms.saturating_mul(own.len());
+        degree += own.iter().map(|term| term.0.len()).max().unwrap_or(0);
+    }
+    match terms <= MOST_TERMS && degree <= MOST_FACTORS {
+        true => Ok(()),
+        false => Err("a product of too many symbols".into()),
     }
 }
 

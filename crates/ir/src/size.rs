@@ -99,6 +99,25 @@ impl Size {
         }
     }
 
+    /// Like [`Self::eval`], for a size that cannot be trusted. `None` if the arithmetic overflows,
+    /// or if a symbol is unknown or breaks its promise to be at least two.
+    pub fn checked_eval(&self, symbols: &[i64]) -> Option<i64> {
+        let Size::Sum(terms) = self else { return self.as_const() };
+        let atom = |atom: &Atom| match atom {
+            Atom::Symbol(Symbol { index, at_least_two }) => {
+                symbols.get(*index as usize).copied().filter(|&value| value >= 2 || !at_least_two)
+            }
+            Atom::Apply(function, pair) => {
+                let dividend = pair.0.checked_eval(symbols).filter(|&value| value != i64::MIN)?;
+                Some(function.eval(dividend, pair.1.checked_eval(symbols)?))
+            }
+        };
+        terms.iter().try_fold(0i64, |sum, (atoms, coefficient)| {
+            let term = atoms.iter().try_fold(*coefficient, |term, it| term.checked_mul(atom(it)?));
+            sum.checked_add(term?)
+        })
+    }
+
     /// Replaces each symbol for which `replacement` gives a size.
     pub fn substitute(&self, replacement: &impl Fn(Symbol) -> Option<Size>) -> Size {
         let Size::Sum(terms) = self else { return self.clone() };

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    Binary, Combine, DType, Fault, Graph, Lookup, Node, NodeId, Op, Reduce, Size, TensorMeta,
+    Arg, Binary, Combine, DType, Fault, Graph, Lookup, Node, NodeId, Op, Reduce, Size, TensorMeta,
 };
 
 /// Whether graphs are verified between passes. The variable is read when the first graph is
@@ -97,6 +97,11 @@ impl Graph {
             values.iter().all(|&value| self.values[value].node < id),
             "an operand that comes later",
         )?;
+        ensure(
+            matches!(node.op, Op::Call(_))
+                || node.args.iter().all(|it| matches!(it, Arg::Tensor(_))),
+            "an operand that is no tensor",
+        )?;
         let operands: Vec<_> = values.iter().map(|&value| self.meta(value)).collect();
         let result = match (&node.op, &node.results[..], &operands[..]) {
             (Op::Call(_), ..) => return Ok(()),
@@ -154,7 +159,7 @@ impl Graph {
                     .enumerate()
                     .map(|(dim, size)| if dims.contains(&dim) { &Size::ONE } else { size });
                 let expected = TensorMeta::contiguous(dtype, &sizes.cloned().collect::<Vec<_>>());
-                dims.is_sorted()
+                dims.is_sorted_by(|a, b| a < b)
                     && dims.last() < Some(&x.rank())
                     && !x.dtype.is_half()
                     && self.alike(&expected, result)

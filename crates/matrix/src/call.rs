@@ -23,9 +23,17 @@ pub struct Processor {
     pub has_bf16: bool,
     /// Whether it has instructions for products of 8-bit integers, which ATen uses.
     pub has_vnni: bool,
+    /// Whether ATen is there to run the calls that no routine claims.
+    pub has_aten: bool,
 }
 
 impl Processor {
+    /// For a host without ATen. The routines then claim every call that they can run.
+    pub fn standalone(kernels: &'static Kernels) -> Processor {
+        Processor { kernels, favours_mkl: false, has_bf16: false, has_vnni: false, has_aten: false }
+    }
+
+    /// `None` if ATen should run everything, because the processor has only the portable kernels.
     pub fn detect() -> Option<Processor> {
         static DETECTED: OnceLock<Option<Processor>> = OnceLock::new();
         *DETECTED.get_or_init(|| {
@@ -40,6 +48,7 @@ impl Processor {
                 favours_mkl: kernels::is_intel(),
                 has_bf16: kernels::has_bf16(),
                 has_vnni: kernels::has_vnni(),
+                has_aten: true,
             })
         })
     }

@@ -69,6 +69,18 @@ pub fn find_candidate(
     claim(name, &Call { args, results, shapes, processor })
 }
 
+/// Like [`find`], for a host without ATen. Whether it claims a call depends neither on the
+/// processor nor on the example values of the symbols.
+pub fn find_standalone(
+    name: &str,
+    args: &[Arg<TensorMeta>],
+    results: &[Option<TensorMeta>],
+    shapes: &Shapes,
+) -> Option<Box<dyn Routine>> {
+    let kernels = Processor::detect().map_or(kernels::portable(), |it| it.kernels);
+    claim(name, &Call { args, results, shapes, processor: Processor::standalone(kernels) })
+}
+
 /// Whether convolution and attention in this 16-bit dtype are faster when computed in `f32`.
 pub fn prefers_f32_to(dtype: DType) -> bool {
     Processor::detect()

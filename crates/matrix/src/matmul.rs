@@ -47,9 +47,9 @@ fn claim(
     let [batch, rows, depth] = call.hints(first)?;
     let [_, _, cols] = call.hints(first + 1)?;
     let dtype = call.meta(first)?.dtype;
-    let Processor { favours_mkl, has_bf16, .. } = call.processor;
+    let Processor { favours_mkl, has_bf16, has_aten, .. } = call.processor;
     let large = rows.min(cols) > FEW_ROWS && rows * depth * cols > SMALL_PRODUCT;
-    let tiny = batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT;
+    let tiny = has_aten && batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT;
     let long_row = rows == 1 && depth * cols > LONG_ROW_PRODUCT;
     if tiny || favours_mkl && large || has_bf16 && dtype == DType::BF16 && (large || long_row) {
         return None;

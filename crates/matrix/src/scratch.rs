@@ -29,7 +29,8 @@ impl Scratch {
         if self.0.is_empty() {
             self.0 = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
-        let length = sizes.iter().product::<usize>() * size_of::<T>() + LINE_BYTES;
+        let bytes = sizes.into_iter().fold(size_of::<T>(), usize::saturating_mul);
+        let length = bytes.saturating_add(LINE_BYTES);
         if self.0.len() < length {
             // A failed `vec!` would abort the process, whereas this panic can be caught.
             self.0 = Vec::new();

@@ -1,6 +1,7 @@
 //! Passes over tensor graphs: functionalisation, decomposition, simplification, layout choice,
 //! freezing, undo plans, and the split of a forward from its backward.
 
+mod clamp;
 mod decompose;
 mod excerpt;
 mod freeze;
@@ -13,6 +14,7 @@ mod simplify;
 pub mod undo;
 mod widen;
 
+pub use clamp::clamp_indices;
 pub use decompose::{decompose, decompose_except};
 pub use excerpt::ancestors;
 pub use freeze::{Frozen, freeze};

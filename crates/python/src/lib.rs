@@ -1,6 +1,7 @@
 //! The extension module `firesteel._core`, which ties the stages together.
 
 mod backend;
+mod export;
 mod function;
 mod logs;
 mod saved;
@@ -77,6 +78,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<backend::Backend>()?;
     module.add_class::<function::Compiled>()?;
+    module.add_class::<export::Exporter>()?;
+    module.add_class::<export::Lowered>()?;
+    module.add_class::<export::Variant>()?;
+    module.add_class::<firesteel_model_py::ExportedModel>()?;
+    module.add_function(wrap_pyfunction!(export::assemble_model, module)?)?;
+    module.add_function(wrap_pyfunction!(export::load_model, module)?)?;
     module.add_function(wrap_pyfunction!(function::allow_in_graph, module)?)?;
     module.add_function(wrap_pyfunction!(function::set_stance, module)?)?;
     module.add_function(wrap_pyfunction!(counters, module)?)?;

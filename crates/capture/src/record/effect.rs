@@ -1,6 +1,7 @@
 //! Records side effects: native calls that each run replays, in order, once its Trace has
 //! succeeded. Redundant ones are dropped when the segment ends.
 
+use firesteel_ir::Origin;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -28,6 +29,7 @@ pub(super) struct Effect<'py> {
     /// The identities of the object and descriptor, if the effect sets a field, or the like for an
     /// item. Only the last write to either needs replaying.
     pub field: Option<(usize, usize)>,
+    pub origin: Origin,
 }
 
 impl<'py> Recorder<'py> {
@@ -61,7 +63,8 @@ impl<'py> Recorder<'py> {
         if visibility == Visibility::Program {
             self.refuse_checkpoints("it changes a Python object, or prints");
         }
-        self.writes.effects.push(Effect { rebuild, result, visibility, field: None });
+        let origin = Origin::default();
+        self.writes.effects.push(Effect { rebuild, result, visibility, field: None, origin });
     }
 
     /// Like [`Self::effect`], where the recording run has no need to make the call.
@@ -86,6 +89,24 @@ impl<'py> Recorder<'py> {
 
     pub fn has_python_writes(&self) -> bool {
         self.writes.effects.iter().any(|effect| effect.visibility == Visibility::Program)
+    }
+
+    /// The line of the first effect that the program could see after the segment. Setting a context
+    /// variable is not one, if the segment also resets it.
+    pub(super) fn first_lasting_effect(&self) -> Option<Origin> {
+        let effects = || self.writes.effects.iter();
+        let token_to_reset = |effect: &Effect<'py>| {
+            let token = effect.rebuild.arguments.positional.last()?;
+            let name = effect.rebuild.callee.getattr(intern!(self.py, "__name__")).ok()?;
+            (chars(&name) == "reset").then(|| token.clone())
+        };
+        let tokens: Vec<_> = effects().filter_map(token_to_reset).collect();
+        let lasts = |effect: &&Effect<'py>| {
+            effect.visibility == Visibility::Program
+                && token_to_reset(effect).is_none()
+                && !tokens.iter().any(|token| token.is(&effect.result))
+        };
+        effects().find(lasts).map(|effect| effect.origin.clone())
     }
 
     /// Whether a step may call `callee`, which mutates `objects` out of the interpreter's sight.

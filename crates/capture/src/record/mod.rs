@@ -435,10 +435,11 @@ impl<'py> Recorder<'py> {
             return self.without_break_in_dry_run(flow);
         }
         self.note_checkpointed_use(arguments.values().chain([callee]));
-        let first = self.trace.steps.len();
+        let first_step = self.trace.steps.len();
+        let first_effect = self.writes.effects.len();
         let flow = self.call(callee, arguments);
         let flow = self.without_break_in_dry_run(flow);
-        if self.trace.steps.len() > first {
+        if self.trace.steps.len() > first_step || self.writes.effects.len() > first_effect {
             let user = callers.clone().find(|frame| !frame.code.belongs_to(self.library.package()));
             let place = user
                 .or_else(|| callers.next())
@@ -446,16 +447,17 @@ impl<'py> Recorder<'py> {
             let (file, line) = place.unwrap_or_default();
             let checkpoint = self.checkpoint_number();
             let saved_operators = self.saved_operators();
-            for step in &mut self.trace.steps[first..] {
-                if let TraceStep::Call(call) = step {
-                    call.origin = Origin {
-                        file: file.clone(),
-                        line,
-                        checkpoint,
-                        saved_operators,
-                        ..Origin::default()
-                    };
+            let origin = Origin { file, line, checkpoint, saved_operators, ..Origin::default() };
+            for step in self.trace.steps.iter_mut().skip(first_step) {
+                match step {
+                    TraceStep::Call(call) => call.origin = origin.clone(),
+                    TraceStep::Assume(slot, _) => {
+                        self.trace.lines.assumptions.push((*slot, origin.clone()))
+                    }
                 }
+            }
+            for effect in self.writes.effects.iter_mut().skip(first_effect) {
+                effect.origin = origin.clone();
             }
         }
         flow
@@ -595,6 +597,7 @@ impl<'py> Recorder<'py> {
         }
         self.drop_needless_effects(self.library.thread_state(self.py) == Ok(thread_state));
         let has_effects = !self.writes.effects.is_empty();
+        self.trace.lines.side_effect = self.first_lasting_effect();
         let (plan, mut needed) = self.plan(exit, frames).map_err(|error| {
             crate::object::postpone_interrupt(self.py, &error);
             error.value(self.py).to_string()

@@ -101,7 +101,7 @@ impl Geometry {
                     || self.one_dimensional && self.groups == 1 && inputs >= FEWEST_CHANNELS
             }
         };
-        is_wide || self.groups == 1 && work <= SMALL_CONVOLUTION
+        is_wide || self.groups == 1 && work <= SMALL_CONVOLUTION || !call.processor.has_aten
     }
 
     fn images<'a, Access: Copy>(&self, tensor: Strided<'a, 4, Access>) -> Strided<'a, 4, Access> {

@@ -52,7 +52,9 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let window = [slices, rows, cols];
     let is_tiling = (options.stride, options.padding, options.dilation, call.triple(7)?)
         == (window, [0; 3], [1; 3], [0; 3]);
-    let is_too_thin = outputs < FEWEST_CHANNELS && slices * rows * cols * inputs >= MANY_TAPS;
+    let is_too_thin = call.processor.has_aten
+        && outputs < FEWEST_CHANNELS
+        && slices * rows * cols * inputs >= MANY_TAPS;
     if call.number(8)? != 1.0 || is_transposed && !is_tiling || is_too_thin || sizes.contains(&0) {
         return None;
     }

@@ -7,10 +7,13 @@
 
 // Nearly every line of a kernel is unsafe, so inner `unsafe` blocks would add nothing.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+
+#[macro_use]
+mod table;
 
 mod multiply;
 mod narrow;
+mod portable;
 mod softmax;
 mod transfer;
 mod vector;
@@ -36,6 +39,7 @@ use multiply::{Dots, Tile};
 pub use multiply::{Finish, MAX_DEPTH, Panels, Prefetcher, TILE_ROWS};
 pub use narrow::{Affine, CHUNK};
 use narrow::{NarrowDots, Widen};
+pub use portable::portable;
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
 pub use vector::Real;

@@ -39,7 +39,7 @@ pub trait Vector: Copy {
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn sub(self, other: Self) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
-    /// `self * factor + addend`, rounded once.
+    /// `self * factor + addend`, rounded once if the processor has an instruction for that.
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
 
     /// `[a0 b0 a1 b1]` and `[a2 b2 a3 b3]` within each group.

@@ -6,13 +6,6 @@ use std::arch::x86_64::*;
 use super::vector::{Single, Vector};
 use super::*;
 
-/// Defines inlined unsafe methods whose bodies are one expression each.
-macro_rules! methods {
-    ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)*) => {
-        $(#[inline(always)] unsafe fn $name($($parameters)*) $(-> $result)? { $body })*
-    };
-}
-
 #[inline(always)]
 fn bit_mask(count: usize) -> __mmask16 {
     ((1u32 << count) - 1) as __mmask16
@@ -142,67 +135,14 @@ impl Vector for __m256d {
     }
 }
 
-/// Wraps a generic kernel in a function that is compiled with the given target features.
-macro_rules! compiled {
-    ($features:literal, $kernel:expr, $job:ty) => {{
-        #[target_feature(enable = $features)]
-        unsafe fn compiled(job: &mut $job) {
-            $kernel(job)
-        }
-        compiled
-    }};
-}
-
-macro_rules! multiplier {
-    ($features:literal, $vector:ty, $lane:ty, [$($vectors:literal),*], [$($rows:literal),*]) => {
-        Multiplier {
-            lanes: <$vector>::LANES,
-            tiles: &[$([
-                compiled!($features, multiply::tile::<$vector, 1, $vectors>, Tile<$lane>),
-                compiled!($features, multiply::tile::<$vector, 2, $vectors>, Tile<$lane>),
-                compiled!($features, multiply::tile::<$vector, 3, $vectors>, Tile<$lane>),
-                compiled!($features, multiply::tile::<$vector, 4, $vectors>, Tile<$lane>),
-                compiled!($features, multiply::tile::<$vector, 5, $vectors>, Tile<$lane>),
-                compiled!($features, multiply::tile::<$vector, 6, $vectors>, Tile<$lane>),
-            ]),*],
-            dots: &[$(compiled!($features, multiply::dots::<$vector, $rows>, Dots<$lane>)),*],
-            transfer: compiled!($features, transfer::transfer::<$vector>, Transfer<$lane>),
-        }
-    };
-}
-
-/// Every kernel for one instruction set. The lists give the shapes of tiles that fit its registers.
-macro_rules! kernels {
-    ($features:literal, $single:ty, $double:ty, tile_vectors: $vectors:tt, dot_rows: $rows:tt) => {
-        Kernels {
-            single: multiplier!($features, $single, f32, $vectors, $rows),
-            double: multiplier!($features, $double, f64, $vectors, $rows),
-            widen: compiled!($features, narrow::widen::<$single>, Widen),
-            narrow_dots: [
-                compiled!($features, narrow::dots::<$single, 1>, NarrowDots),
-                compiled!($features, narrow::dots::<$single, 2>, NarrowDots),
-            ],
-            softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
-            softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
-            depthwise: compiled!($features, window::depthwise::<$single>, Depthwise),
-            accumulate: [
-                compiled!($features, window::accumulate::<$single, false>, Accumulation),
-                compiled!($features, window::accumulate::<$single, true>, Accumulation),
-            ],
-            scatter: compiled!($features, window::scatter::<$single>, Scatter),
-            transform: compiled!($features, winograd::transform::<$single>, Transform),
-        }
-    };
-}
-
 pub fn avx512() -> Option<&'static Kernels> {
-    static KERNELS: Kernels = kernels!("avx512f", __m512, __m512d, tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
+    static KERNELS: Kernels = kernels!(["avx512f"], __m512, __m512d, tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
     is_x86_feature_detected!("avx512f").then_some(&KERNELS)
 }
 
 pub fn avx2() -> Option<&'static Kernels> {
     static KERNELS: Kernels =
-        kernels!("avx2,fma,f16c", __m256, __m256d, tile_vectors: [1, 2], dot_rows: [1, 2, 3]);
+        kernels!(["avx2,fma,f16c"], __m256, __m256d, tile_vectors: [1, 2], dot_rows: [1, 2, 3]);
     let runs = is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
         && is_x86_feature_detected!("f16c");

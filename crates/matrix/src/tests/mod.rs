@@ -86,21 +86,15 @@ impl Case {
 }
 
 fn for_cases(count: u64, test: fn(&mut Case)) {
-    for kernels in [kernels::avx2(), kernels::avx512()].into_iter().flatten() {
+    for kernels in
+        [Some(kernels::portable()), kernels::avx2(), kernels::avx512()].into_iter().flatten()
+    {
         for seed in 1..=count {
             let random = Random {
                 state: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ kernels.lanes as u64,
                 dtype: DType::F32,
             };
-            test(&mut Case {
-                random,
-                processor: Processor {
-                    kernels,
-                    favours_mkl: false,
-                    has_bf16: false,
-                    has_vnni: false,
-                },
-            });
+            test(&mut Case { random, processor: Processor::standalone(kernels) });
         }
     }
 }

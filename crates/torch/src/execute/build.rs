@@ -121,7 +121,7 @@ fn plan_results<'py>(
 }
 
 /// The finished Graph, and where a run finds each of its inputs.
-fn take_graph(lowering: &Lowering<'_, '_, '_, '_>) -> (Graph, Vec<InputSource>) {
+pub(super) fn take_graph(lowering: &Lowering<'_, '_, '_, '_>) -> (Graph, Vec<InputSource>) {
     let mut tracer = lowering.tracer.borrow_mut();
     let writes = tracer.builder.writes();
     let mut graph = std::mem::take(&mut tracer.builder.graph);

@@ -7,6 +7,7 @@
 mod build;
 mod checkpoint;
 mod entry;
+pub mod export;
 mod freezing;
 mod region;
 mod undo;
@@ -152,6 +153,7 @@ impl CompiledTrace {
                     may_fix_floats: !place.floats_vary.load(Relaxed),
                     table_ops_only: false,
                     is_checkpointed,
+                    is_for_export: false,
                 };
                 let mut example_values = ExampleValues::new(replay, &self.script.trace, start);
                 let variant = self.lower(py, &mut example_values, policy)?;

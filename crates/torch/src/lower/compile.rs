@@ -33,6 +33,21 @@ pub struct Options {
     pub device: Device,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Options {
+            native: true,
+            routines: Routines::ByRule,
+            freezing: false,
+            memory_budget: 1.0,
+            always_triton: false,
+            cuda_graphs: false,
+            verify: false,
+            device: Device::CPU,
+        }
+    }
+}
+
 impl Options {
     pub(crate) fn is_for_gpu(&self) -> bool {
         self.device != Device::CPU || self.always_triton

@@ -58,6 +58,8 @@ pub struct LoweringPolicy {
     pub table_ops_only: bool,
     /// Whether an eager checkpoint surrounds the region, so that it should save only its inputs.
     pub is_checkpointed: bool,
+    /// Whether the Graph will run without Python or ATen, so that it must do all the work itself.
+    pub is_for_export: bool,
 }
 
 /// The state of one attempt to lower a region.
@@ -81,6 +83,7 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub spent: Vec<Obj<'py>>,
     pub runs_backward: bool,
     pub is_checkpointed: bool,
+    pub(super) is_for_export: bool,
     /// Whether the region's torch calls run in inference mode. `None` before the first call.
     pub inference: Option<bool>,
     /// The conditions that are already in `checks`.
@@ -132,6 +135,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             spent: Vec::new(),
             runs_backward: false,
             is_checkpointed: policy.is_checkpointed,
+            is_for_export: policy.is_for_export,
             inference: None,
             checked: BTreeSet::new(),
             by_example: FxHashMap::default(),
@@ -148,20 +152,11 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             phase.nodes += 1;
             let step = &self.trace.steps[index];
             let before = self.progress();
-            let mut outcome = match step {
-                TraceStep::Call(call) => self.admit(call),
-                TraceStep::Assume(..) => Ok(()),
+            let error = match self.step(index) {
+                Ok(()) => continue,
+                Err(Failure::Raised(error)) => error,
+                Err(failure) => return Err(failure),
             };
-            if outcome.is_ok() {
-                self.example_values.cover(index).map_err(Failure::Stop)?;
-                outcome = match step {
-                    TraceStep::Call(call) => self.call(index, call),
-                    TraceStep::Assume(slot, value) => {
-                        self.assume(index, *slot, value.bind(self.py))
-                    }
-                };
-            }
-            let Err(error) = outcome else { continue };
             if !is_refusal(self.py, &error) {
                 return Err(error.into());
             }
@@ -174,6 +169,19 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             return Ok((index, !self.has_stray_nodes && before == self.progress()));
         }
         Ok((limit, true))
+    }
+
+    /// Lowers the step at `index`, which must be the first that has not been lowered.
+    pub fn step(&mut self, index: usize) -> Result<(), Failure> {
+        let step = &self.trace.steps[index];
+        if let TraceStep::Call(call) = step {
+            self.admit(call)?;
+        }
+        self.example_values.cover(index).map_err(Failure::Stop)?;
+        Ok(match step {
+            TraceStep::Call(call) => self.call(index, call),
+            TraceStep::Assume(slot, value) => self.assume(index, *slot, value.bind(self.py)),
+        }?)
     }
 
     /// Whether a refusal of the backward may be due to an operator that
@@ -542,7 +550,7 @@ pub fn torch_calls(trace: &Trace, steps: Range<usize>) -> usize {
         .count()
 }
 
-fn callee_name(callee: &Obj<'_>) -> String {
+pub fn callee_name(callee: &Obj<'_>) -> String {
     if private::operator_library(callee).is_ok_and(|library| library.is_some_and(|it| it != "aten"))
     {
         return callee.to_string().trim_end_matches(".default").replacen('.', "::", 1);

@@ -56,10 +56,48 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             && let Some(number) = self.integer_operation(call, name)
         {
             return self.bind_number(&call.result, number);
+        } else if self.is_for_export {
+            return self.arithmetic_for_export(call, name);
         }
         slots.into_iter().for_each(|slot| self.compute_early(slot));
         self.check_decisions();
         self.checks.push(Check::Step(index));
+        Ok(())
+    }
+
+    /// Lowers what would otherwise be left to Python. A float that follows from a free size is
+    /// computed in the Graph. For anything else the operands are specialised.
+    fn arithmetic_for_export(&mut self, call: &Call, name: &str) -> PyResult<()> {
+        let slots = argument_slots(call);
+        let is_free = |slot: &Slot| matches!(&self.items[*slot], Some(Item::Number(Number::Int(size))) if size.as_const().is_none());
+        if slots.iter().any(is_free)
+            && matches!(call.result, Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)))
+            && let Ok(number) = self.float_operation(call, name)
+        {
+            return self.bind_number(&call.result, number);
+        }
+        slots.into_iter().try_for_each(|slot| self.specialise(slot))?;
+        call.result.visit(&mut |slot| {
+            self.items[slot] = match *self.example_values.observed(slot) {
+                Observed::Int(value) => Some(Item::Number(Number::Int(value.into()))),
+                Observed::Float(value) => Some(Item::Number(Number::Float(value))),
+                Observed::Bool(value) => Some(Item::Number(Number::Bool(value))),
+                Observed::Tensor(_) | Observed::Object => None,
+            };
+        });
+        Ok(())
+    }
+
+    /// Adds the condition that the slot's number keeps its example value.
+    fn specialise(&mut self, slot: Slot) -> PyResult<()> {
+        let item = self.item(slot)?;
+        let shapes = &self.symbols.lock().shapes;
+        match item {
+            Item::Number(Number::Int(size)) => _ = shapes.specialise(&size),
+            Item::Number(Number::Holds(condition)) => _ = shapes.decide(condition),
+            Item::Number(Number::Bool(_) | Number::Float(_)) => {}
+            _ => return Err(refuse("it depends on data")),
+        }
         Ok(())
     }
 
@@ -85,6 +123,7 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             {
                 return Ok(());
             }
+            _ if self.is_for_export => return self.specialise(slot),
             _ => {
                 self.compute_early(slot);
                 self.check_decisions();

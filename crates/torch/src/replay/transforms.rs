@@ -160,6 +160,7 @@ pub fn fold(py: Python<'_>, trace: Arc<Trace>) -> Arc<Trace> {
         outputs: trace.outputs.clone(),
         is_pure_call: trace.is_pure_call,
         checkpoint_arguments: trace.checkpoint_arguments.clone(),
+        lines: trace.lines.clone(),
     })
 }
 
