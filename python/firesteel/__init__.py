@@ -18,6 +18,7 @@ from firesteel._controls import (
 )
 from firesteel._core import GraphBreakError, __version__
 from firesteel._explain import explain
+from firesteel._export import export, load
 from firesteel._install import install
 from firesteel._logs import set_logs
 
@@ -32,9 +33,11 @@ __all__ = [
     "counters",
     "disable",
     "explain",
+    "export",
     "graph_break",
     "install",
     "list_backends",
+    "load",
     "load_cache_artifacts",
     "mark_dynamic",
     "mark_static",

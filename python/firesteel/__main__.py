@@ -1,4 +1,4 @@
-"""The `firesteel` command line, with its subcommands `run`, `report` and `doctor`."""
+"""The `firesteel` command line, with its subcommands `run`, `report`, `inspect` and `doctor`."""
 
 import argparse
 import runpy
@@ -30,6 +30,13 @@ def report(arguments: argparse.Namespace) -> None:
         sys.exit(f"firesteel report: {error}")
 
 
+def inspect(arguments: argparse.Namespace) -> None:
+    try:
+        print(firesteel.load(arguments.file), end="")
+    except (OSError, ValueError, MemoryError) as error:
+        sys.exit(f"firesteel inspect: {error}")
+
+
 def doctor(arguments: argparse.Namespace) -> None:
     from firesteel._doctor import findings
 
@@ -51,6 +58,10 @@ def main() -> None:
     command.add_argument("folder", type=Path)
     command.add_argument("-o", "--output", type=Path, default="report.html")
     command.set_defaults(action=report)
+
+    command = commands.add_parser("inspect", help="show the signature, operators and sizes of an exported model")
+    command.add_argument("file", type=Path)
+    command.set_defaults(action=inspect)
 
     commands.add_parser("doctor", help="show versions and what is available").set_defaults(action=doctor)
 

@@ -14,10 +14,11 @@ CRATE_LAYERS = [
     "ops cpu gpu matrix capture",
     "passes fuse runtime libtorch",
     "compiler",
-    "torch",
+    "torch model",
+    "model-py",
     "python",
 ]
-KNOW_PYTHON = {"capture", "libtorch", "torch", "python"}
+KNOW_PYTHON = {"capture", "libtorch", "torch", "model-py", "python"}
 
 # From the bottom up. Here the members of a row may import each other, and unlisted modules form the lowest row.
 MODULE_LAYERS = {

@@ -48,6 +48,8 @@ pub struct SourceLines {
     pub assumptions: Vec<(Slot, Origin)>,
     /// The first line that changes a Python object for good, or prints.
     pub side_effect: Option<Origin>,
+    /// The segment's last line, unless the segment is a whole call.
+    pub cut: Option<Origin>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

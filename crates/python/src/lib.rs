@@ -55,6 +55,12 @@ fn obstacle() -> Option<&'static str> {
     firesteel_libtorch::obstacle()
 }
 
+/// The facts of this PyTorch that cannot be read directly, and are found in a slower way.
+#[pyfunction]
+fn slower_ways(py: Python<'_>) -> PyResult<Vec<String>> {
+    if obstacle().is_some() { Ok(Vec::new()) } else { firesteel_libtorch::shim::slower_ways(py) }
+}
+
 #[pyfunction]
 fn before_fork() {
     firesteel_libtorch::shim::Pool::stop_workers();
@@ -92,6 +98,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(instruction_set, module)?)?;
     module.add_function(wrap_pyfunction!(start, module)?)?;
     module.add_function(wrap_pyfunction!(obstacle, module)?)?;
+    module.add_function(wrap_pyfunction!(slower_ways, module)?)?;
     module.add_function(wrap_pyfunction!(reset, module)?)?;
     module.add_function(wrap_pyfunction!(logs::enable_logs, module)?)?;
     module.add_function(wrap_pyfunction!(saved::export_recordings, module)?)?;

@@ -605,8 +605,12 @@ impl<'py> Recorder<'py> {
         if self.is_discarded {
             return Ok(Finished::Discarded(self.history));
         }
-        self.trace.is_pure_call =
-            !self.is_continuation() && matches!(plan.exit, Exit::Return(_)) && !has_effects;
+        let is_whole_call = !self.is_continuation() && matches!(plan.exit, Exit::Return(_));
+        self.trace.is_pure_call = is_whole_call && !has_effects;
+        if !is_whole_call {
+            let last = self.trace.steps.iter().rev().find_map(TraceStep::as_call);
+            self.trace.lines.cut = Some(last.map(|call| call.origin.clone()).unwrap_or_default());
+        }
         let inputs = self.prune();
         needed.extend(&inputs);
         let updated = self.updated_objects(&needed);

@@ -42,7 +42,7 @@ pub struct Obstacle {
     pub origin: Origin,
 }
 
-/// Where the backend leaves its latest outcome.
+/// Where the backend leaves its outcome.
 pub type Outcome = Arc<Mutex<Option<Result<LoweredCall, Obstacle>>>>;
 
 #[derive(Clone)]
@@ -53,9 +53,17 @@ pub struct Exporting {
 
 impl Backend for Exporting {
     fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable> {
-        if let Some(origin) = trace.lines.side_effect.clone() {
-            let reason = "it has a side effect: it changes a Python object, or prints".into();
-            self.hand_over(Err(Obstacle { reason, origin }));
+        let lines = &trace.lines;
+        let obstacles = [
+            (&lines.side_effect, "it has a side effect: it changes a Python object, or prints"),
+            (&lines.cut, "it is more than one graph, as a very long loop or a `cond` is"),
+        ];
+        let obstacle = obstacles.into_iter().find_map(|(origin, reason)| {
+            Some(Obstacle { reason: reason.into(), origin: origin.clone()? })
+        });
+        if let Some(obstacle) = obstacle {
+            self.hand_over(Err(obstacle));
+            return super::Eager.prepare(py, trace);
         }
         let script = Arc::new(Script::new(py, trace, custom::fake_predicts));
         Box::new(Exporter { backend: self.clone(), script })
@@ -64,9 +72,8 @@ impl Backend for Exporting {
 
 impl Exporting {
     fn hand_over(&self, outcome: Result<LoweredCall, Obstacle>) {
-        // Dropping tensors can run Python, which must find the lock free.
-        let earlier = lock(&self.outcome).replace(outcome);
-        drop(earlier);
+        // The first obstacle is the one to tell.
+        lock(&self.outcome).get_or_insert(outcome);
     }
 }
 
