@@ -29,12 +29,20 @@ def _device(name: str) -> str:
     return f"runs through ATen: {reason}" if reason else "compiled through Triton"
 
 
+def _internals() -> str:
+    if obstacle := _core.obstacle():
+        return f"NOT usable: {obstacle}"
+    facts = _core.slower_ways()
+    return f"found in a slower way: {', '.join(facts)}" if facts else "all read directly"
+
+
 def findings() -> dict[str, str]:
     devices = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if devices["cuda"] else 0)]
     return {
         "firesteel": firesteel.__version__,
         "torch": torch.__version__,
+        "torch's internals": _internals(),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "system": f"{platform.system()} {platform.machine()}",
         "instruction set": _core.instruction_set(),

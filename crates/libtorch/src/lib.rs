@@ -1,7 +1,8 @@
 //! All the PyTorch internals that Firesteel relies on: private Python names, C++ symbols, and field
 //! offsets in C++ objects.
 //!
-//! [`load`] finds and tests them. If one is missing, as it may be in a new release, [`obstacle`]
+//! [`load`] finds and tests them. A C++ symbol or offset that is missing, as it may be in a new
+//! release, is replaced by a slower way to the same fact. If there is no such way, [`obstacle`]
 //! names it, nothing else in this crate may be called, and compiled functions run eagerly.
 //! `CONTRIBUTING.md` says how to support a new release.
 
@@ -26,7 +27,7 @@ static RELEASE: OnceLock<(Vec<u32>, String)> = OnceLock::new();
 static OBSTACLE: OnceLock<String> = OnceLock::new();
 
 /// Checks the installed PyTorch, and must run before anything else in this crate. A release that is
-/// too old, or Windows, is an error. A missing internal only sets [`obstacle`].
+/// too old is an error. A missing internal only sets [`obstacle`].
 pub fn load(py: Python<'_>) -> PyResult<()> {
     let torch = py.import("torch")?;
     let version = torch.getattr("__version__")?.to_string();
@@ -36,12 +37,6 @@ pub fn load(py: Python<'_>) -> PyResult<()> {
         return Err(PyImportError::new_err(format!(
             "Firesteel needs torch 2.11 or later, and this is {version}"
         )));
-    }
-    // On Windows, C++ names are mangled differently, and a library cannot export a thread-local.
-    if cfg!(windows) {
-        return Err(PyImportError::new_err(
-            "Firesteel does not run on Windows yet. Use Linux, as in WSL.",
-        ));
     }
     // Older releases lack a few names, and the code that uses those allows for it.
     if !is_older_than(NEWEST) && !require(&names::missing(&torch)) {

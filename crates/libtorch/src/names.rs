@@ -1,8 +1,8 @@
 //! Every private Python name of PyTorch that Firesteel uses, from Rust or from Python.
 //!
 //! Many are needed only on rare paths, so all are checked when Firesteel loads. The C++ symbols are
-//! in `shim/mod.rs`, and the offsets in `shim/tensor.rs`. The Python functions that the recorder
-//! treats specially are in `python/firesteel/_prelude/pytorch/roles.py`, which checks them itself.
+//! in the files of `shim`, and the offsets in `shim/offsets.rs`. The Python functions that the
+//! recorder treats specially are in `python/firesteel/_prelude/pytorch/roles.py`, which checks them itself.
 
 use pyo3::prelude::*;
 
@@ -11,7 +11,8 @@ const REQUIRED: &[(&str, &str)] = &[
     ("", "_assert_async _check _check_index _check_value _is_all_true _safe_softmax _softmax"),
     (
         "_C",
-        "_DisableTorchDispatch _FunctionBase _InferenceMode _SDPBackend _SetExcludeDispatchKeyGuard _VariableFunctions \
+        "_DisableAutocast _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set _storage_address \
+         _DisableTorchDispatch _FunctionBase _InferenceMode _SDPBackend _SetExcludeDispatchKeyGuard _VariableFunctions \
          _accelerator_getDeviceIndex _are_functorch_transforms_active _current_autograd_node \
          _current_graph_task_id _disabled_torch_function_impl _dispatch_dump _dispatch_has_kernel \
          _dispatch_has_kernel_for_dispatch_key _dispatch_keys _fft _get_dispatch_stack_at \
@@ -35,7 +36,7 @@ const REQUIRED: &[(&str, &str)] = &[
          _push_saved_tensors_default_hooks _saved_tensors_hooks_set_tracing \
          _saved_tensors_hooks_disable _saved_tensors_hooks_enable \
          _saved_tensors_hooks_get_disabled_error_message \
-         _top_saved_tensors_default_hooks",
+         _top_saved_tensors_default_hooks _unsafe_set_version_counter",
     ),
     ("_C._autograd.SavedTensor", "data unpack_hook"),
     ("_C._dynamo.compiled_autograd", "clear_cache set_autograd_compiler set_verbose_logger"),

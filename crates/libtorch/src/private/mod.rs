@@ -31,8 +31,8 @@ objects! {
     pub cpu_generator = "default_generator";
     pub gradient_edge = "autograd.graph.GradientEdge";
     pub run_backward = "autograd.Variable._execution_engine.run_backward";
-    core = "_C";
-    autograd = "_C._autograd";
+    pub(crate) core = "_C";
+    pub(crate) autograd = "_C._autograd";
     make_wrapper = "Tensor._make_wrapper_subclass";
     forbid_data = "_C._set_storage_data_ptr_access_error_msg";
     push_mode = "_C._push_on_torch_dispatch_stack";

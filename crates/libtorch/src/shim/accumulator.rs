@@ -5,13 +5,14 @@
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use super::symbols::or_slower_way;
 use super::{TensorRef, with_grad};
 
 const AUTOGRAD_WORDS: usize = 12;
 const NODE_WORDS: usize = 40;
 
 /// Field offsets, in machine words.
-struct Offsets {
+pub(super) struct Offsets {
     /// In an `AutogradMeta`: the weak pointer to the node, and the pointer to the node's reference
     /// count. The two may be the same field.
     node: usize,
@@ -38,7 +39,9 @@ impl Offsets {
     fn find(py: Python<'_>) -> PyResult<Option<Self>> {
         let torch = py.import("torch")?;
         let leaf = torch.call_method1("zeros", (1,))?.call_method0("requires_grad_")?;
-        let Some(autograd) = TensorRef::of(&leaf).map(TensorRef::autograd) else { return Ok(None) };
+        let Some(autograd) = TensorRef::of(&leaf).and_then(TensorRef::autograd) else {
+            return Ok(None);
+        };
         // SAFETY: the leaf owns its `AutogradMeta`, which is larger than what is read.
         let read_leaf = || unsafe { words::<AUTOGRAD_WORDS>(autograd) };
         let before = read_leaf();
@@ -81,11 +84,16 @@ impl Offsets {
     }
 }
 
+pub(super) fn offsets(py: Python<'_>) -> Option<&Offsets> {
+    static OFFSETS: PyOnceLock<Option<Offsets>> = PyOnceLock::new();
+    let find = || or_slower_way("hooks on a leaf's node", Offsets::find(py).ok().flatten());
+    OFFSETS.get_or_init(py, find).as_ref()
+}
+
 /// Whether the leaf's `AccumulateGrad` node may have hooks. The answer is conservative: it can be
 /// true after all hooks have been removed, or when the offsets are unknown.
 pub fn may_have_node_hooks(leaf: &Bound<'_, PyAny>) -> bool {
-    static OFFSETS: PyOnceLock<Option<Offsets>> = PyOnceLock::new();
-    let offsets = OFFSETS.get_or_init(leaf.py(), || Offsets::find(leaf.py()).ok().flatten());
-    let autograd = TensorRef::of(leaf).map_or(0, TensorRef::autograd);
-    autograd != 0 && offsets.as_ref().is_none_or(|offsets| offsets.has_hooks(autograd))
+    let Some(tensor) = TensorRef::of(leaf) else { return false };
+    let Some(autograd) = tensor.autograd() else { return tensor.requires_grad() };
+    autograd != 0 && offsets(leaf.py()).is_none_or(|offsets| offsets.has_hooks(autograd))
 }

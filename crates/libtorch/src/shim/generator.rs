@@ -7,6 +7,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use super::symbols::{Mangled, or_slower_way};
+use super::torch;
+
 pub const WORDS: usize = 624;
 
 /// The byte offset of a `GeneratorImpl`'s mutex, which follows the vtable pointer and the reference
@@ -14,8 +17,11 @@ pub const WORDS: usize = 624;
 const MUTEX_AT: usize = 16;
 /// Between the mutex and the engine lie a device, dispatch keys and a Python object.
 const GAP: usize = 24;
-/// The sizes of `pthread_mutex_t` on Linux for x86-64 and for Arm, and on macOS.
-const MUTEX_SIZES: [usize; 3] = [40, 48, 64];
+/// The sizes of `std::mutex` on Linux for x86-64 and for Arm, on macOS, and on Windows.
+const MUTEX_SIZES: [usize; 4] = [40, 48, 64, 80];
+/// The functions behind `std::mutex`.
+const LOCK: Mangled = Mangled { itanium: "pthread_mutex_lock", msvc: "_Mtx_lock" };
+const UNLOCK: Mangled = Mangled { itanium: "pthread_mutex_unlock", msvc: "_Mtx_unlock" };
 
 /// `at::mt19937_data_pod`.
 #[repr(C)]
@@ -29,9 +35,26 @@ pub struct Engine {
     pub words: [u32; WORDS],
 }
 
-unsafe extern "C" {
-    fn pthread_mutex_lock(mutex: *mut c_void) -> i32;
-    fn pthread_mutex_unlock(mutex: *mut c_void) -> i32;
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    engine_at: usize,
+    lock: unsafe extern "C" fn(*mut c_void) -> i32,
+    unlock: unsafe extern "C" fn(*mut c_void) -> i32,
+}
+
+pub(super) fn layout(py: Python<'_>) -> PyResult<Option<Layout>> {
+    static LAYOUT: PyOnceLock<Option<Layout>> = PyOnceLock::new();
+    let libraries = &torch().libraries;
+    // SAFETY: each takes the address of a mutex, and returns a status.
+    let with_functions = |engine_at| unsafe {
+        let lock = libraries.cpp_function(LOCK)?;
+        Some(Layout { engine_at, lock, unlock: libraries.cpp_function(UNLOCK)? })
+    };
+    let find = || {
+        let layout = find_engine(py)?.and_then(with_functions);
+        Ok(or_slower_way("the random generator's state", layout))
+    };
+    LAYOUT.get_or_try_init(py, find).copied()
 }
 
 fn address(generator: &Bound<'_, PyAny>) -> PyResult<usize> {
@@ -63,18 +86,14 @@ pub fn with_engine<R>(
     generator: &Bound<'_, PyAny>,
     work: impl FnOnce(&mut Engine) -> R,
 ) -> PyResult<Option<R>> {
-    static ENGINE_AT: PyOnceLock<Option<usize>> = PyOnceLock::new();
-    let py = generator.py();
-    let Some(engine_at) = *ENGINE_AT.get_or_try_init(py, || find_engine(py))? else {
-        return Ok(None);
-    };
+    let Some(Layout { engine_at, lock, unlock }) = layout(generator.py())? else { return Ok(None) };
     let start = address(generator)?;
     // SAFETY: the generator is alive, and its mutex makes the reference to its engine the only one
     // in use.
     unsafe {
-        pthread_mutex_lock((start + MUTEX_AT) as *mut c_void);
+        lock((start + MUTEX_AT) as *mut c_void);
         let result = work(&mut *((start + engine_at) as *mut Engine));
-        pthread_mutex_unlock((start + MUTEX_AT) as *mut c_void);
+        unlock((start + MUTEX_AT) as *mut c_void);
         Ok(Some(result))
     }
 }

@@ -1,8 +1,8 @@
 //! PyTorch's C and C++ entry points, looked up at run time. They read tensor metadata and thread
 //! state in nanoseconds, without going through Python.
 //!
-//! Most belong to the stable C shim (`aoti_torch_*`). [`load`] checks the rest, and the few field
-//! offsets that are read directly.
+//! Most belong to the stable C shim (`aoti_torch_*`), and are required. For each C++ function and
+//! field offset there is a slower way, which is taken if it is missing or fails its check.
 
 /// Calls an entry point that returns its result through a final out-pointer. `None` on failure.
 macro_rules! fetch {
@@ -17,25 +17,31 @@ macro_rules! fetch {
 mod accumulator;
 pub mod flags;
 pub mod generator;
+mod local_keys;
+mod offsets;
+mod symbols;
 mod tensor;
 mod thread;
+mod versions;
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use firesteel_ir::DType;
-use libloading::Library;
-use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
 pub use self::accumulator::may_have_node_hooks;
-use self::tensor::Offsets;
+use self::local_keys::LocalKeys;
+use self::offsets::{Offsets, Sample};
+use self::symbols::Libraries;
+use self::tensor::TensorFunctions;
 pub use self::tensor::{Tensor, TensorRef, facts};
+use self::thread::ThreadGetters;
 pub use self::thread::{
     Pool, ThreadSettings, below_autograd, is_profiling, modes, set_grad_mode, with_grad,
 };
+pub use self::versions::share_versions;
 use crate::device::KINDS;
-use crate::helpers;
 
 /// A pointer to an `at::Tensor`, which is itself one pointer to a `TensorImpl`.
 type Handle = *mut *mut u8;
@@ -48,9 +54,9 @@ macro_rules! entry_points {
         }
 
         impl EntryPoints {
-            fn find(library: &Library) -> Result<Self, libloading::Error> {
+            fn find(libraries: &Libraries) -> PyResult<Self> {
                 // SAFETY: the signatures are those of PyTorch's headers.
-                Ok(unsafe { EntryPoints { $($name: *library.get([$($symbol,)? stringify!($name)][0].as_bytes())?,)* } })
+                Ok(unsafe { EntryPoints { $($name: libraries.required([$($symbol,)? stringify!($name)][0])?,)* } })
             }
         }
     };
@@ -76,23 +82,18 @@ entry_points! {
     aoti_torch_grad_mode_set_enabled: fn(bool);
     torch_parallel_for: fn(i64, i64, i64, extern "C" fn(i64, i64, *mut c_void), *mut c_void) -> Status;
     torch_get_num_threads: fn(*mut u32) -> Status;
-    wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut pyo3::ffi::PyObject;
-    requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv": fn(*mut u8) -> bool;
-    inference_mode = "_ZN3c1013InferenceMode10is_enabledEv": fn() -> bool;
-    default_dtype = "_ZN3c1031get_default_dtype_as_scalartypeEv": fn() -> i8;
-    dispatch_modes = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv": fn() -> i64;
-    function_modes = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv": fn() -> i64;
-    profiler_enabled = "_ZN5torch8profiler4impl15profilerEnabledEv": fn() -> bool;
-    global_context = "_ZN2at13globalContextEv": fn() -> *const c_void;
-    autocast_dtype = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE": fn(i8) -> i8;
 }
 
 /// `c10::ScalarType` for each of [`DType::ALL`].
 const SCALAR_TYPES: [i32; 12] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7, 9, 10];
 
 struct Torch {
-    library: Library,
+    libraries: Libraries,
     call: EntryPoints,
+    tensor: TensorFunctions,
+    thread: ThreadGetters,
+    local_keys: LocalKeys,
+    flags: flags::Getters,
     tensor_type: Py<PyAny>,
     parameter_type: Py<PyAny>,
     offsets: Offsets,
@@ -105,29 +106,43 @@ fn torch() -> &'static Torch {
     TORCH.get().expect("nothing is compiled unless the shim has loaded")
 }
 
-/// Looks up the entry points and offsets. Fails if this PyTorch's differ from those expected.
+/// Looks up the entry points and offsets. Fails only if there is no way at all to some fact.
 pub(crate) fn load(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let refuse = |cause: &dyn std::fmt::Display| PyImportError::new_err(cause.to_string());
-    let private = module.getattr("_C")?;
-    // SAFETY: the library is loaded already, so no initialiser runs. Lookups in it also search its
-    // dependencies.
-    let library = unsafe { Library::new(private.getattr("__file__")?.extract::<String>()?) };
-    let library = library.map_err(|error| refuse(&error))?;
-    let call = EntryPoints::find(&library).map_err(|error| refuse(&error))?;
-
-    let sample = helpers::probes(module.py())?.call_method0("sample_tensor")?;
-    let (tensor, address, storage, version, plain_keys, inference_keys) = sample.extract()?;
-    let offsets = Offsets::find(&tensor, address, storage, version, plain_keys);
+    let core = module.getattr("_C")?;
+    let libraries = Libraries::open(&core)?;
+    let sample = Sample::new(module.py())?;
     let found = Torch {
-        library,
-        call,
+        call: EntryPoints::find(&libraries)?,
+        tensor: TensorFunctions::find(&libraries)?,
+        thread: ThreadGetters::find(&libraries, &core)?,
+        local_keys: LocalKeys::find(&libraries, &core)?,
+        flags: flags::Getters::find(&libraries, &core),
+        libraries,
         tensor_type: module.getattr("Tensor")?.unbind(),
         parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
-        offsets: offsets.ok_or_else(|| refuse(&"its tensors are laid out in another way"))?,
-        keys: Keys::find(&private, plain_keys, inference_keys)?,
+        offsets: Offsets::find(&sample)?,
+        keys: Keys::find(&core, sample.keys, sample.inference_keys)?,
     };
     TORCH.get_or_init(|| found);
-    thread::check_local_keys(module)
+    Ok(())
+}
+
+/// The facts that are found in a slower way with this PyTorch.
+pub fn slower_ways(py: Python<'_>) -> PyResult<Vec<String>> {
+    // These two search for their offsets when they are first needed.
+    generator::layout(py)?;
+    accumulator::offsets(py);
+    Ok(symbols::slower_ways())
+}
+
+/// Runs its closure when dropped. The user's call survives our panics, so the thread's state must
+/// be restored after one too.
+struct Finally<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
 }
 
 /// Sets of dispatch keys, as bits.
@@ -172,4 +187,17 @@ impl Keys {
 
 fn dtype_of(scalar_type: i32) -> Option<DType> {
     SCALAR_TYPES.iter().position(|known| *known == scalar_type).map(|position| DType::ALL[position])
+}
+
+/// The floating-point dtype that a `torch.dtype` object stands for.
+fn dtype_in_python(object: &Bound<'_, PyAny>) -> PyResult<Option<DType>> {
+    let module = object.py().import("torch")?;
+    let floats = [
+        ("float16", DType::F16),
+        ("bfloat16", DType::BF16),
+        ("float32", DType::F32),
+        ("float64", DType::F64),
+    ];
+    let is_named = |name| module.getattr(name).is_ok_and(|it| it.is(object));
+    Ok(floats.into_iter().find(|(name, _)| is_named(*name)).map(|(_, dtype)| dtype))
 }

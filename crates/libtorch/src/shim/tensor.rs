@@ -1,73 +1,56 @@
 //! Borrowed and owned handles to PyTorch's tensors. They work through the C entry points, and
-//! through a few field offsets that are checked at load time.
+//! through a few field offsets that are found at load time.
 
 use std::marker::PhantomData;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use firesteel_capture::trace::{Device, TensorFacts};
 use firesteel_ir::DType;
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::{Handle, SCALAR_TYPES, below_autograd, dtype_of, torch};
-use crate::device;
+use super::symbols::{Libraries, Mangled, ask_python, or_slower_way};
+use super::{Handle, SCALAR_TYPES, Status, below_autograd, dtype_of, torch};
+use crate::{device, private};
 
-// Byte offsets in `TensorImpl`, and in the objects that it points to.
-const STORAGE_AT: usize = 16;
-const AUTOGRAD_AT: usize = 24;
-const VERSION_COUNTER_AT: usize = 40;
-const VERSION_AT: usize = 16;
-const TENSOR_IMPL_WORDS: usize = 24;
-const AUTOGRAD_WORDS: usize = 18;
+const WRAP: Mangled = Mangled {
+    itanium: "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+    msvc: "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z",
+};
+const REQUIRES_GRAD: Mangled = Mangled {
+    itanium: "_ZNK3c1010TensorImpl13requires_gradEv",
+    msvc: "?requires_grad@TensorImpl@c10@@QEBA_NXZ",
+};
 
-/// The field offsets that differ between releases.
-pub(super) struct Offsets {
-    /// Where a `TensorImpl` keeps its dispatch keys, in words.
-    keys: usize,
-    /// Where an `AutogradMeta` keeps a leaf's `requires_grad`, in bytes.
-    requires_grad: Option<usize>,
+/// The functions on tensors that the C shim of some supported release lacks.
+pub(super) struct TensorFunctions {
+    wrap: Wrap,
+    requires_grad: Option<unsafe extern "C" fn(*mut u8) -> bool>,
 }
 
-impl Offsets {
-    /// Finds the offsets by comparing the memory of `probe`, a new tensor, with what Python reports
-    /// about it. `None` if the fixed offsets above lead to other values.
-    pub(super) fn find(
-        probe: &Bound<'_, PyAny>,
-        address: usize,
-        storage: usize,
-        version: u32,
-        keys: u64,
-    ) -> Option<Self> {
-        let tensor = TensorRef::in_object(probe);
-        if tensor.implementation() as usize != address || tensor.storage() != storage {
-            return None;
+/// Gives a new reference to a tensor's Python object.
+enum Wrap {
+    Private(unsafe extern "C" fn(Handle) -> *mut PyObject),
+    /// Since torch 2.14. The second argument is a class, or null.
+    Stable(unsafe extern "C" fn(Handle, *mut PyObject, *mut *mut PyObject) -> Status),
+}
+
+impl TensorFunctions {
+    pub fn find(libraries: &Libraries) -> PyResult<Self> {
+        // SAFETY: the signatures are those of PyTorch's headers.
+        unsafe {
+            let wrap = match or_slower_way("a tensor's Python object", libraries.cpp_function(WRAP))
+            {
+                Some(wrap) => Wrap::Private(wrap),
+                None => Wrap::Stable(libraries.required("torch_tensor_to_pyobject")?),
+            };
+            let requires_grad = libraries.cpp_function(REQUIRES_GRAD);
+            Ok(Self { wrap, requires_grad: or_slower_way("requires_grad", requires_grad) })
         }
-        // SAFETY: the address is that of a live `TensorImpl`, and the search stops at a field of
-        // it.
-        let keys = (0..TENSOR_IMPL_WORDS)
-            .find(|word| unsafe { *(address as *const u64).add(*word) } == keys)?;
-        (tensor.version() == Some(version))
-            .then(|| Offsets { keys, requires_grad: find_requires_grad(probe) })
     }
-}
-
-/// Finds the byte offset of `requires_grad` in an `AutogradMeta`, by toggling the flag and seeing
-/// which word changes.
-fn find_requires_grad(leaf: &Bound<'_, PyAny>) -> Option<usize> {
-    let words_with = |flag: bool| {
-        leaf.setattr("requires_grad", flag).ok()?;
-        let autograd = NonNull::new(
-            TensorRef::in_object(leaf).word(AUTOGRAD_AT) as *mut [usize; AUTOGRAD_WORDS]
-        )?;
-        // SAFETY: the leaf owns its `AutogradMeta`, which is larger than what is read.
-        Some(unsafe { autograd.read_volatile() })
-    };
-    let set = words_with(true)?;
-    let clear = words_with(false)?;
-    let changed: Vec<_> = (0..AUTOGRAD_WORDS).filter(|&word| set[word] != clear[word]).collect();
-    matches!(changed[..], [word] if set[word] == clear[word] + 1).then(|| 8 * changed[0])
 }
 
 /// A borrowed tensor. The slices that it gives are valid until Python or PyTorch next runs.
@@ -119,18 +102,19 @@ impl<'a> TensorRef<'a> {
     /// pointer comes before the words that it points to, so that it is checked first.
     pub fn metadata_words(self) -> Option<Vec<(usize, usize)>> {
         let start = self.implementation() as usize;
-        let autograd = self.word(AUTOGRAD_AT);
+        let offsets = &torch().offsets;
+        let autograd = self.autograd()?;
         let sizes = self.sizes();
         let strides = self.strides();
-        let keys = start + torch().offsets.keys * 8;
+        let keys = start + offsets.keys? * 8;
         // Up to five sizes are stored inline, after the rank. Then come as many strides, and the
         // offset, element count, dtype and keys.
         let first = Some(sizes.as_ptr() as usize).filter(|first| (start..keys).contains(first))?;
-        let mut places = vec![self.0 as usize, start + AUTOGRAD_AT, first - 8];
+        let mut places = vec![self.0 as usize, start + offsets.autograd? * 8, first - 8];
         places.extend(sizes.iter().chain(strides).map(|value| std::ptr::from_ref(value) as usize));
         places.extend((2 * strides.as_ptr() as usize - first..=keys).step_by(8));
         if autograd != 0 {
-            let flag = autograd + torch().offsets.requires_grad?;
+            let flag = autograd + offsets.requires_grad? * 8;
             // SAFETY: `load` found the flag this far into an `AutogradMeta`.
             if unsafe { *(flag as *const u8) } != 1 {
                 return None;
@@ -141,20 +125,39 @@ impl<'a> TensorRef<'a> {
         Some(places.into_iter().map(|place| (place, unsafe { *(place as *const usize) })).collect())
     }
 
-    /// The address of its `AutogradMeta`, or zero.
-    pub(super) fn autograd(self) -> usize {
-        self.word(AUTOGRAD_AT)
+    /// The address of its `AutogradMeta`, or zero. `None` if the offset is unknown.
+    pub(super) fn autograd(self) -> Option<usize> {
+        torch().offsets.autograd.map(|at| self.word(at))
     }
 
-    fn word(self, at: usize) -> usize {
-        // SAFETY: callers pass offsets that `load` has checked.
-        unsafe { *self.implementation().add(at).cast() }
+    pub(super) fn word(self, at: usize) -> usize {
+        // SAFETY: callers pass offsets that `load` has found.
+        unsafe { *self.implementation().cast::<usize>().add(at) }
+    }
+
+    /// Asks a question of the tensor's Python object, unseen by any `__torch_function__`.
+    #[cold]
+    pub(super) fn ask<R>(self, question: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<R>) -> R {
+        ask_python(|py| {
+            let object = self.to_python(py)?;
+            let guard = private::core(py)?.call_method0("DisableTorchFunction")?;
+            guard.call_method0("__enter__")?;
+            let answer = question(&object);
+            guard.call_method1("__exit__", ((), (), ()))?;
+            answer
+        })
     }
 
     /// Equal for tensors that the dispatcher treats alike: device type, layout, lazy bits and
     /// wrappers.
     pub fn dispatch_keys(self) -> u64 {
-        self.word(torch().offsets.keys * 8) as u64
+        match torch().offsets.keys {
+            Some(at) => self.word(at) as u64,
+            None => self.ask(|it| {
+                let keys = private::core(it.py())?.call_method1("_dispatch_keys", (it,))?;
+                keys.call_method0("raw_repr")?.extract()
+            }),
+        }
     }
 
     pub fn device(self) -> Device {
@@ -211,7 +214,13 @@ impl<'a> TensorRef<'a> {
 
     /// The identity of its storage, which views share. Zero if it has none.
     pub fn storage(self) -> usize {
-        self.word(STORAGE_AT)
+        match torch().offsets.storage {
+            Some(at) => self.word(at),
+            None => self.ask(|it| {
+                let address = private::core(it.py())?.call_method1("_storage_address", (it,));
+                address.map_or(Ok(0), |address| address.extract())
+            }),
+        }
     }
 
     /// The first words of the tensor's `StorageImpl`: the reference counts, the data pointer, the
@@ -226,38 +235,14 @@ impl<'a> TensorRef<'a> {
     }
 
     pub fn requires_grad(self) -> bool {
-        // SAFETY: a method of the live `TensorImpl`, which does not throw.
-        unsafe { (torch().call.requires_grad)(self.implementation()) }
-    }
-
-    fn version_counter(self) -> Option<&'a AtomicU32> {
-        let counter = self.word(VERSION_COUNTER_AT);
-        // SAFETY: the tensor owns a share of its counter, whose layout `load` has checked.
-        (counter != 0).then(|| unsafe { &*((counter + VERSION_AT) as *const AtomicU32) })
-    }
-
-    /// `None` for inference tensors, which have no counter.
-    pub fn version(self) -> Option<u32> {
-        self.version_counter().map(|counter| counter.load(Ordering::Relaxed))
-    }
-
-    pub fn shares_version_with(self, other: TensorRef<'_>) -> bool {
-        self.version_address() == other.version_address()
-    }
-
-    /// The address of the version counter, which is equal for tensors that share one. Zero for an
-    /// inference tensor, which has none.
-    pub fn version_address(self) -> usize {
-        self.word(VERSION_COUNTER_AT)
-    }
-
-    pub fn set_version(self, version: u32) {
-        self.version_counter().inspect(|counter| counter.store(version, Ordering::Relaxed));
-    }
-
-    /// Increments the version counter, which tells autograd that the elements have changed.
-    pub fn bump_version(self) {
-        self.version_counter().inspect(|counter| _ = counter.fetch_add(1, Ordering::Relaxed));
+        match torch().tensor.requires_grad {
+            // SAFETY: a method of the live `TensorImpl`, which does not throw.
+            Some(method) => unsafe { method(self.implementation()) },
+            None => self.ask(|it| {
+                let class = private::core(it.py())?.getattr("TensorBase")?;
+                class.getattr("requires_grad")?.call_method1("__get__", (it,))?.extract()
+            }),
+        }
     }
 
     /// A new owning reference to the same tensor.
@@ -324,7 +309,14 @@ impl<'a> TensorRef<'a> {
     pub fn to_python<'py>(self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         // SAFETY: the handle is live, the thread is attached, and the entry point gives a new
         // reference.
-        unsafe { Bound::from_owned_ptr_or_err(py, (torch().call.wrap)(self.0)) }
+        unsafe {
+            let mut object = null_mut();
+            match torch().tensor.wrap {
+                Wrap::Private(wrap) => object = wrap(self.0),
+                Wrap::Stable(wrap) => _ = wrap(self.0, null_mut(), &raw mut object),
+            }
+            Bound::from_owned_ptr_or_err(py, object)
+        }
     }
 }
 

@@ -8,10 +8,10 @@ use std::sync::{Mutex, PoisonError};
 use firesteel_capture::trace::Modes;
 use firesteel_ir::DType;
 use firesteel_ir::machine::Threads;
-use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use super::{Torch, dtype_of, torch};
+use super::symbols::{Getter, Libraries, Mangled, ask_python};
+use super::{Finally, Torch, dtype_in_python, dtype_of, local_keys, torch};
 use crate::device::KINDS;
 
 /// PyTorch's intra-op thread pool.
@@ -25,9 +25,9 @@ impl Pool {
         const SOFT_PAUSE: i32 = 1;
         // SAFETY: the signature is that of the OpenMP standard, by which it does nothing inside a
         // parallel region.
-        let pause =
-            unsafe { torch().library.get::<extern "C" fn(i32) -> i32>(b"omp_pause_resource_all") };
-        if let Ok(pause) = pause {
+        let pause: Option<extern "C" fn(i32) -> i32> =
+            unsafe { torch().libraries.c_function("omp_pause_resource_all") };
+        if let Some(pause) = pause {
             pause(SOFT_PAUSE);
         }
     }
@@ -62,31 +62,59 @@ impl Threads for Pool {
     }
 }
 
-fn find_local_keys() -> Result<*mut [u64; 2], libloading::Error> {
-    // SAFETY: looking up a thread-local gives this thread's copy, which is two key sets.
-    Ok(*unsafe { torch().library.get(b"_ZN3c104impl26raw_local_dispatch_key_setE") }?)
+/// Defines the getters, each with its type, its attribute of `torch._C` and its mangled names.
+macro_rules! thread_getters {
+    ($($name:ident: fn($($arg:ty)?) -> $result:ty = $attribute:literal, $itanium:literal, $msvc:literal;)*) => {
+        pub(super) struct ThreadGetters {
+            $($name: Getter<extern "C" fn($($arg)?) -> $result>,)*
+        }
+
+        impl ThreadGetters {
+            pub fn find(libraries: &Libraries, core: &Bound<'_, PyAny>) -> PyResult<Self> {
+                // SAFETY: the signatures are those of PyTorch's headers.
+                Ok(unsafe {
+                    Self { $($name: Getter::find(libraries, Mangled { itanium: $itanium, msvc: $msvc }, core, $attribute)?,)* }
+                })
+            }
+        }
+    };
 }
 
-thread_local! {
-    /// The dispatch keys that this thread includes and excludes, each as a difference from the
-    /// default.
-    static LOCAL_KEYS: *mut [u64; 2] = find_local_keys().expect("`load` found it");
+thread_getters! {
+    inference_mode: fn() -> bool = "is_inference_mode_enabled",
+        "_ZN3c1013InferenceMode10is_enabledEv",
+        "?is_enabled@InferenceMode@c10@@SA_NXZ";
+    default_dtype: fn() -> i8 = "get_default_dtype",
+        "_ZN3c1031get_default_dtype_as_scalartypeEv",
+        "?get_default_dtype_as_scalartype@c10@@YA?AW4ScalarType@1@XZ";
+    dispatch_modes: fn() -> i64 = "_len_torch_dispatch_stack",
+        "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
+        "?stack_len@TorchDispatchModeTLS@impl@c10@@SA_JXZ";
+    function_modes: fn() -> i64 = "_len_torch_function_stack",
+        "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv",
+        "?stack_len@PythonTorchFunctionTLS@impl@at@@SA_JXZ";
+    profiler_enabled: fn() -> bool = "_autograd._profiler_enabled",
+        "_ZN5torch8profiler4impl15profilerEnabledEv",
+        "?profilerEnabled@impl@profiler@torch@@YA_NXZ";
+    autocast_dtype: fn(i8) -> i8 = "get_autocast_dtype",
+        "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE",
+        "?get_autocast_dtype@autocast@at@@YA?AW4ScalarType@c10@@W4DeviceType@4@@Z";
 }
 
-/// Checks that the looked-up symbol really is this thread's key sets, by toggling autocast. Not
-/// every system's dynamic loader promises that for a thread-local.
-pub(super) fn check_local_keys(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    find_local_keys().map_err(|error| PyImportError::new_err(error.to_string()))?;
-    let enable = |enabled: bool| module.call_method1("set_autocast_enabled", ("cpu", enabled));
-    let was_enabled = module.call_method1("is_autocast_enabled", ("cpu",))?.is_truthy()?;
-    let before = ThreadSettings::now();
-    enable(!was_enabled)?;
-    let change = before.local_keys[1] ^ ThreadSettings::now().local_keys[1];
-    enable(was_enabled)?;
-    if change == torch().keys.autocast[0] {
-        Ok(())
-    } else {
-        Err(PyImportError::new_err("its threads' dispatch keys cannot be read"))
+impl ThreadGetters {
+    fn default_dtype(&self) -> Option<DType> {
+        match &self.default_dtype {
+            Getter::Native(get) => dtype_of(get().into()),
+            Getter::Python(get) => ask_python(|py| dtype_in_python(&get.bind(py).call0()?)),
+        }
+    }
+
+    /// `kind` is a row of [`KINDS`].
+    fn autocast_dtype(&self, (kind, name, _): (i8, &str, &str)) -> Option<DType> {
+        match &self.autocast_dtype {
+            Getter::Native(get) => dtype_of(get(kind).into()),
+            Getter::Python(get) => ask_python(|py| dtype_in_python(&get.bind(py).call1((name,))?)),
+        }
     }
 }
 
@@ -104,60 +132,40 @@ pub struct ThreadSettings {
 
 impl ThreadSettings {
     pub fn now() -> Self {
-        let call = &torch().call;
-        // SAFETY: these only read the thread's own state.
-        unsafe {
-            ThreadSettings {
-                modes: modes(),
-                default_dtype: dtype_of((call.default_dtype)().into()),
-                dispatch_modes: (call.dispatch_modes)(),
-                function_modes: (call.function_modes)(),
-                local_keys: *LOCAL_KEYS.with(|local| *local),
-            }
+        let getters = &torch().thread;
+        ThreadSettings {
+            modes: modes(),
+            default_dtype: getters.default_dtype(),
+            dispatch_modes: getters.dispatch_modes.get(),
+            function_modes: getters.function_modes.get(),
+            local_keys: local_keys::now(),
         }
     }
 }
 
 pub fn modes() -> Modes {
-    let Torch { call, keys, .. } = torch();
-    // SAFETY: these only read the thread's own state.
-    unsafe {
-        let enabled = (*LOCAL_KEYS.with(|local| *local))[1] & keys.any_autocast;
-        let autocast = |at: usize| {
-            let kind = (enabled & keys.autocast[at] != 0).then_some(KINDS[at].0)?;
-            Some((kind, dtype_of((call.autocast_dtype)(kind).into())?))
-        };
-        Modes {
-            grad: (call.aoti_torch_grad_mode_is_enabled)(),
-            inference: (call.inference_mode)(),
-            autocast: autocast(0).map(|(_, dtype)| dtype),
-            accelerator_autocast: if enabled == 0 {
-                None
-            } else {
-                (1..KINDS.len()).find_map(autocast)
-            },
-        }
+    let Torch { call, keys, thread, .. } = torch();
+    let enabled = local_keys::now()[1] & keys.any_autocast;
+    let autocast = |at: usize| {
+        let kind = (enabled & keys.autocast[at] != 0).then_some(KINDS[at])?;
+        Some((kind.0, thread.autocast_dtype(kind)?))
+    };
+    Modes {
+        // SAFETY: it only reads the thread's own state.
+        grad: unsafe { (call.aoti_torch_grad_mode_is_enabled)() },
+        inference: thread.inference_mode.get(),
+        autocast: autocast(0).map(|(_, dtype)| dtype),
+        accelerator_autocast: if enabled == 0 { None } else { (1..KINDS.len()).find_map(autocast) },
     }
 }
 
 pub fn is_profiling() -> bool {
-    // SAFETY: it only reads the profiler's state.
-    unsafe { (torch().call.profiler_enabled)() }
+    torch().thread.profiler_enabled.get()
 }
 
 pub fn set_grad_mode(enabled: bool) {
     // SAFETY: it only sets the thread's own state.
     unsafe { (torch().call.aoti_torch_grad_mode_set_enabled)(enabled) }
-}
-
-/// Runs its closure when dropped. The user's call survives our panics, so the thread's state must
-/// be restored after one too.
-struct Finally<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        (self.0)();
-    }
 }
 
 /// Runs `f` with grad mode set to `enabled`.
@@ -171,11 +179,5 @@ pub fn with_grad<R>(enabled: bool, f: impl FnOnce() -> R) -> R {
 
 /// Runs `f` with gradients and autocast off, as the operators of a Graph expect.
 pub fn below_autograd<R>(f: impl FnOnce() -> R) -> R {
-    let keys = LOCAL_KEYS.with(|local| *local);
-    // SAFETY: the keys are this thread's own, and no reference to them is held across `f`.
-    let excluded =
-        unsafe { std::ptr::replace(&raw mut (*keys)[1], (*keys)[1] & !torch().keys.any_autocast) };
-    // SAFETY: as above.
-    let _restore = Finally(|| unsafe { (*keys)[1] = excluded });
-    with_grad(false, f)
+    local_keys::without_autocast(|| with_grad(false, f))
 }

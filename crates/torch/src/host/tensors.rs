@@ -5,12 +5,11 @@ use firesteel_capture::trace::Device;
 use firesteel_ir::{Size, TensorMeta};
 use pyo3::intern;
 use pyo3::prelude::*;
-use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::host::refusal::refuse;
-pub use firesteel_libtorch::shim::with_grad;
 use firesteel_libtorch::shim::{Tensor, TensorRef};
+pub use firesteel_libtorch::shim::{share_versions, with_grad};
 
 pub fn evaluate(sizes: &[Size], symbols: &[i64]) -> SmallVec<[i64; 6]> {
     sizes.iter().map(|size| size.eval(symbols)).collect()
@@ -88,18 +87,6 @@ pub fn alias<'py>(object: &Obj<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyRe
     let view =
         object.call_method1(intern!(py, "as_strided"), (&sizes[..], &strides[..], offset))?;
     view.call_method0(intern!(py, "detach"))
-}
-
-/// Whether one of the `written` tensors shares its version counter with any other, as two views of
-/// one base do.
-pub fn share_versions(objects: &[Obj<'_>], written: &[usize]) -> bool {
-    let address = |object| {
-        TensorRef::of(object).map(TensorRef::version_address).filter(|&address| address != 0)
-    };
-    let addresses: FxHashSet<_> =
-        written.iter().filter_map(|&position| address(&objects[position])).collect();
-    objects.iter().filter_map(address).filter(|address| addresses.contains(address)).count()
-        > addresses.len()
 }
 
 /// Whether the address range of one of the `written` tensors overlaps that of any other. Sweeps
