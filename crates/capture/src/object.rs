@@ -11,13 +11,7 @@ use smallvec::SmallVec;
 
 pub type Obj<'py> = Bound<'py, PyAny>;
 
-unsafe extern "C" {
-    fn _PyType_Lookup(
-        class: *mut ffi::PyTypeObject,
-        name: *mut ffi::PyObject,
-    ) -> *mut ffi::PyObject;
-    fn _PyObject_GetDictPtr(object: *mut ffi::PyObject) -> *mut *mut ffi::PyObject;
-}
+include!(concat!(env!("OUT_DIR"), "/cpython.rs"));
 
 pub fn id<T>(object: &Bound<'_, T>) -> usize {
     object.as_ptr() as usize

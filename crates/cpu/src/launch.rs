@@ -9,10 +9,10 @@ use std::thread::LocalKey;
 use firesteel_ir::kernel::{Axis, Kernel};
 use firesteel_ir::machine::Threads;
 use firesteel_ir::{Fault, Size};
-use memmap2::{Mmap, MmapMut};
 use smallvec::SmallVec;
 
 use crate::evaluate::evaluate;
+use crate::executable::Pages;
 use crate::lower::{Lowered, lower};
 use crate::nest::{Nest, Stages};
 use crate::plan::{VectorPlan, typical};
@@ -51,12 +51,13 @@ enum Body {
     Evaluated(Box<Kernel>),
     /// Machine code. See [`Lowered`] for its calling convention.
     Emitted {
-        pages: Mmap,
+        pages: Pages,
         sizes: Vec<Size>,
         scratch_bytes: Size,
     },
 }
 
+type Entry = kernel_abi!(type (*const i64) -> i64);
 type Ranges = SmallVec<[Range<i64>; 6]>;
 
 impl Pipeline {
@@ -256,7 +257,7 @@ impl Body {
         } else {
             x86::emit(&function, target)
         }?;
-        let pages = executable(&bytes)
+        let pages = Pages::new(&bytes)
             .map_err(|error| Fault(format!("no memory for machine code: {error}")))?;
         Ok(Body::Emitted { pages, sizes, scratch_bytes })
     }
@@ -282,11 +283,7 @@ impl Body {
             sizes.iter().for_each(|size| words.push(size.eval(symbols)));
             // SAFETY: the pages hold a function of this signature for this processor, and `words`
             // is the argument block that it expects.
-            unsafe {
-                std::mem::transmute::<*const u8, extern "C" fn(*const i64) -> i64>(pages.as_ptr())(
-                    words.as_ptr(),
-                ) != 0
-            }
+            unsafe { std::mem::transmute::<*const u8, Entry>(pages.start())(words.as_ptr()) != 0 }
         };
         if scratch_bytes == 0 {
             call(std::ptr::null_mut())
@@ -294,23 +291,6 @@ impl Body {
             with_scratch(&SCRATCH, scratch_bytes as usize, call)
         }
     }
-}
-
-/// Copies machine code into executable pages, which are never writable and executable at once.
-fn executable(bytes: &[u8]) -> std::io::Result<Mmap> {
-    let mut pages = MmapMut::map_anon(bytes.len())?;
-    pages.copy_from_slice(bytes);
-    #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
-    {
-        unsafe extern "C" {
-            fn __clear_cache(start: *const u8, end: *const u8);
-        }
-        let range = pages.as_ptr_range();
-        // SAFETY: the range is mapped. AArch64 instruction fetches do not see newly stored code
-        // until the caches have been cleared for its range.
-        unsafe { __clear_cache(range.start, range.end) };
-    }
-    pages.make_exec()
 }
 
 /// Lets the argument pointers be shared between threads.

@@ -5,9 +5,23 @@
 //! `launch` runs the code on threads. `evaluate`, the portable interpreter, defines the results
 //! that the machine code must give.
 
+/// Declares a function, or the type of one, in the calling convention of generated code. On x86-64
+/// that is System V's even on Windows, where the Rust compiler converts to and from it.
+#[cfg(target_arch = "x86_64")]
+macro_rules! kernel_abi {
+    (type $($signature:tt)*) => { extern "sysv64" fn $($signature)* };
+    (fn $($definition:tt)*) => { extern "sysv64" fn $($definition)* };
+}
+#[cfg(not(target_arch = "x86_64"))]
+macro_rules! kernel_abi {
+    (type $($signature:tt)*) => { extern "C" fn $($signature)* };
+    (fn $($definition:tt)*) => { extern "C" fn $($definition)* };
+}
+
 mod arm;
 mod element;
 mod evaluate;
+mod executable;
 mod launch;
 mod lower;
 mod math;

@@ -40,7 +40,7 @@ impl Target {
 
     /// Whether this processor can run code for the target.
     pub fn is_supported(self) -> bool {
-        #[cfg(all(target_arch = "x86_64", unix))]
+        #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;
             match self {
@@ -54,8 +54,10 @@ impl Target {
                 _ => {}
             }
         }
-        self == Self::Portable
-            || (self == Self::Neon && cfg!(all(target_arch = "aarch64", target_os = "linux")))
+        // Only on these systems is the instruction cache flushed.
+        let runs_neon =
+            cfg!(all(target_arch = "aarch64", any(target_os = "linux", target_os = "macos")));
+        self == Self::Portable || (self == Self::Neon && runs_neon)
     }
 
     /// Logs machine code in hexadecimal. Disassembly is left to whatever displays the log.

@@ -33,18 +33,26 @@ impl Processor {
         Processor { kernels, favours_mkl: false, has_bf16: false, has_vnni: false, has_aten: false }
     }
 
-    /// `None` if ATen should run everything, because the processor has only the portable kernels.
+    /// The fastest kernels that the processor runs and `FIRESTEEL_ISA` allows, unless those are the
+    /// portable ones.
+    pub fn vector_kernels() -> Option<&'static Kernels> {
+        static KERNELS: OnceLock<Option<&Kernels>> = OnceLock::new();
+        *KERNELS.get_or_init(|| {
+            match std::env::var("FIRESTEEL_ISA").map(|name| name.to_lowercase()).as_deref() {
+                Ok("portable") => None,
+                Ok("avx2") => kernels::avx2(),
+                _ => kernels::avx512().or_else(kernels::avx2).or_else(kernels::neon),
+            }
+        })
+    }
+
+    /// `None` if ATen should run everything: the processor has only the portable kernels, or is an
+    /// Arm, on which ours have not been timed against ATen's.
     pub fn detect() -> Option<Processor> {
         static DETECTED: OnceLock<Option<Processor>> = OnceLock::new();
         *DETECTED.get_or_init(|| {
-            let kernels =
-                match std::env::var("FIRESTEEL_ISA").map(|name| name.to_lowercase()).as_deref() {
-                    Ok("portable") => None,
-                    Ok("avx2") => kernels::avx2(),
-                    _ => kernels::avx512().or_else(kernels::avx2),
-                };
             Some(Processor {
-                kernels: kernels?,
+                kernels: Self::vector_kernels().filter(|_| cfg!(target_arch = "x86_64"))?,
                 favours_mkl: kernels::is_intel(),
                 has_bf16: kernels::has_bf16(),
                 has_vnni: kernels::has_vnni(),

@@ -264,14 +264,15 @@ impl<'py> Recorder<'py> {
                     parts.into_boxed_slice().try_into().ok().expect("a slice has three parts"),
                 )
             }
-            Kind::Other
-                if self.library.is_operand(value)
-                    && let Some(slot) = self.number(value) =>
-            {
+            kind => {
+                let is_operand = matches!(kind, Kind::Other) && self.library.is_operand(value);
+                let Some(slot) = is_operand.then(|| self.number(value)).flatten() else {
+                    let cause = format!("a tensor call is given {}", describe(value));
+                    return Err(Halt::unknown(cause));
+                };
                 self.distinguish(value);
                 Term::Slot(slot)
             }
-            _ => return Err(Halt::unknown(format!("a tensor call is given {}", describe(value)))),
         })
     }
 

@@ -13,17 +13,19 @@ use crate::vector::{Op, Rounding, Value};
 /// operands' size.
 macro_rules! routine {
     (|$a:ident, $b:tt: $type:ty| $body:expr) => {{
-        extern "C" fn routine(operands: &mut $crate::vector::Operands) {
-            let first = operands.first.as_mut_ptr().cast::<$type>();
-            let second = operands.second.as_ptr().cast::<$type>();
-            for lane in 0..operands.count {
-                // SAFETY: each array holds `count` lanes.
-                let ($a, $b) = unsafe { (*first.add(lane), *second.add(lane)) };
-                let result: $type = $body;
-                // SAFETY: as above.
-                unsafe { *first.add(lane) = result };
+        kernel_abi!(
+            fn routine(operands: &mut $crate::vector::Operands) {
+                let first = operands.first.as_mut_ptr().cast::<$type>();
+                let second = operands.second.as_ptr().cast::<$type>();
+                for lane in 0..operands.count {
+                    // SAFETY: each array holds `count` lanes.
+                    let ($a, $b) = unsafe { (*first.add(lane), *second.add(lane)) };
+                    let result: $type = $body;
+                    // SAFETY: as above.
+                    unsafe { *first.add(lane) = result };
+                }
             }
-        }
+        );
         routine as $crate::vector::Routine
     }};
 }

@@ -105,7 +105,7 @@ pub struct Operands {
 }
 
 /// A Rust function that generated code calls for rare slow cases, such as `sin` of a huge angle.
-pub type Routine = extern "C" fn(&mut Operands);
+pub type Routine = kernel_abi!(type (&mut Operands));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {

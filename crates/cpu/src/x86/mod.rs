@@ -1,5 +1,5 @@
-//! Emits x86-64 code for the System V calling convention. Control flow and scalar instructions are
-//! here, and vector instructions are in [`vectors`].
+//! Emits x86-64 code for the System V calling convention, on every system. Control flow and scalar
+//! instructions are here, and vector instructions are in [`vectors`].
 //!
 //! `RAX` and `R11` are never allocated. Spilled scalars and constants pass through them.
 

@@ -3,6 +3,7 @@ use firesteel_ir::kernel::{Address, Affine, Array, ArrayInfo, Axis, Kernel};
 use firesteel_ir::machine::ScopedThreads;
 use firesteel_ir::{DType, Size};
 use memmap2::MmapMut;
+use region::Protection;
 
 pub fn targets() -> impl Iterator<Item = Target> {
     Target::ALL.into_iter().filter(|target| target.is_supported())
@@ -42,10 +43,6 @@ pub struct Guarded {
     range: std::ops::Range<usize>,
 }
 
-unsafe extern "C" {
-    fn mprotect(address: *mut u8, length: usize, protection: i32) -> i32;
-}
-
 impl Guarded {
     pub fn new(contents: &[u8], at_end: bool) -> Self {
         const PAGE: usize = 1 << 16;
@@ -53,7 +50,8 @@ impl Guarded {
         let mut pages = MmapMut::map_anon(end + PAGE).unwrap();
         for guard in [0, end] {
             // SAFETY: the page is part of our own mapping, and nothing refers to it.
-            assert_eq!(unsafe { mprotect(pages.as_mut_ptr().add(guard), PAGE, 0) }, 0);
+            unsafe { region::protect(pages.as_mut_ptr().add(guard), PAGE, Protection::NONE) }
+                .unwrap();
         }
         let range = if at_end { end - contents.len()..end } else { PAGE..PAGE + contents.len() };
         pages[range.clone()].copy_from_slice(contents);

@@ -13,6 +13,8 @@ mod table;
 
 mod multiply;
 mod narrow;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod softmax;
 mod transfer;
@@ -32,13 +34,25 @@ mod x86 {
     pub fn is_intel() -> bool {
         false
     }
-    pub fn prefetch(_: *const u8) {}
 }
+
+#[cfg(not(target_arch = "aarch64"))]
+mod neon {
+    pub fn neon() -> Option<&'static super::Kernels> {
+        None
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn prefetch(_: *const u8) {}
 
 use multiply::{Dots, Tile};
 pub use multiply::{Finish, MAX_DEPTH, Panels, Prefetcher, TILE_ROWS};
 pub use narrow::{Affine, CHUNK};
 use narrow::{NarrowDots, Widen};
+pub use neon::neon;
+#[cfg(target_arch = "aarch64")]
+use neon::prefetch;
 pub use portable::portable;
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
@@ -47,6 +61,7 @@ pub use window::DEPTHWISE_PIXELS;
 use window::{Accumulation, Depthwise, Scatter};
 pub use winograd::Square;
 use winograd::Transform;
+#[cfg(target_arch = "x86_64")]
 use x86::prefetch;
 pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
 

@@ -86,8 +86,9 @@ impl Case {
 }
 
 fn for_cases(count: u64, test: fn(&mut Case)) {
-    for kernels in
-        [Some(kernels::portable()), kernels::avx2(), kernels::avx512()].into_iter().flatten()
+    for kernels in [Some(kernels::portable()), kernels::avx2(), kernels::avx512(), kernels::neon()]
+        .into_iter()
+        .flatten()
     {
         for seed in 1..=count {
             let random = Random {

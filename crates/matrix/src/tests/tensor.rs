@@ -4,6 +4,7 @@ use std::alloc::{Layout, alloc, dealloc};
 
 use firesteel_ir::{DType, Size, TensorMeta};
 use half::{bf16, f16};
+use region::Protection;
 
 /// A xorshift generator.
 pub struct Random {
@@ -88,15 +89,12 @@ pub fn indices(sizes: &[usize]) -> impl Iterator<Item = [usize; 4]> {
     })
 }
 
-const PAGE: usize = 4096;
+/// A multiple of the page size on x86-64, and on Apple's processors.
+const PAGE: usize = 16384;
 
 /// The byte that fills all memory that holds no value. In every float dtype it forms a NaN that no
 /// arithmetic produces.
 const UNSET: u8 = 0xff;
-
-unsafe extern "C" {
-    fn mprotect(address: *mut u8, length: usize, protection: i32) -> i32;
-}
 
 /// A tensor whose last element is followed by a guard page, which faults when touched.
 pub struct Tensor {
@@ -131,7 +129,7 @@ impl Tensor {
         unsafe {
             let memory = alloc(Layout::from_size_align_unchecked(bytes + PAGE, PAGE));
             std::slice::from_raw_parts_mut(memory, bytes).fill(UNSET);
-            assert_eq!(mprotect(memory.add(bytes), PAGE, 0), 0);
+            region::protect(memory.add(bytes), PAGE, Protection::NONE).unwrap();
             Tensor {
                 dtype,
                 sizes: sizes.into(),
@@ -223,7 +221,7 @@ impl Drop for Tensor {
     fn drop(&mut self) {
         // SAFETY: this unprotects and frees the allocation that `new` made, with the same layout.
         unsafe {
-            mprotect(self.memory.add(self.bytes), PAGE, 3);
+            region::protect(self.memory.add(self.bytes), PAGE, Protection::READ_WRITE).unwrap();
             dealloc(self.memory, Layout::from_size_align_unchecked(self.bytes + PAGE, PAGE));
         }
     }
