@@ -186,21 +186,24 @@ pub fn type_item<'py>(class: &Bound<'py, PyType>, name: &Obj<'py>) -> Option<Obj
 }
 
 pub fn has_generic_getattr(class: &Bound<'_, PyType>) -> bool {
-    slots(class)
-        .tp_getattro
-        .is_some_and(|get| get as usize == ffi::PyObject_GenericGetAttr as *const () as usize)
+    has_slot_of_object(class, |slots| slots.tp_getattro.map(|get| get as usize))
 }
 
 pub fn has_generic_setattr(class: &Bound<'_, PyType>) -> bool {
-    slots(class)
-        .tp_setattro
-        .is_some_and(|set| set as usize == ffi::PyObject_GenericSetAttr as *const () as usize)
+    has_slot_of_object(class, |slots| slots.tp_setattro.map(|set| set as usize))
 }
 
 pub fn hashes_by_identity(class: &Bound<'_, PyType>) -> bool {
-    let object = class.py().get_type::<PyAny>();
-    slots(class).tp_hash.map(|hash| hash as usize)
-        == slots(&object).tp_hash.map(|hash| hash as usize)
+    has_slot_of_object(class, |slots| slots.tp_hash.map(|hash| hash as usize))
+}
+
+/// A slot is never compared with the address of a function of CPython's. On Windows, that would be
+/// the address of a stub in this library.
+fn has_slot_of_object(
+    class: &Bound<'_, PyType>,
+    slot: impl Fn(&ffi::PyTypeObject) -> Option<usize>,
+) -> bool {
+    slot(slots(class)) == slot(slots(&class.py().get_type::<PyAny>()))
 }
 
 pub fn has_getter(descriptor: &Obj<'_>) -> bool {
