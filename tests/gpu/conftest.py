@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from firesteel._gpu import cuda
+from firesteel._gpu import driver, interpreter
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +31,10 @@ def controls(device):
     vars(stand_in.state).update(before)
 
 
+# A Program may outlive its test, and must not be left with the address of a function that is gone.
+_launchers = []
+
+
 def spy(monkeypatch, owner, name):
     threads, method = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: threads.append(threading.current_thread()) or method(*args))
@@ -40,7 +44,11 @@ def spy(monkeypatch, owner, name):
 @pytest.fixture
 def launches(device, monkeypatch):
     """The thread of each launch of a generated kernel."""
-    return spy(monkeypatch, cuda.Kernel, "launch")
+    launch, threads = interpreter.LaunchKernel(driver.address_of(driver.open_library().cuLaunchKernel)), []
+    counted = interpreter.LaunchKernel(lambda *args: threads.append(threading.current_thread()) or launch(*args))
+    _launchers.append(counted)
+    monkeypatch.setattr(driver, "address_of", lambda _, of=driver.address_of: of(counted))
+    return threads
 
 
 @pytest.fixture

@@ -22,3 +22,15 @@ def assert_close(got, want, tolerance=1e-4):
 
 def randn(device, *shape, grad=False):
     return torch.randn(shape).to(device).requires_grad_(grad)
+
+
+def copies_in(step, *args):
+    """The sizes of each tensor that a call copies, apart from those within ATen's other operators."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiled:
+        step(*args)
+
+    def is_nested(event):
+        return bool(parent := event.cpu_parent) and (parent.name.startswith("aten::") or is_nested(parent))
+
+    copies = [event for event in profiled.events() if event.name in ("aten::clone", "aten::copy_")]
+    return [event.input_shapes[0] for event in copies if not is_nested(event)]

@@ -1,5 +1,7 @@
 """`mode="reduce-overhead"`."""
 
+import gc
+
 import firesteel
 import pytest
 import torch
@@ -84,17 +86,58 @@ def test_it_says_why_there_is_no_graph(device, launches, replays, caplog):
 
 def test_a_failed_capture_is_followed_by_ordinary_runs(device, controls, replays, caplog):
     controls.state.fails_capture = True
-    x = torch.zeros(3, device=device)
+    x, stream = torch.zeros(3, device=device), torch.get_device_module(device).current_stream()
     once_compiled(compile(lambda x: x.add_(1)), x, calls=6)
     assert x.tolist() == [6] * 3 and not replays and caplog.text.count("the capture failed") == 1
+    assert torch.get_device_module(device).current_stream() == stream
+
+
+def test_a_graph_outlives_the_others_of_its_stream(device, replays):
+    kept, dropped = compile(lambda x, w: (x @ w).relu()), compile(lambda x, w: (x @ w).tanh())
+    x, w = randn(device, 64, 64), randn(device, 64, 64)
+    once_compiled(kept, x, w, calls=5)
+    for other in x, x.clone():  # The static input moves, so the first recording is dropped.
+        once_compiled(dropped, other, w, calls=5)
+    gc.collect()
+    replays.clear()
+    assert_close(kept(x, w), (x @ w).relu())
+    assert replays
+
+
+def test_recording_neither_waits_nor_empties_the_cache(device, replays, monkeypatch):
+    for name in "synchronize", "empty_cache", "graph":
+        monkeypatch.setattr(torch.get_device_module(device), name, None, raising=False)
+    once_compiled(compile(lambda x: x + 1), randn(device, 3), calls=5)
+    assert replays
+
+
+def test_a_backward_is_recorded_again_when_tf32_is_switched(device, log):
+    def step(precision):
+        loss = compiled(x)
+        before, matmul.fp32_precision = matmul.fp32_precision, precision
+        try:
+            torch.autograd.grad(loss, x)
+        finally:
+            matmul.fp32_precision = before
+
+    matmul = torch.backends.cuda.matmul
+    compiled, x, recordings = compile(lambda x: (x @ x).sum()), nn.Parameter(randn(device, 8, 8)), []
+    for precision in "ieee", "tf32", "ieee":
+        once_compiled(step, precision, calls=6)
+        recordings.append(sum(message.startswith("recording") for message in said(log, "cudagraphs")))
+    assert recordings[0] < recordings[1] == recordings[2]
 
 
 def test_a_users_own_capture_replays_eagers_calls(device, launches):
     api, x, compiled = torch.get_device_module(device), randn(device, 5), compile(lambda x: x.sin() * 2)
     once_compiled(compiled, x)
     launches.clear()
-    with api.graph(graph := api.CUDAGraph()):
+    graph = api.CUDAGraph()
+    api.synchronize()
+    with api.stream(api.Stream()):
+        graph.capture_begin()
         y = compiled(x)
+        graph.capture_end()
     x.add_(1)
     graph.replay()
     assert_close(y, x.sin() * 2)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from firesteel._gpu import generators
 from on_device import assert_close, once_compiled, randn
-from support import count
+from support import count, same_as_eager
 from torch import nn
 
 
@@ -185,6 +185,37 @@ def test_racing_kernels_are_not_run_when_determinism_is_asked_for(device, launch
     finally:
         torch.use_deterministic_algorithms(False)
     assert not launches
+
+
+def test_deterministic_mode_waits_for_the_kernels(device, controls, launches):
+    compiled, x = firesteel.compile(lambda x: x.sin().sum()), randn(device, 9)
+    controls.may_compile.clear()
+    torch.use_deterministic_algorithms(True)
+    try:
+        compiled(x)
+        (timer := threading.Timer(0.3, controls.may_compile.set)).start()
+        compiled(x)
+        timer.join()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert launches
+
+
+def test_a_forked_worker_compiles_its_work_on_the_cpu(device, controls):
+    once_compiled(firesteel.compile(torch.sin), randn(device, 3))
+    controls.state.is_forked = True
+    before = count("compiled_runs"), count("kernels")
+    same_as_eager(lambda x, ids: (F.dropout(x, 0.5) + 1)[ids], torch.randn(9), torch.tensor([2]))
+    assert count("compiled_runs") > before[0] and count("kernels") > before[1]
+
+
+def test_kernels_start_on_the_current_stream(device, launches):
+    api, compiled, x = torch.get_device_module(device), firesteel.compile(lambda x: x.sin() * 2), randn(device, 9)
+    once_compiled(compiled, x)
+    launches.clear(), api.synchronize()
+    with api.stream(api.Stream()):
+        assert_close(compiled(x), x.sin() * 2)
+    assert launches
 
 
 def test_pythons_errors_are_not_made_assertions(device):

@@ -6,9 +6,10 @@ import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
+from firesteel._gpu import cuda
 from on_device import assert_close, once_compiled, randn
 from programs import FORMS, on_floats, on_integers
-from support import count
+from support import count, logged
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -41,15 +42,48 @@ def test_integers(dtype, device, launches):
     assert launches
 
 
-def test_gradients_of_a_norm_ride_along_with_its_rows(device, launches):
+def test_gradients_of_a_norm(device, launches):
     def fn(x, weight):
         return F.layer_norm(x, weight.shape, weight, weight * 2)
 
     leaves, seed = [randn(device, 256, 520, grad=True), randn(device, 520, grad=True)], randn(device, 256, 520)
     compiled = firesteel.compile(fn)
-    got = once_compiled(lambda: torch.autograd.grad(compiled(*leaves), leaves, seed))
+    with logged("schedule") as schedules:
+        got = once_compiled(lambda: torch.autograd.grad(compiled(*leaves), leaves, seed))
+    assert schedules and not any("+=" in it for it in schedules), "partial sums pass through memory"
     assert_close(got, torch.autograd.grad(fn(*leaves), leaves, seed), tolerance=1e-3)
     assert len(set(launches)) == 2, "the backward ran on autograd's thread for the device"
+
+
+def test_like_kernels_share_a_launch(device, launches):
+    def fn(tensors, matrices):
+        return [(x * 2 + 1).sin() for x in tensors], [x.sum(1) for x in matrices]
+
+    lengths = 16, 5008, 1024, 48, 7, 1025, 333
+    args = [randn(device, length) for length in lengths], [randn(device, 20, 50) for _ in range(4)]
+    compiled = firesteel.compile(fn)
+    once_compiled(compiled, *args)
+    launches.clear()
+    assert_close(compiled(*args), fn(*args))
+    assert len(launches) == 3, "one for lengths that are multiples of 16, one for the others, and one for the sums"
+
+
+def test_a_batch_whose_programs_take_several_blocks(device, launches):
+    if device.type != "cuda":
+        pytest.skip("the interpreter would take a minute")
+    tensors = [randn(device, length) for length in (16, 9 << 20, 8208, 4096)]
+    assert_close(once_compiled(firesteel.compile(lambda: [x + 1 for x in tensors])), [x + 1 for x in tensors])
+    assert launches
+
+
+def test_varying_sizes_that_are_multiples_of_16(device, monkeypatch):
+    hints, compile_kernel = [], cuda.compile_kernel
+    monkeypatch.setattr(cuda, "compile_kernel", lambda *args: hints.append(args[2]) or compile_kernel(*args))
+    compiled = firesteel.compile(lambda x, y: x + y, dynamic=True)
+    for length in 32, 64, 33, 48:
+        x, y = randn(device, 3, length), randn(device, length)
+        assert_close(once_compiled(compiled, x, y), x + y)
+    assert [{is_aligned for kind, is_aligned in it if kind == "i64"} for it in hints] == [{True}, {False}]
 
 
 def test_offsets_beyond_32_bits(device):

@@ -88,14 +88,12 @@ def test_kernels_compile_for_sm_90_without_spills(tmp_path):
         (lambda patch: None, None),
         (lambda patch: patch.setitem(sys.modules, "triton", None), "Triton is not installed"),
         (lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1)), "capability 6.1"),
-        (lambda patch: patch.setenv("CC", "") or patch.setenv("PATH", ""), "needs a C compiler"),
         (lambda patch: patch.setenv("TRITON_INTERPRET", "1"), "TRITON_INTERPRET is set"),
         (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "only for CPUs and NVIDIA GPUs"),
     ],
 )
 def test_availability_on_a_gpu(change, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setenv("CC", "cc")
     change(monkeypatch)
     found = _gpu.obstacle(torch.device("cuda"), needs_triton=True)
     assert found is reason or reason in found

@@ -20,7 +20,7 @@ use firesteel_ir::{DType, Fault, Foreign, Graph, NARROW_PRODUCT};
 use firesteel_runtime::Program;
 
 pub use self::emit_cpu::{FindRoutine, emit_for_cpu};
-pub use self::emit_gpu::GpuRequirements;
+pub use self::emit_gpu::{GpuKernel, GpuRequirements};
 pub use self::kernels::forget_kernels;
 
 #[derive(Clone, Copy)]
@@ -92,7 +92,8 @@ pub fn build(graph: &Graph, settings: Settings, find: &FindRoutine) -> Result<Em
     let schedule = match settings {
         Settings { generates_kernels: false, .. } => firesteel_fuse::unfused(graph)?,
         Settings { is_for_gpu: true, .. } => {
-            firesteel_fuse::schedule_with(graph, longest_row_bytes)?
+            let target = firesteel_fuse::Target::Gpu { longest_row_bytes };
+            firesteel_fuse::schedule_for(graph, target)?
         }
         Settings { is_for_gpu: false, .. } => firesteel_fuse::schedule(graph)?,
     };

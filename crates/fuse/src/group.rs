@@ -11,6 +11,7 @@ use firesteel_ir::schedule::Buffer;
 use firesteel_ir::{Shapes, Size};
 use rustc_hash::FxHashSet;
 
+use crate::Target;
 use crate::columns::by_rows;
 use crate::index::{Index, SubAxis};
 use crate::memory::LiveBytes;
@@ -46,6 +47,7 @@ struct Link {
 
 struct Grouping<'a> {
     shapes: &'a Shapes,
+    target: Target,
     buffers: &'a Buffers,
     tasks: &'a mut [Task],
     before: &'a mut [Vec<usize>],
@@ -63,6 +65,7 @@ struct Grouping<'a> {
 /// merged into another becomes [`Action::Nothing`].
 pub fn group(
     shapes: &Shapes,
+    target: Target,
     tasks: &mut Tasks,
     before: &mut [Vec<usize>],
     order: &mut [usize],
@@ -78,6 +81,7 @@ pub fn group(
     let leader = (0..tasks.len()).collect();
     let mut grouping = Grouping {
         shapes,
+        target,
         buffers,
         tasks,
         before,
@@ -193,6 +197,9 @@ impl Grouping<'_> {
     }
 
     fn join_columns(&self, [a, b]: [&[Nest]; 2], link: &Link) -> Option<Vec<Nest>> {
+        if self.target != Target::Cpu {
+            return None;
+        }
         match (by_rows(self.shapes, a), by_rows(self.shapes, b)) {
             (Some(a), None) => self.join([&a, b], link),
             (None, Some(b)) => self.join([a, &b], link),

@@ -9,7 +9,7 @@
 //! | `order` | finds the dependencies, and an order that keeps few buffers alive |
 //! | `group` | merges nests that walk a buffer alike |
 //! | `memory` | holds the order and the merges to the peak memory of the program's own order |
-//! | `columns` | lets sums down columns join a kernel over rows |
+//! | `columns` | lets sums down columns join a kernel over rows, on a CPU |
 //! | `emit` | writes each group as a kernel |
 //! | `epilogue` | finds the kernel that a matrix routine can run on each block of its result |
 //!
@@ -43,13 +43,22 @@ use crate::inline::buffer_of;
 use crate::memory::LiveBytes;
 use crate::task::{Action, Buffers, Task, Tasks, Uses};
 
-pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
-    schedule_with(graph, plan::CACHED_ROW_BYTES)
+/// The kind of processor that a Schedule is made for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    Cpu,
+    /// A launch costs more than arithmetic does, and threads cannot add to partial sums in turn.
+    Gpu {
+        /// A second pass over a row is cheap only up to this length.
+        longest_row_bytes: i64,
+    },
 }
 
-/// Like [`schedule`], for a processor on which a second pass over a row is cheap only up to
-/// `near_row_bytes`.
-pub fn schedule_with(graph: &Graph, near_row_bytes: i64) -> Result<Schedule, Fault> {
+pub fn schedule(graph: &Graph) -> Result<Schedule, Fault> {
+    schedule_for(graph, Target::Cpu)
+}
+
+pub fn schedule_for(graph: &Graph, target: Target) -> Result<Schedule, Fault> {
     graph.verify_after("partitioning")?;
     let shapes = &graph.shapes;
     let inputs: Vec<Buffer> = graph.inputs.iter().copied().map(buffer_of).collect();
@@ -58,7 +67,7 @@ pub fn schedule_with(graph: &Graph, near_row_bytes: i64) -> Result<Schedule, Fau
         return Err(Fault(format!("output {output} is a view")));
     }
 
-    let mut tasks = expand::tasks(graph, plan::plan(graph, near_row_bytes));
+    let mut tasks = expand::tasks(graph, plan::plan(graph, target));
     in_place::reuse_dead_buffers(&mut tasks, &inputs, &mut outputs);
     let mut before = in_place::write_inputs_directly(&mut tasks, &restorable(graph));
     let own_order = order::own_order(&before);
@@ -68,7 +77,7 @@ pub fn schedule_with(graph: &Graph, near_row_bytes: i64) -> Result<Schedule, Fau
     let order = live.choose(early_order, own_order);
     let delayed = order::delay_costly_tasks(shapes, &tasks, &before, &order);
     let mut order = live.choose(order, delayed);
-    group::group(shapes, &mut tasks, &mut before, &mut order, &mut live);
+    group::group(shapes, target, &mut tasks, &mut before, &mut order, &mut live);
     let hoisted = order::hoist_cheap_tasks(shapes, &tasks, &before, &order, &inputs);
     let order = live.choose(order, hoisted);
 

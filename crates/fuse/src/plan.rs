@@ -9,6 +9,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::{Binary, DType, Graph, Node, Op, Reduce, Size, Unary, Value};
 use rustc_hash::FxHashMap;
 
+use crate::Target;
 use crate::demand::Demand;
 use crate::lifetimes::store_to_free_memory;
 
@@ -20,6 +21,8 @@ const MAX_RECOMPUTED_COST: u32 = 12;
 /// alone, wherever it is needed.
 const MAX_FORMULA_COST: u32 = 40;
 const MAX_REPEATED_FORMULA_COST: u32 = 6;
+/// The most operations that a GPU repeats under a broadcast, to save a launch.
+const MAX_REPEATED_OPERATIONS: usize = 4;
 /// A costly value is inlined only if each element is evaluated at most this many times on average.
 const ABOUT_ONCE: f64 = 1.1;
 /// Each part of an inlined concatenation takes a copy of its user's code.
@@ -30,7 +33,7 @@ const MAX_UNROLLED: i64 = 4;
 /// or two nests, and only if the padded value has at least this many bytes.
 const MIN_INLINED_PADDING_BYTES: i64 = 256 << 10;
 /// A row of more bytes is no longer in the nearer caches when a second pass comes to it.
-pub const CACHED_ROW_BYTES: i64 = 256 << 10;
+const CACHED_ROW_BYTES: i64 = 256 << 10;
 
 pub struct StoragePlan {
     pub stored: SecondaryMap<Value, bool>,
@@ -40,7 +43,7 @@ pub struct StoragePlan {
 
 struct Planner<'a> {
     graph: &'a Graph,
-    near_row_bytes: i64,
+    target: Target,
     plan: StoragePlan,
     /// The cost of each formula: a cheap value that reads no memory, such as a causal mask.
     formulas: SecondaryMap<Value, Option<u32>>,
@@ -48,15 +51,10 @@ struct Planner<'a> {
     levels: SecondaryMap<Value, u32>,
 }
 
-pub fn plan(graph: &Graph, near_row_bytes: i64) -> StoragePlan {
+pub fn plan(graph: &Graph, target: Target) -> StoragePlan {
     let plan = StoragePlan { stored: SecondaryMap::new(), sum_exp: FxHashMap::default() };
-    let mut planner = Planner {
-        graph,
-        near_row_bytes,
-        plan,
-        formulas: SecondaryMap::new(),
-        levels: SecondaryMap::new(),
-    };
+    let mut planner =
+        Planner { graph, target, plan, formulas: SecondaryMap::new(), levels: SecondaryMap::new() };
     graph.nodes.values().for_each(|node| planner.require(node));
     for &value in graph.outputs.iter().chain(graph.writes.iter().map(|(_, value)| value)) {
         planner.plan.stored[graph.base(value)] = true;
@@ -175,7 +173,8 @@ impl Planner<'_> {
             return (demand.repeated && self.is_long_float_formula(value))
                 .then_some("it is a long formula, and is broadcast");
         } else if demand.repeated {
-            return Some("it is broadcast");
+            let saves_launch = self.target != Target::Cpu && self.is_cheap_to_repeat(value);
+            return (!saves_launch).then_some("it is broadcast");
         } else if evaluations <= ABOUT_ONCE.max(demand.accepted) {
             return None;
         }
@@ -187,6 +186,24 @@ impl Planner<'_> {
         let if_stored = read as f64 + (evaluations + 1.0) * self.graph.bytes(value) as f64;
         (evaluations * read as f64 > 1.125 * if_stored)
             .then_some("its users would read more without it")
+    }
+
+    /// Whether a value is a few simple operations on the elements of one input or one result of a
+    /// call, such as a weight that is widened. No kernel could compute it in passing.
+    fn is_cheap_to_repeat(&self, mut value: Value) -> bool {
+        for _ in 0..=MAX_REPEATED_OPERATIONS {
+            let node = self.graph.producer(self.graph.base(value));
+            if matches!(node.op, Op::Input | Op::Call(_)) {
+                return true;
+            }
+            let mut operands = node.operands();
+            operands.retain(|operand| !is_constant(self.graph, *operand));
+            match operands[..] {
+                [operand] if is_elementwise(node) && self.cost(node) <= 1 => value = operand,
+                _ => return false,
+            }
+        }
+        false
     }
 
     /// Whether a formula is too long to repeat and also passes through floats. A formula with
@@ -256,10 +273,14 @@ impl Planner<'_> {
             false => view.strides[dim] == meta.strides[dim],
         };
         let row = Size::product(dims.iter().map(|&dim| &view.sizes[dim]));
+        let near_row_bytes = match self.target {
+            Target::Cpu => CACHED_ROW_BYTES,
+            Target::Gpu { longest_row_bytes } => longest_row_bytes,
+        };
         (operands(max, Op::Reduce(Reduce::Max, dims.clone()))?[0] == x
             && view.offset.is(0)
             && (0..view.rank()).all(|dim| view.sizes[dim].is(1) || follows(dim))
-            && graph.shapes.hint(&row) * meta.dtype.bytes() as i64 > self.near_row_bytes)
+            && graph.shapes.hint(&row) * meta.dtype.bytes() as i64 > near_row_bytes)
             .then_some(max)
     }
 

@@ -20,7 +20,10 @@ const MOST_RECORDINGS: u32 = 8;
 const CAPTURABLE: &str = "mm bmm addmm baddbmm addbmm convolution convolution_backward copy_ cumsum topk \
     native_dropout bernoulli_ uniform_ normal_ rand randn rand_like randn_like _fused_rms_norm _fused_rms_norm_backward \
     max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d \
-    _adaptive_avg_pool2d_backward upsample_nearest2d upsample_bilinear2d div floor_divide fmod remainder";
+    _adaptive_avg_pool2d_backward upsample_nearest2d upsample_bilinear2d div floor_divide fmod remainder \
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward \
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward \
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward";
 
 /// Why a call cannot be part of a CUDA graph, or `None` if it can. `takes_number` says that one of
 /// its arguments is a Python float that varies between calls.
@@ -47,14 +50,16 @@ pub struct GraphInput {
 pub struct GraphKey {
     symbols: Vec<i64>,
     stream: usize,
+    /// Identifies the settings by which libraries choose their kernels, such as the use of TF32.
+    settings: usize,
     parameters: Vec<usize>,
 }
 
 impl GraphKey {
-    pub fn new(symbols: &[i64], stream: usize, inputs: &[GraphInput]) -> Self {
+    pub fn new(symbols: &[i64], stream: usize, settings: usize, inputs: &[GraphInput]) -> Self {
         let parameters =
             inputs.iter().filter(|input| input.is_parameter).map(|input| input.address).collect();
-        GraphKey { symbols: symbols.into(), stream, parameters }
+        GraphKey { symbols: symbols.into(), stream, settings, parameters }
     }
 }
 
@@ -150,7 +155,7 @@ mod tests {
             .zip(addresses)
             .map(|(at, &address)| GraphInput { address, is_parameter: at == 0 })
             .collect();
-        let situation = GraphKey::new(&[size], 0, &inputs);
+        let situation = GraphKey::new(&[size], 0, 0, &inputs);
         let decision = policy.decide(&situation, &inputs);
         if let Record(statics) = &decision {
             policy.keep(&situation, Some(statics.iter().filter(|&&is_static| is_static).count()));
@@ -204,7 +209,7 @@ mod tests {
     #[test]
     fn a_failed_recording_is_not_repeated() {
         let mut policy = GraphPolicy::<()>::default();
-        let situation = GraphKey::new(&[], 0, &[]);
+        let situation = GraphKey::new(&[], 0, 0, &[]);
         assert_eq!([(); 2].map(|()| policy.decide(&situation, &[])), [WarmUp, Record(Vec::new())]);
         policy.keep(&situation, None);
         assert_eq!(policy.decide(&situation, &[]), Without(None));

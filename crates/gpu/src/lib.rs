@@ -2,9 +2,10 @@
 //! graphs.
 //!
 //! `reshape` restructures a kernel's loops for a GPU, `tile` chooses block sizes, and `write`
-//! generates the source with the help of `scalar` and `fold`. [`graphs`] only makes decisions:
-//! nothing in this crate calls CUDA.
+//! generates the source with the help of `scalar` and `fold`. [`batch`] joins like launches into
+//! one. [`graphs`] only makes decisions: nothing in this crate calls CUDA.
 
+pub mod batch;
 mod fold;
 pub mod graphs;
 mod reshape;
@@ -12,8 +13,11 @@ mod scalar;
 mod tile;
 mod write;
 
-use firesteel_ir::kernel::Kernel;
+use firesteel_ir::kernel::{Array, Kernel};
+use firesteel_ir::nest::Nest;
 use firesteel_ir::walk::{loops, points};
+use std::sync::Arc;
+
 use firesteel_ir::{DType, Shapes, Size};
 pub use tile::MAX_PERSISTENT_ROW;
 
@@ -54,17 +58,23 @@ pub struct Launch {
     pub sizes: Vec<Size>,
     /// The number of Triton programs (thread blocks) to launch.
     pub programs: Size,
+    /// The loop nest that the function was written from, to which its results can be compared.
+    pub nest: Nest,
+    /// The array of `nest` that each pointer parameter stands for.
+    pub parameters: Vec<Array>,
+    /// `None` if the launch cannot join a batch.
+    pub member: Option<batch::Member>,
 }
 
 /// Launches that do a kernel's work when they run in order.
 pub struct Translation {
-    pub launches: Vec<Launch>,
+    pub launches: Vec<Arc<Launch>>,
     /// The size in bytes of each temporary array that the launches need.
     pub temporaries: Vec<Size>,
 }
 
-/// Translates `kernel` to Triton. The hints in `shapes` affect only speed. If 32-bit indices are
-/// chosen, the conditions under which they are valid are added to `shapes`.
+/// Translates `kernel` to Triton. The hints in `shapes` affect only speed. The conditions for
+/// 32-bit indices and for aligned sizes are added to `shapes`.
 pub fn translate(
     kernel: &Kernel,
     name: &str,
@@ -94,7 +104,28 @@ pub fn translate(
         index_type: if is_narrow { DType::I32 } else { DType::I64 },
     };
     let mut temporaries = stages.temporaries;
-    let launches =
-        stages.nests.iter().map(|nest| write::launch(&context, nest, &mut temporaries)).collect();
+    let write = |nest| Arc::new(write::launch(&context, nest, &mut temporaries));
+    let launches = stages.nests.into_iter().map(write).collect();
     Translation { launches, temporaries }
+}
+
+/// Whether `size` is a multiple of [`ALIGNMENT`]. Triton loads one element at a time unless it knows
+/// that of a row's length, so this adds the condition that a symbol stays a multiple if its example
+/// is one. Conditions on whole sizes would need many more variants.
+pub fn is_aligned(size: &Size, shapes: &Shapes) -> bool {
+    let alignment = Size::from(ALIGNMENT as i64);
+    let divides = |size: &Size| size.is(0) || size.exact_div(&alignment).is_some();
+    if divides(size) {
+        return true;
+    }
+    let assumed = std::cell::RefCell::new(Vec::new());
+    let scaled = size.substitute(&|symbol| {
+        let symbol = Size::from(symbol);
+        if shapes.hint(&symbol) % ALIGNMENT as i64 != 0 {
+            return None;
+        }
+        assumed.borrow_mut().push(symbol.modulo(&alignment));
+        Some(symbol * &alignment)
+    });
+    divides(&scaled) && assumed.take().iter().all(|rest| shapes.eq(rest, &Size::ZERO))
 }

@@ -60,6 +60,11 @@ impl<'a> Tile<'a> {
         Tile { kernel, shapes, points: block, iterations, warps }
     }
 
+    /// The tile of an element-wise kernel that serves grids of many lengths.
+    pub fn for_any_length(kernel: &'a Kernel, shapes: &'a Shapes) -> Self {
+        Tile { kernel, shapes, points: TILE, iterations: 1, warps: TILE / 8 / THREADS_PER_WARP }
+    }
+
     /// How many iterations of this loop are taken at once.
     pub fn iterations(&self, inner: &Loop) -> i64 {
         if is_serial(inner) {

@@ -16,9 +16,10 @@ use firesteel_ir::walk::{loops, points, results, stored};
 use firesteel_ir::{Binary, Combine, DType, Literal, Reduce, Shapes, Size};
 use rustc_hash::FxHashMap;
 
+use crate::batch::{self, Member, Template};
 use crate::scalar::{binary, cast, float, integer, pointer_type, stored_as, type_name, unary};
 use crate::tile::{Tile, addresses};
-use crate::{ALIGNMENT, Argument, Code, Launch, fold};
+use crate::{ALIGNMENT, Argument, Code, Launch, fold, is_aligned};
 
 /// What the nests of one kernel share.
 pub struct Context<'a> {
@@ -31,15 +32,16 @@ pub struct Context<'a> {
 }
 
 /// Writes `nest`. Each scratch array that needs memory adds a buffer to `temporaries`.
-pub fn launch(context: &Context<'_>, nest: &Nest, temporaries: &mut Vec<Size>) -> Launch {
+pub fn launch(context: &Context<'_>, nest: Nest, temporaries: &mut Vec<Size>) -> Launch {
     // A first draft shows which scratch arrays are ever loaded from memory. The others stay in
     // registers, so a second draft omits their stores.
     let kernel = &nest.kernel;
-    let draft = Writer::write(context, nest, Vec::new());
+    let draft = Writer::write(context, &nest, Vec::new(), Form::Alone);
     let is_needless =
         |array: &Array| kernel.arrays[*array].scratch.is_some() && !draft.read.contains(array);
     let needless: Vec<_> = draft.arrays.iter().copied().filter(is_needless).collect();
-    let writer = if needless.is_empty() { draft } else { Writer::write(context, nest, needless) };
+    let write = |form| Writer::write(context, &nest, needless.clone(), form);
+    let writer = if needless.is_empty() { draft } else { write(Form::Alone) };
 
     let mut position = |array: Array| match &kernel.arrays[array].scratch {
         None => kernel
@@ -61,18 +63,26 @@ pub fn launch(context: &Context<'_>, nest: &Nest, temporaries: &mut Vec<Size>) -
             context.arguments.get(position).is_none_or(|it| it.is_aligned),
         )
     });
-    let sizes = writer
-        .sizes
-        .iter()
-        .map(|size| ("i64".into(), size.exact_div(&(ALIGNMENT as i64).into()).is_some()));
+    let sizes = writer.sizes.iter().map(|size| ("i64".into(), is_aligned(size, context.shapes)));
     let code = Code {
         name: context.name.into(),
-        source: writer.source(),
+        source: writer.source(context.name, &[]),
         parameters: pointers.chain(sizes).collect(),
         warps: writer.tile.warps,
         has_races: stored(&kernel.body).iter().any(|array| context.contended.contains(array)),
     };
-    Launch { code, arrays, programs: writer.tile.programs(), sizes: writer.sizes }
+    let programs = writer.tile.programs();
+    let Writer { arrays: parameters, sizes, .. } = writer;
+    let member = sizes.is_empty().then(|| write(Form::Member).member(&code)).flatten();
+    Launch { code, arrays, programs, sizes, nest, parameters, member }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// A function that is launched.
+    Alone,
+    /// A function that a batch calls, with the number of the program and of the grid's points.
+    Member,
 }
 
 /// The sides of the tile along which a value varies.
@@ -126,6 +136,7 @@ struct Writer<'a> {
     context: &'a Context<'a>,
     nest: &'a Nest,
     kernel: &'a Kernel,
+    form: Form,
     tile: Tile<'a>,
     /// Scratch arrays whose stores are left out.
     needless: Vec<Array>,
@@ -149,13 +160,17 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn write(context: &'a Context<'a>, nest: &'a Nest, needless: Vec<Array>) -> Self {
+    fn write(context: &'a Context<'a>, nest: &'a Nest, needless: Vec<Array>, form: Form) -> Self {
         let kernel = &nest.kernel;
         let mut writer = Writer {
             context,
             nest,
             kernel,
-            tile: Tile::choose(kernel, context.shapes),
+            form,
+            tile: match form == Form::Member && has_any_length(kernel) {
+                true => Tile::for_any_length(kernel, context.shapes),
+                false => Tile::choose(kernel, context.shapes),
+            },
             needless,
             lines: Vec::new(),
             depth: 1,
@@ -176,14 +191,32 @@ impl<'a> Writer<'a> {
         writer
     }
 
-    fn source(&self) -> String {
+    /// The function's source. It takes the parameters in `first` before its own.
+    fn source(&self, name: &str, first: &[&str]) -> String {
+        let first = first.iter().map(|name| name.to_string());
+        let arrays = self.arrays.iter().map(Array::to_string);
         let sizes = (0..self.sizes.len()).map(|position| format!("n{position}"));
-        let parameters: Vec<_> = self.arrays.iter().map(Array::to_string).chain(sizes).collect();
+        let parameters = first.chain(arrays).chain(sizes).collect::<Vec<_>>().join(", ");
         let helper = if self.multiplies { fold::MULTIPLY } else { "" };
-        let name = self.context.name;
-        let parameters = parameters.join(", ");
         let body = self.lines.join("\n");
         format!("{helper}@triton.jit\ndef {name}({parameters}):\n{body}\n")
+    }
+
+    /// The function as a member of a batch. `alone` is its other form.
+    fn member(&self, alone: &Code) -> Option<Member> {
+        let points = points(self.kernel, &self.kernel.grid).as_const()?;
+        let template = Template {
+            code: Code {
+                source: self.source(batch::MEMBER, &["program", "count"]),
+                warps: self.tile.warps,
+                ..alone.clone()
+            },
+            block: self.tile.points,
+            has_any_length: has_any_length(self.kernel),
+            is_count_aligned: points % ALIGNMENT as i64 == 0,
+        };
+        let is_narrow = self.context.index_type == DType::I32;
+        (is_narrow && points > 0 && self.sizes.is_empty()).then_some(Member { template, points })
     }
 
     fn line(&mut self, text: String) {
@@ -220,7 +253,8 @@ impl<'a> Writer<'a> {
         let kernel = self.kernel;
         let block = self.tile.points;
         let index_type = self.context.index_type;
-        let first = cast("tl.program_id(0)", DType::I32, index_type);
+        let program = if self.form == Form::Member { "program" } else { "tl.program_id(0)" };
+        let first = cast(program, DType::I32, index_type);
         let lanes = format!("tl.arange(0, {block})");
         self.line(format!(
             "p = {first} * {block} + {lanes}{}",
@@ -228,7 +262,10 @@ impl<'a> Writer<'a> {
         ));
         let count = points(kernel, &kernel.grid);
         self.has_point_mask = count.exact_div(&block.into()).is_none();
-        if self.has_point_mask {
+        if self.form == Form::Member && has_any_length(kernel) {
+            self.has_point_mask = true;
+            self.line("p_ok = p < count".into());
+        } else if self.has_point_mask {
             let count = self.size(&count, index_type);
             self.line(format!("p_ok = p < {count}"));
         }
@@ -557,6 +594,11 @@ impl<'a> Writer<'a> {
             self.broadcast(Term { text: var.to_string(), sides: self.vars[var] }, BOTH)
         })
     }
+}
+
+/// Whether the kernel's source can leave out the number of its points.
+fn has_any_length(kernel: &Kernel) -> bool {
+    kernel.grid.len() == 1 && loops(&kernel.body).next().is_none()
 }
 
 /// The position of `item` in `list`, to which it is added if it is new.

@@ -12,7 +12,7 @@ use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
 use crate::program::{Action, Home, Program, ProgramStep};
-use crate::{Binding, Host, Layout, Operand, StepObserver};
+use crate::{Binding, Host, Launch, Layout, Operand, StepObserver};
 
 /// An input of a run.
 pub enum RunInput<T> {
@@ -195,7 +195,15 @@ impl<'a, H: Host> Run<'a, H> {
             Action::Launch { index, arguments, sizes, programs, .. } => {
                 let sizes: PerBuffer<_> = sizes.iter().map(|size| size.eval(symbols)).collect();
                 if let programs @ 1.. = programs.eval(symbols) {
-                    self.host.launch(*index, programs, &self.arrays(arguments), &sizes)?;
+                    let owner = |(buffer, _): &(Buffer, _)| self.owners[buffer.index()].as_ref();
+                    self.host.launch(&Launch {
+                        index: *index,
+                        programs,
+                        arrays: &self.arrays(arguments),
+                        owners: &arguments.iter().map(owner).collect::<PerBuffer<_>>(),
+                        sizes: &sizes,
+                        symbols,
+                    })?;
                 }
             }
             Action::Routine { routine, tensors, epilogue, .. } => {

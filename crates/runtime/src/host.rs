@@ -38,17 +38,22 @@ pub trait Host {
         Ok(())
     }
 
-    /// Launches GPU kernel `index` of the compiler's `GpuRequirements::kernels`. Only a Program for
-    /// a GPU calls this.
-    fn launch(
-        &self,
-        _index: usize,
-        _programs: i64,
-        _arrays: &[*mut u8],
-        _sizes: &[i64],
-    ) -> Result<(), Halt<Self::Error>> {
+    /// Only a Program for a GPU calls this.
+    fn launch(&self, _launch: &Launch<'_, Self::Tensor>) -> Result<(), Halt<Self::Error>> {
         unreachable!("this host has no GPU")
     }
+}
+
+/// One launch of a GPU kernel.
+pub struct Launch<'a, T> {
+    /// The position in the compiler's `GpuRequirements::kernels`.
+    pub index: usize,
+    pub programs: i64,
+    pub arrays: &'a [*mut u8],
+    /// The tensor that each of `arrays` points into.
+    pub owners: &'a [Option<&'a T>],
+    pub sizes: &'a [i64],
+    pub symbols: &'a [i64],
 }
 
 /// A [`TensorMeta`] with its symbols filled in.

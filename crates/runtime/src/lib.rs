@@ -14,6 +14,6 @@ mod program;
 pub use describe::{StepDescription, StepObserver};
 pub use epilogue::Epilogue;
 pub use execute::{Halt, RunInput};
-pub use host::{Host, Layout, Operand, span};
+pub use host::{Host, Launch, Layout, Operand, span};
 pub use memory::Binding;
 pub use program::{Action, Intermediates, Program, ProgramBuilder, windows};

@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
-import shutil
 from typing import Any
 
 import torch
 
 from firesteel import _logs
+from firesteel._gpu.attention import adapted as adapted
+from firesteel._gpu.expansions import expand as expand
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -41,8 +42,6 @@ def obstacle(device: torch.device, needs_triton: bool) -> str | None:
     if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
         found, needed = ("{}.{}".format(*version) for version in (capability, OLDEST_CAPABILITY))
         return f"the GPU is too old: it has compute capability {found}, and Triton needs {needed}"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler for its launcher; install gcc or clang, or set CC"
     return None
 
 

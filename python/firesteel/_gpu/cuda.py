@@ -1,22 +1,24 @@
-"""Compiles, loads and launches kernels on an NVIDIA GPU, and makes the few calls that CUDA graphs need."""
+"""Compiles and loads kernels for an NVIDIA GPU."""
 
-import contextlib
-import gc
+import re
 import threading
 import time
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel import _logs
 from firesteel._gpu import background
-from firesteel._gpu.source import define
-
-Parameters = Sequence[tuple[str, bool]]
+from firesteel._gpu.driver import Driver, Function, Loaded
+from firesteel._gpu.graphs import StreamGraphs
+from firesteel._gpu.proof import Member, Proof
+from firesteel._gpu.source import Parameters, define
 
 ALIGNMENT = 16
+THREADS_PER_WARP = 32
+HIDDEN_PARAMETERS = 2
+"""A launch passes this many null pointers after a kernel's own arguments."""
 OPTIONS = {
     # Triton drops assertions unless it is debugging, and then checks for overflow unless it is told not to.
     "debug": True,
@@ -29,40 +31,53 @@ OPTIONS = {
 _first_use = threading.Lock()
 
 
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+
+
+def compile_kernel(name: str, source: str, parameters: Parameters, warps: int, arch: int) -> Binary:
+    with _first_use:
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.language.extra import libdevice
+
+    function = define(name, source, libdevice)
+    signature = {argument: kind for argument, (kind, _) in zip(function.arg_names, parameters)}
+    hints = {(at,): [["tt.divisibility", ALIGNMENT]] for at, (_, aligned) in enumerate(parameters) if aligned}
+    unit = triton.compiler.ASTSource(function, signature, attrs=hints)
+    compiled = triton.compile(unit, GPUTarget("cuda", arch, THREADS_PER_WARP), OPTIONS | {"num_warps": warps})
+    facts = compiled.metadata
+    header = compiled.asm["ptx"].partition(f".entry {facts.name}(")[2].partition(")")[0]
+    widths = re.findall(r"\.param \.[bus](\d+)", header)
+    is_plain = (
+        header.count(".param") == widths.count("64") and not facts.global_scratch_size + facts.profile_scratch_size
+    )
+    if not is_plain or not 0 <= len(widths) - len(parameters) <= HIDDEN_PARAMETERS:
+        raise RuntimeError(f"this release of Triton passes the arguments of {name} in an unknown way")
+    return Binary(facts.name, compiled.asm["cubin"], facts.num_warps * THREADS_PER_WARP, facts.shared)
+
+
 class Kernel:
     def __init__(self, name: str, source: str, parameters: Parameters, warps: int, compile_id: int, arch: int) -> None:
-        self.binary: Any = None
-        self.compiling = background.submit(lambda: self._compile(name, source, parameters, warps, compile_id, arch))
+        def work() -> Binary:
+            start = time.perf_counter()
+            binary = compile_kernel(name, source, parameters, warps, arch)
+            milliseconds, lines = (time.perf_counter() - start) * 1e3, source.count("\n")
+            _logs.emit("emit", f"compile {name} took {milliseconds:.3f} ms for {lines} nodes", compile_id)
+            return binary
 
-    @staticmethod
-    def _compile(name: str, source: str, parameters: Parameters, warps: int, compile_id: int, arch: int) -> Any:
-        start = time.perf_counter()
-        with _first_use:
-            import triton
-            from triton.backends.compiler import GPUTarget
-            from triton.language.extra import libdevice
+        self.compiling = background.submit(work)
+        self._function: Function | None = None
 
-            _ = triton.runtime.driver.active  # This builds the launcher with a C compiler.
-        function = define(name, source, libdevice)
-        signature = {argument: kind for argument, (kind, _) in zip(function.arg_names, parameters)}
-        hints = {(at,): [["tt.divisibility", ALIGNMENT]] for at, (_, aligned) in enumerate(parameters) if aligned}
-        unit = triton.compiler.ASTSource(function, signature, attrs=hints)
-        binary = triton.compile(unit, GPUTarget("cuda", arch, 32), OPTIONS | {"num_warps": warps})
-        milliseconds, lines = (time.perf_counter() - start) * 1e3, source.count("\n")
-        _logs.emit("emit", f"compile {name} took {milliseconds:.3f} ms for {lines} nodes", compile_id)
-        return binary
-
-    def load(self) -> None:
-        if self.binary is None:
+    def load(self, driver: Driver) -> Function:
+        if self._function is None:
             if (binary := self.compiling.result()) is None:
                 raise RuntimeError("the program ended before a kernel was compiled")
-            binary[1, 1, 1]  # Making a launcher loads the code onto the current device.
-            self.binary = binary
-
-    def launch(self, programs: int, arguments: tuple[int, ...]) -> bool:
-        """Launches on the current stream. Always returns True, since CUDA reports a failed check later."""
-        self.binary[programs, 1, 1](*arguments)
-        return True
+            self._function = driver.load(*binary)
+        return self._function
 
 
 class Cuda:
@@ -70,8 +85,10 @@ class Cuda:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
+        self._driver = Driver(device.index)
         self._kernels: dict[object, Kernel] = {}
         self._lanes: dict[object, StreamGraphs] = {}
+        self.raise_for = self._driver.raise_for
 
     def kernel(self, name: str, source: str, parameters: Parameters, warps: int, compile_id: int) -> tuple[Any, bool]:
         """Returns the kernel, and whether it is new. A new kernel starts to compile in the background."""
@@ -81,13 +98,17 @@ class Cuda:
             self._kernels[key] = Kernel(name, source, parameters, warps, compile_id, 10 * major + minor)
         return self._kernels[key], is_new
 
-    def load(self, kernels: Sequence[Kernel], wait: bool) -> bool:
+    def load(self, kernels: Sequence[Kernel], wait: bool) -> Loaded | None:
+        """Gives `None` if a kernel is still compiling.
+
+        In deterministic mode it waits. Otherwise the call at which kernels take over from ATen, and so the last bits of
+        the results, would differ from one run of the program to the next.
+        """
+        wait = wait or torch.are_deterministic_algorithms_enabled()
         if not wait and not all(kernel.compiling.done() for kernel in kernels):
-            return False
+            return None
         with self.on_device():
-            for kernel in kernels:
-                kernel.load()
-        return True
+            return Loaded(self._driver.launcher, [kernel.load(self._driver) for kernel in kernels])
 
     def may_run(self, has_races: bool) -> bool:
         """Whether kernels may run now.
@@ -99,50 +120,18 @@ class Cuda:
         return not is_barred and not self._api.is_current_stream_capturing()
 
     def on_device(self) -> Any:
-        return self._api.device(self._device)
+        return self._api.device(self._device.index)
 
-    def lane(self) -> "StreamGraphs":
-        stream = self._api.current_stream()
+    def stream(self) -> int:
+        """Readies this thread for launches, and gives the handle of its current stream."""
+        self._driver.enter_thread()
+        handle: int = self._api.current_stream(self._device.index).cuda_stream
+        return handle
+
+    def begin_proof(self, members: Sequence[Member]) -> Proof:
+        unused = self._api.memory_reserved(self._device) - self._api.memory_allocated(self._device)
+        return Proof(members, self._device, self._api.mem_get_info(self._device)[0] + unused)
+
+    def lane(self) -> StreamGraphs:
+        stream = self._api.current_stream(self._device.index)
         return self._lanes.get(stream) or self._lanes.setdefault(stream, StreamGraphs(self._api, stream))
-
-
-class StreamGraphs:
-    """The CUDA graphs that are replayed on one stream. They share a memory pool, so hold `lock` while using one."""
-
-    def __init__(self, api: Any, stream: Any) -> None:
-        self.lock = threading.RLock()
-        self._api, self._stream, self._side = api, stream, api.Stream()
-        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Runs the block on the side stream that captures graphs, since cuBLAS keeps a workspace for each stream."""
-        self._side.wait_stream(self._stream)
-        try:
-            with self._api.stream(self._side):
-                yield
-        finally:
-            self._stream.wait_stream(self._side)
-
-    def adopt(self, tensor: torch.Tensor) -> None:
-        """Tells the allocator that a tensor made under `aside` is also used on the main stream."""
-        tensor.record_stream(self._stream)
-
-    def new_graph(self) -> Any:
-        return self._api.CUDAGraph()
-
-    @contextlib.contextmanager
-    def capturing(self, graph: Any) -> Iterator[None]:
-        # A memory pool lives only as long as one of its graphs, so take the pool from a live graph.
-        other = next(iter(self._graphs), None)
-        pool = None if other is None else other.pool()
-        # The garbage collector could destroy a CUDA graph, which is forbidden during a capture.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with self._api.graph(graph, pool=pool, stream=self._side, capture_error_mode="thread_local"):
-                yield
-        finally:
-            if was_collecting:
-                gc.enable()
-        self._graphs.add(graph)

@@ -1,6 +1,7 @@
 """Runs Triton kernels on CPU tensors in Triton's interpreter, which is patched where it differs from a GPU."""
 
 import contextlib
+import ctypes
 import dataclasses
 import math
 import threading
@@ -13,10 +14,16 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from firesteel._gpu.cuda import Parameters
-from firesteel._gpu.source import define
+from firesteel._gpu.driver import Function, Loaded, address_of
+from firesteel._gpu.proof import CPU, Member, Proof
+from firesteel._gpu.source import Parameters, define
 
 _builder: Any = interpreter.interpreter_builder
+_ARGUMENTS = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
+LaunchKernel = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_size_t, *[ctypes.c_uint] * 7, ctypes.c_size_t, _ARGUMENTS, ctypes.c_void_p
+)
+"""The type of `cuLaunchKernel`."""
 # The interpreter keeps its state in globals.
 _lock = threading.RLock()
 
@@ -73,12 +80,16 @@ def _like_a_gpu() -> Iterator[None]:
 
 class Kernel:
     def __init__(self, name: str, source: str, parameters: Parameters) -> None:
-        self._function, self._parameters = define(name, source, _LIBDEVICE), parameters
+        self._function, self.parameters = define(name, source, _LIBDEVICE), parameters
 
-    def launch(self, programs: int, arguments: tuple[int, ...]) -> bool:
+    def read(self, addresses: Any) -> list[int]:
+        """The arguments of a launch, from the address of each."""
+        return [addresses[at][0] for at in range(len(self.parameters))]
+
+    def launch(self, programs: int, arguments: Sequence[int]) -> bool:
         """Runs the kernel. Returns False if a bounds check failed."""
         values = []
-        for argument, (kind, is_aligned) in zip(arguments, self._parameters, strict=True):
+        for argument, (kind, is_aligned) in zip(arguments, self.parameters, strict=True):
             if is_aligned and argument % 16:
                 raise ValueError(f"a {kind} argument is not aligned as the kernel was promised")
             dtype = tl.str_to_ty(kind, None)
@@ -98,19 +109,43 @@ class Interpreter:
     graph_obstacle = "its tensors are on the CPU"
 
     def __init__(self) -> None:
-        self._kernels: dict[object, Kernel] = {}
+        self._handles: dict[object, int] = {}
+        self._kernels: list[Kernel] = []
+        self._launcher = LaunchKernel(self._launch)
+        self._thread = threading.local()
 
-    def kernel(self, name: str, source: str, parameters: Parameters, warps: int, compile_id: int) -> tuple[Any, bool]:
+    def kernel(self, name: str, source: str, parameters: Parameters, warps: int, compile_id: int) -> tuple[int, bool]:
         key = source, tuple(parameters)
-        if is_new := key not in self._kernels:
-            self._kernels[key] = Kernel(name, source, parameters)
-        return self._kernels[key], is_new
+        with _lock:
+            if is_new := key not in self._handles:
+                self._kernels.append(Kernel(name, source, parameters))
+                self._handles[key] = len(self._kernels) - 1
+        return self._handles[key], is_new
 
-    def load(self, kernels: Sequence[Kernel], wait: bool) -> bool:
-        return True
+    def load(self, handles: Sequence[int], wait: bool) -> Loaded:
+        return Loaded(address_of(self._launcher), [Function(handle, 1, 0) for handle in handles])
+
+    def _launch(self, handle: int, programs: int, *rest: Any) -> int:
+        kernel, self._thread.error = self._kernels[handle], None
+        try:
+            return int(not kernel.launch(programs, kernel.read(rest[-2])))
+        except BaseException as error:  # An exception cannot pass through the C call.
+            self._thread.error = error
+            return 1
+
+    def raise_for(self, status: int) -> None:
+        """Raises what the last launch raised. If it raised nothing, a check has failed."""
+        if error := vars(self._thread).pop("error"):
+            raise error
 
     def may_run(self, has_races: bool) -> bool:
         return True
 
     def on_device(self) -> Any:
         return contextlib.nullcontext()
+
+    def stream(self) -> int:
+        return 0
+
+    def begin_proof(self, members: Sequence[Member]) -> Proof:
+        return Proof(members, CPU, 0)

@@ -2,7 +2,11 @@
 
 import hashlib
 import linecache
+from collections.abc import Sequence
 from typing import Any
+
+Parameters = Sequence[tuple[str, bool]]
+"""The type of each parameter as Triton spells it, and whether it is a multiple of 16."""
 
 
 def define(name: str, source: str, libdevice: Any) -> Any:

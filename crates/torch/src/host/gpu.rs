@@ -1,9 +1,10 @@
-//! Runs Programs whose kernels are Triton's. The calls of Triton and of CUDA are made by
-//! `firesteel._gpu`.
+//! Runs Programs whose kernels are Triton's. `firesteel._gpu` compiles and loads the kernels,
+//! `launch` starts them, and `proof` checks each against ATen when it first runs.
 
-use firesteel_compiler::GpuRequirements;
+use firesteel_compiler::{GpuKernel, GpuRequirements};
 use firesteel_libtorch::helpers;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use firesteel_capture::counters;
@@ -14,10 +15,11 @@ use firesteel_ir::{DType, Fault};
 use firesteel_runtime::{Binding, Halt, Layout, RunInput, StepObserver};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyTuple};
+use pyo3::types::IntoPyDict;
 use smallvec::SmallVec;
 
 use super::graphs::Graphs;
+use super::launch::{DeviceHost, Loaded};
 use super::{Compiled, dtype_object};
 use firesteel_capture::fall_back;
 use firesteel_libtorch::device;
@@ -39,14 +41,22 @@ pub fn backend(
 /// A Program's Triton kernels and CUDA graphs.
 pub struct Gpu {
     pub backend: Py<PyAny>,
-    kernels: Vec<Py<PyAny>>,
-    is_loaded: AtomicBool,
+    pub kernels: Vec<Kernel>,
+    loaded: OnceLock<Loaded>,
     is_broken: AtomicBool,
     /// Some kernel's threads may store to one element in any order, so two runs may differ.
     has_races: bool,
     /// For each input, whether the Program writes to it.
     pub written: Vec<bool>,
     graphs: Option<Graphs>,
+}
+
+pub struct Kernel {
+    pub definition: GpuKernel,
+    /// The Python object that compiles it.
+    binary: Py<PyAny>,
+    /// Whether a launch has given ATen's results.
+    pub is_proved: AtomicBool,
 }
 
 impl Gpu {
@@ -61,16 +71,18 @@ impl Gpu {
         let backend =
             backend(py, device, !needs.kernels.is_empty()).map_err(fault)?.map_err(Fault)?;
         let mut kernels = Vec::new();
-        for code in &needs.kernels {
+        let has_races = needs.kernels.iter().any(|kernel| kernel.code.has_races);
+        for definition in needs.kernels {
+            let code = &definition.code;
             tracing::debug!(target: "triton_code", "{}", code.source);
             let arguments =
                 (&code.name, &code.source, &code.parameters, code.warps, CompileId::current().0);
-            let (kernel, is_new): (_, bool) = backend
+            let (binary, is_new): (_, bool) = backend
                 .call_method1("kernel", arguments)
                 .and_then(|found| found.extract())
                 .map_err(fault)?;
             counters::KERNELS.add(is_new.into());
-            kernels.push(kernel);
+            kernels.push(Kernel { definition, binary, is_proved: false.into() });
         }
         let graphs = wants_graphs
             .then(|| Graphs::new(&backend, needs.obstacle))
@@ -79,9 +91,9 @@ impl Gpu {
         Ok(Gpu {
             backend: backend.unbind(),
             kernels,
-            is_loaded: false.into(),
+            loaded: OnceLock::new(),
             is_broken: false.into(),
-            has_races: needs.kernels.iter().any(|code| code.has_races),
+            has_races,
             written: needs.written,
             graphs: graphs.flatten(),
         })
@@ -101,37 +113,28 @@ impl Gpu {
             if !error.is_instance_of::<pyo3::exceptions::PyException>(py) {
                 return Err(error);
             }
-            self.is_broken.store(true, Relaxed);
-            fall_back(py, &format!("a Triton kernel cannot be used: {error}"));
+            self.give_up(py, &format!("a Triton kernel cannot be used: {error}"));
             Ok(false)
         })
     }
 
-    fn load(&self, py: Python<'_>, wait: bool) -> PyResult<bool> {
-        if !self.is_loaded.load(Relaxed) {
-            let is_loaded =
-                self.backend.bind(py).call_method1("load", (&self.kernels, wait))?.is_truthy()?;
-            self.is_loaded.fetch_or(is_loaded, Relaxed);
+    /// Leaves the Program's work to ATen from its next run on.
+    pub fn give_up(&self, py: Python<'_>, reason: &str) {
+        if !self.is_broken.swap(true, Relaxed) {
+            fall_back(py, reason);
         }
-        Ok(self.is_loaded.load(Relaxed))
     }
 
-    pub fn launch(
-        &self,
-        index: usize,
-        programs: i64,
-        arrays: &[*mut u8],
-        sizes: &[i64],
-    ) -> Result<(), Halt<PyErr>> {
-        let passed = Python::attach(|py| {
-            let arguments: Vec<_> =
-                arrays.iter().map(|&array| array as i64).chain(sizes.iter().copied()).collect();
-            let kernel = self.kernels[index].bind(py);
-            kernel
-                .call_method1(intern!(py, "launch"), (programs, PyTuple::new(py, arguments)?))?
-                .is_truthy()
-        })?;
-        if passed { Ok(()) } else { Err(Halt::Check) }
+    fn load(&self, py: Python<'_>, wait: bool) -> PyResult<bool> {
+        if self.loaded.get().is_none() {
+            let binaries: Vec<_> = self.kernels.iter().map(|kernel| &kernel.binary).collect();
+            let loaded = self.backend.bind(py).call_method1("load", (binaries, wait))?;
+            if let Some(loaded) = loaded.extract()? {
+                // Another thread may have been first, with the same result.
+                _ = self.loaded.set(loaded);
+            }
+        }
+        Ok(self.loaded.get().is_some())
     }
 
     /// Runs the Program, first waiting for any kernel that is still compiling. The flag beside each
@@ -151,13 +154,13 @@ impl Gpu {
         within(&self.backend.bind(py).call_method0(intern!(py, "on_device"))?, || {
             let (inputs, parameters): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
             let inputs = upload_numbers(inputs, compiled.device)?;
-            match &self.graphs {
+            match self.graphs.as_ref().filter(|_| !self.is_broken.load(Relaxed)) {
                 // SAFETY: the caller's promise.
                 Some(graphs) => unsafe {
                     graphs.run(py, compiled, self, binding, inputs, &parameters)
                 },
                 // SAFETY: as above.
-                None => unsafe { self.run_steps(compiled, binding, inputs, watcher) },
+                None => unsafe { self.run_steps(py, compiled, binding, inputs, watcher) },
             }
         })
     }
@@ -166,6 +169,7 @@ impl Gpu {
     /// As for [`Compiled::run`].
     pub unsafe fn run_steps(
         &self,
+        py: Python<'_>,
         compiled: &Compiled,
         binding: &Binding,
         mut inputs: Vec<Tensor>,
@@ -181,14 +185,12 @@ impl Gpu {
                 }
             }
         }
+        let loaded = self.loaded.get().expect("a run waits for its kernels");
+        let stream = self.backend.bind(py).call_method0(intern!(py, "stream"))?.extract()?;
+        let host = DeviceHost { py, compiled, gpu: self, loaded, stream };
         // SAFETY: the caller vouches for the layouts, which the copies have too.
         let outputs = unsafe {
-            compiled.program.run(
-                compiled,
-                binding,
-                inputs.into_iter().map(RunInput::Tensor),
-                watcher,
-            )
+            compiled.program.run(&host, binding, inputs.into_iter().map(RunInput::Tensor), watcher)
         }?;
         returns.iter().try_for_each(|(original, copy)| original.get().overwrite(copy.get()))?;
         Ok(outputs)

@@ -16,6 +16,7 @@ use pyo3::sync::MutexExt;
 use super::gpu::{Gpu, Outcome, empty_like, within};
 use super::{Compiled, effects};
 use firesteel_libtorch::shim::Tensor;
+use firesteel_libtorch::shim::flags::Flags;
 
 pub struct Graphs(Mutex<GraphPolicy<Arc<Recording>>>);
 
@@ -51,7 +52,7 @@ impl Graphs {
         parameters: &[bool],
     ) -> Outcome {
         // SAFETY: the caller vouches for the inputs' layouts, which the graph's places have too.
-        let run = |inputs| unsafe { gpu.run_steps(compiled, binding, inputs, None) };
+        let run = |inputs| unsafe { gpu.run_steps(py, compiled, binding, inputs, None) };
         if effects::keeps_accelerator_draws(py)? {
             tracing::debug!(target: "cudagraphs", "running without a graph: it draws beside other threads");
             return run(inputs);
@@ -63,7 +64,7 @@ impl Graphs {
             is_parameter,
         };
         let seen: Vec<_> = inputs.iter().zip(parameters).map(input).collect();
-        let situation = GraphKey::new(binding.symbols(), lane.as_ptr() as usize, &seen);
+        let situation = GraphKey::new(binding.symbols(), lane.as_ptr() as usize, settings(), &seen);
         within(&lane.getattr(intern!(py, "lock"))?, || {
             let decision = self.policy(py).decide(&situation, &seen);
             match decision {
@@ -76,15 +77,7 @@ impl Graphs {
                     let _phase =
                         Phase::begin(Stage::Emit, "warm up for a CUDA graph", inputs.len());
                     tracing::debug!(target: "cudagraphs", "warming up, for sizes {:?}", binding.symbols());
-                    // Pass new references, so that the inputs stay alive until their own stream has
-                    // waited for the side stream's work.
-                    let shares =
-                        inputs.iter().map(|input| input.get().share()).collect::<PyResult<_>>()?;
-                    let outputs = within(&lane.call_method0("aside")?, || run(shares))?;
-                    for output in &outputs {
-                        lane.call_method1("adopt", (output.get().to_python(py)?,))?;
-                    }
-                    Ok(outputs)
+                    run(inputs)
                 }
                 Decision::Record(statics) => {
                     tracing::debug!(target: "cudagraphs", "recording, for sizes {:?}", binding.symbols());
@@ -104,6 +97,18 @@ impl Graphs {
             }
         })
     }
+}
+
+/// A number for PyTorch's present settings. A graph replays the kernels that cuBLAS and cuDNN chose
+/// under them, and no guard covers a backward.
+fn settings() -> usize {
+    static SEEN: Mutex<Vec<Flags>> = Mutex::new(Vec::new());
+    let now = Flags::now();
+    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    seen.iter().position(|flags| *flags == now).unwrap_or_else(|| {
+        seen.push(now);
+        seen.len() - 1
+    })
 }
 
 fn log_skip(reason: &str) {
@@ -132,7 +137,7 @@ impl Recording {
         };
         let sources = inputs.iter().zip(&places).map(source).collect::<PyResult<_>>()?;
         let graph = lane.call_method0("new_graph")?;
-        let outputs = within(&lane.call_method1("capturing", (&graph,))?, || run(sources))?;
+        let outputs = within(&graph.call_method0("capturing")?, || run(sources))?;
         Ok(Recording { graph: graph.unbind(), places, outputs: outputs.into_vec() })
     }
 

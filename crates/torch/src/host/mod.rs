@@ -6,6 +6,8 @@ mod bernoulli;
 pub mod effects;
 mod gpu;
 mod graphs;
+mod launch;
+mod proof;
 mod recycle;
 pub mod refusal;
 pub mod tensors;
@@ -243,23 +245,7 @@ impl Host for Compiled {
     }
 
     fn allocate(&self, buffer: Buffer, layout: &Layout) -> PyResult<Tensor> {
-        match self.gpu {
-            Some(_) => gpu::allocate(self.device, layout),
-            None => self.memory.allocate(buffer, layout),
-        }
-    }
-
-    fn launch(
-        &self,
-        index: usize,
-        programs: i64,
-        arrays: &[*mut u8],
-        sizes: &[i64],
-    ) -> Result<(), Halt<PyErr>> {
-        self.gpu
-            .as_ref()
-            .expect("only a Program for a GPU has launches")
-            .launch(index, programs, arrays, sizes)
+        self.memory.allocate(buffer, layout)
     }
 
     fn arena(&self, bytes: usize) -> PyResult<Tensor> {

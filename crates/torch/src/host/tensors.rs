@@ -94,7 +94,8 @@ pub fn alias<'py>(object: &Obj<'py>, meta: &TensorMeta, symbols: &[i64]) -> PyRe
 pub fn overlap(objects: &[Obj<'_>], written: &[usize]) -> bool {
     let mut ranges: SmallVec<[(usize, usize, bool); 16]> = SmallVec::with_capacity(objects.len());
     for object in objects {
-        let range = TensorRef::plain(object).and_then(|tensor| {
+        // Tensors on the meta device have no memory, and all start at zero.
+        let range = TensorRef::plain(object).filter(|it| !it.data().is_null()).and_then(|tensor| {
             let bytes = firesteel_runtime::span(tensor.sizes(), tensor.strides()) as usize
                 * tensor.dtype()?.bytes();
             Some((tensor.data() as usize, tensor.data() as usize + bytes, false))
