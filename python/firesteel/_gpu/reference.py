@@ -76,7 +76,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 """The operations whose names are not PyTorch's."""
 
-APPROXIMATE = frozenset("exp expm1 log log1p sin cos tanh erf pow".split())
+APPROXIMATE = frozenset("exp expm1 log log1p sin cos tanh erf pow sqrt".split())
 
 # How far two right results may lie apart, in units of the dtype's epsilon. For a sum it is a share of each term.
 FUNCTION_ERROR = 16
