@@ -4,7 +4,8 @@ PACKAGES ?= -r requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch check-platforms
+.PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch
+.PHONY: test-windows test-arm check-macos
 .PHONY: test-triton test-gpu bench-gpu
 .PHONY: build dev demo test test-capture test-pythons lint bench zoo
 
@@ -59,14 +60,19 @@ test-torch:
 test-load: build
 	$(BIN)/python -m pytest -q -s --long tests/integration/test_faults.py tests/integration/test_load.py tests/kernels/test_huge_tensors.py
 
-# Installs the last commit from a wheel and from a git URL, and runs the README's first example in each.
-test-install: $(VENV)/installed
-	$(BIN)/python tests/integration/installation.py
+# These four install what they need, on x86-64 Debian with micromamba. docs/platforms.md says what each runs.
+test-install:
+	$(PYTHON) tests/platforms/installation.py
 
-# Each target needs its standard library, as from `rustup target add`.
-TARGETS ?= aarch64-apple-darwin x86_64-pc-windows-msvc
-check-platforms:
-	PYO3_CROSS_PYTHON_VERSION=3.11 cargo check --workspace --locked $(addprefix --target ,$(TARGETS))
+# ARGS goes to pytest, as in: make test-windows ARGS="tests/api -k logs"
+test-windows:
+	$(PYTHON) tests/platforms/windows.py $(ARGS)
+
+test-arm:
+	$(PYTHON) tests/platforms/arm.py $(ARGS)
+
+check-macos:
+	$(PYTHON) tests/platforms/macos.py
 
 test-operators: build
 	$(BIN)/python tests/kernels/operator_database.py --grad --variant plain in-place out strided resized errors
