@@ -28,6 +28,7 @@ class Role:
     OVERRIDES: ClassVar[Role]
     SIZE: ClassVar[Role]
     IS_COMPILING: ClassVar[Role]
+    IS_EXPORTING: ClassVar[Role]
     BREAK: ClassVar[Role]
     DISABLED: ClassVar[Role]
     DISABLED_ALONE: ClassVar[Role]

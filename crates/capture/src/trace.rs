@@ -208,6 +208,11 @@ pub trait Executable: Send + Sync {
 pub trait Backend: Send + Sync {
     /// Must be cheap: a segment may never run again, so real work waits for the first run.
     fn prepare(&self, py: Python<'_>, trace: Arc<Trace>) -> Box<dyn Executable>;
+
+    /// Whether the Trace will run without Python.
+    fn is_for_export(&self) -> bool {
+        false
+    }
 }
 
 impl TraceStep {
@@ -219,23 +224,10 @@ impl TraceStep {
     }
 
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
-        let call = match self {
-            TraceStep::Assume(slot, value) => return TraceStep::Assume(*slot, value.clone_ref(py)),
-            TraceStep::Call(call) => call,
-        };
-        TraceStep::Call(Call {
-            callee: call.callee.clone_ref(py),
-            args: call.args.iter().map(|term| term.clone_ref(py)).collect(),
-            kwargs: call
-                .kwargs
-                .iter()
-                .map(|(name, term)| (name.clone(), term.clone_ref(py)))
-                .collect(),
-            result: call.result.clone_ref(py),
-            modes: call.modes,
-            effects: call.effects.clone(),
-            origin: call.origin.clone(),
-        })
+        match self {
+            TraceStep::Assume(slot, value) => TraceStep::Assume(*slot, value.clone_ref(py)),
+            TraceStep::Call(call) => TraceStep::Call(call.clone_ref(py)),
+        }
     }
 
     /// Visits each slot that the step reads or binds.
@@ -251,6 +243,22 @@ impl TraceStep {
 }
 
 impl Call {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+Call {
+            callee: self.callee.clone_ref(py),
+            args: self.args.iter().map(|term| term.clone_ref(py)).collect(),
+            kwargs: self
+                .kwargs
+                .iter()
+                .map(|(name, term)| (name.clone(), term.clone_ref(py)))
+                .collect(),
+            result: self.result.clone_ref(py),
+            modes: self.modes,
+            effects: self.effects.clone(),
+            origin: self.origin.clone(),
+        }
+    }
+
     /// Visits each slot in the call's arguments, in order.
     pub fn visit_arguments(&self, f: &mut impl FnMut(Slot)) {
         self.args

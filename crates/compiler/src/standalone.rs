@@ -20,6 +20,8 @@ pub struct Missing {
 /// Decomposes a Graph, and clamps its indices, so that it need not be trusted.
 pub fn decompose(graph: &Graph) -> Result<Graph, Fault> {
     let graph = firesteel_passes::decompose(graph)?;
+    let graph =
+        firesteel_passes::decompose_by(&graph, |op| firesteel_ops::find_standalone(&op.name))?;
     graph.verify()?;
     Ok(firesteel_passes::clamp_indices(&graph))
 }

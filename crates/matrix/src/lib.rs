@@ -19,7 +19,7 @@ mod quantised;
 mod scan;
 mod scratch;
 mod sorting;
-#[cfg(all(test, target_arch = "x86_64", unix))]
+#[cfg(test)]
 mod tests;
 mod view;
 
@@ -77,7 +77,7 @@ pub fn find_standalone(
     results: &[Option<TensorMeta>],
     shapes: &Shapes,
 ) -> Option<Box<dyn Routine>> {
-    let kernels = Processor::detect().map_or(kernels::portable(), |it| it.kernels);
+    let kernels = Processor::vector_kernels().unwrap_or(kernels::portable());
     claim(name, &Call { args, results, shapes, processor: Processor::standalone(kernels) })
 }
 
@@ -98,6 +98,7 @@ fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
         "_embedding_bag_backward" => bags::backward(call),
         "mm" | "bmm" => matmul::multiply(call),
         "addmm" | "baddbmm" => matmul::multiply_and_add(call),
+        "_grouped_mm" => matmul::multiply_groups(call),
         "cumsum" => scan::sum(call),
         "cumprod" => scan::product(call),
         "convolution" => convolution::forward(call),

@@ -33,6 +33,56 @@ pub fn multiply_and_add(call: &Call) -> Option<Box<dyn Routine>> {
     claim(call, 1, alpha, beta, call.input(0).filter(|_| beta != 0.0))
 }
 
+/// `_grouped_mm`, in which each run of rows has a matrix of its own. The third argument holds the
+/// ends of the runs. ATen keeps the call, since only it says what is wrong with bad ones.
+pub fn multiply_groups(call: &Call) -> Option<Box<dyn Routine>> {
+    let [rows, matrices, ends] = [call.meta(0)?, call.meta(1)?, call.meta(2)?];
+    let dtype = call.results.first()?.as_ref()?.dtype;
+    let is_regular = [rows.dtype, matrices.dtype, ends.dtype] == [dtype, dtype, DType::I32]
+        && [rows.rank(), matrices.rank(), ends.rank()] == [2, 3, 1]
+        && (dtype == DType::F32 || dtype.is_half());
+    if !is_regular || call.input(3).is_some() || call.processor.has_aten {
+        return None;
+    }
+    let groups = Groups {
+        left: call.input(0)?,
+        right: call.input(1)?,
+        ends: call.input(2)?,
+        out: call.row_major_output(0)?,
+    };
+    call.mixed_routine(3, move |tensors, kernels, threads| match dtype {
+        DType::F32 => groups.run::<f32>(tensors, |product| product.run(kernels, threads)),
+        _ => groups.run::<u16>(tensors, |product| product.of_halves(dtype).run(kernels, threads)),
+    })
+}
+
+struct Groups {
+    left: TensorArgument,
+    right: TensorArgument,
+    ends: TensorArgument,
+    out: Output,
+}
+
+impl Groups {
+    /// Rows after the last run, which eager leaves undefined, are not written.
+    fn run<T: Copy>(&self, tensors: &Tensors, run: impl Fn(Product<T>)) {
+        let left = tensors.read::<2, T>(self.left);
+        let right = tensors.read::<3, T>(self.right);
+        let ends = tensors.read::<1, i32>(self.ends);
+        let out = tensors.write::<2, T>(self.out);
+        let mut start = 0;
+        for group in 0..ends.sizes()[0].min(right.sizes()[0]) {
+            let end = (ends.get(group).max(0) as usize).clamp(start, out.sizes()[0]);
+            run(Product::new(
+                left.narrow(0, start..end),
+                right.at([group]),
+                out.narrow(0, start..end),
+            ));
+            start = end;
+        }
+    }
+}
+
 /// The two matrices to multiply are the arguments at `first` and `first + 1`.
 fn claim(
     call: &Call,

@@ -36,6 +36,7 @@ pub fn product(call: &Call) -> Option<Box<dyn Routine>> {
             claim(call, 1.0, |total: f64, x: f32| total * f64::from(x), |total| total as f32)
         }
         DType::F64 => claim(call, 1.0, |total: f64, x: f64| total * x, |total| total),
+        DType::I64 => claim(call, 1, i64::wrapping_mul, |total| total),
         _ => None,
     }
 }

@@ -1,4 +1,4 @@
-//! `sort` and `topk` along the contiguous rows of an `f32` tensor. Equal elements get the same
+//! `sort` and `topk` along contiguous rows. Equal elements get the same
 //! order as in eager.
 
 use firesteel_ir::{Arg, DType, Size, TensorMeta};
@@ -29,11 +29,31 @@ fn entries(row: &[f32], is_descending: bool) -> impl Iterator<Item = Entry> {
     row.iter().map(move |&value| sort_key(value, is_descending)).zip(0..)
 }
 
+/// Like [`sort_key`], for an `f64`.
+fn wide_sort_key(value: f64) -> u64 {
+    let bits = (value + 0.0).to_bits();
+    if value.is_nan() { u64::MAX } else { bits ^ ((bits as i64 >> 63) as u64 | 1 << 63) }
+}
+
 /// Only a stable sort. Otherwise eager's order of ties comes from a vectorised quicksort.
 pub fn sort(call: &Call) -> Option<Box<dyn Routine>> {
     let is_descending = call.flag(3).filter(|_| call.flag(1) == Some(true))?;
-    claim(call, SORT_WORK, move |row, _| {
-        let mut order: Vec<_> = entries(row, is_descending).collect();
+    let flip = u64::from(is_descending).wrapping_neg();
+    match call.meta(0)?.dtype {
+        DType::F32 => sort_by(call, move |value| sort_key(value, is_descending)),
+        _ if call.processor.has_aten => None,
+        DType::F64 => sort_by(call, move |value| wide_sort_key(value) ^ flip),
+        DType::I64 => sort_by(call, move |value: i64| value ^ flip as i64),
+        _ => None,
+    }
+}
+
+fn sort_by<T: Copy, Key: Copy + Ord>(
+    call: &Call,
+    key: impl Fn(T) -> Key + Send + Sync + 'static,
+) -> Option<Box<dyn Routine>> {
+    claim(call, SORT_WORK, move |row: &[T], _| {
+        let mut order: Vec<_> = row.iter().map(|&value| key(value)).zip(0..).collect();
         order.sort_by_key(|entry| entry.0);
         order
     })
@@ -43,7 +63,8 @@ pub fn top(call: &Call) -> Option<Box<dyn Routine>> {
     let (count, is_descending) = (*call.counts(1)?.first()?, call.flag(3)?);
     let is_long = call.meta(0)?.sizes.last()?.surely_ge(&((count * HEAP_RATIO) as i64).into());
     // Eager's order of ties is that of its C++ library, and only Linux's has been compared.
-    if count == 0 || !is_long || !cfg!(target_os = "linux") {
+    let knows_ties = cfg!(target_os = "linux") || !call.processor.has_aten;
+    if count == 0 || !is_long || !knows_ties || call.meta(0)?.dtype != DType::F32 {
         return None;
     }
     claim(call, SELECT_WORK, move |row, count| select(row, count, is_descending))
@@ -97,10 +118,10 @@ fn sift(heap: &mut [Entry], top: usize, entry: Entry) {
 }
 
 /// `order` gives the entries of one row of the results, from a row of the input and their number.
-fn claim(
+fn claim<T: Copy, Key>(
     call: &Call,
     work: usize,
-    order: impl Fn(&[f32], usize) -> Vec<Entry> + Send + Sync + 'static,
+    order: impl Fn(&[T], usize) -> Vec<(Key, u32)> + Send + Sync + 'static,
 ) -> Option<Box<dyn Routine>> {
     let meta = call.meta(0)?;
     let last = meta.rank().checked_sub(1)?;
@@ -109,8 +130,8 @@ fn claim(
         meta.has_strides_of(&TensorMeta::contiguous(meta.dtype, &meta.sizes))
             .then(|| TensorMeta::contiguous(meta.dtype, &sizes))
     };
-    let fits = call.shapes.hint(&meta.sizes[last]) < 1 << 24;
-    if meta.dtype != DType::F32 || ![-1.0, last as f64].contains(&call.number(2)?) || !fits {
+    let fits = call.shapes.hint(&meta.sizes[last]) < 1 << 24 || !call.processor.has_aten;
+    if ![-1.0, last as f64].contains(&call.number(2)?) || !fits {
         return None;
     }
     let [Some(values), Some(positions)] = call.results else { return None };
@@ -118,8 +139,8 @@ fn claim(
     let call = Call { args: &[Arg::Tensor(as_rows(meta)?)], results, ..*call };
     let (input, values, positions) = (call.input(0)?, call.output(0)?, call.output(1)?);
     call.mixed_routine(2, move |tensors, _, threads| {
-        let input = tensors.read::<2, f32>(input);
-        let values = tensors.write::<2, f32>(values);
+        let input = tensors.read::<2, T>(input);
+        let values = tensors.write::<2, T>(values);
         let positions = tensors.write::<2, i64>(positions);
         let ([rows, length], count) = (input.sizes(), values.sizes()[1]);
         assert!(u32::try_from(length).is_ok());

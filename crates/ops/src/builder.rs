@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 
 use firesteel_ir::{
-    Arg, Combine, DType, Graph, Literal, Lookup, Op, Origin, Reduce, Shapes, Size, Sizes,
+    Arg, Combine, DType, Foreign, Graph, Literal, Lookup, Op, Origin, Reduce, Shapes, Size, Sizes,
     TensorMeta, Value,
 };
 use smallvec::SmallVec;
@@ -82,6 +82,19 @@ impl<'b> Builder<'b> {
         let operands: SmallVec<[Value; 4]> = operands.iter().map(|operand| operand.value).collect();
         let value = self.graph.borrow_mut().push_one(op, &operands, meta, &self.origin);
         self.tensor(value)
+    }
+
+    /// Appends a call of an operator that has no effects.
+    pub fn call<const N: usize>(
+        &'b self,
+        name: &str,
+        args: Vec<Arg<Value>>,
+        results: [TensorMeta; N],
+    ) -> [Tensor<'b>; N] {
+        let op = Op::Call(Foreign::pure(name));
+        let node = self.graph.borrow_mut().push(op, args, results.map(Some), &self.origin);
+        let values = self.graph.borrow().nodes[node].results.clone();
+        std::array::from_fn(|position| self.tensor(values[position].expect("each has a layout")))
     }
 
     pub fn number(&'b self, literal: Literal, dtype: DType) -> Tensor<'b> {

@@ -56,6 +56,11 @@ pub fn find(name: &str) -> Option<&'static Operator> {
     table::OPERATORS.get(if name == "aten::_efficientzerotensor" { "aten::zeros" } else { name })
 }
 
+/// A further rule, by which a host without ATen decomposes an operator that [`find`]'s leaves a call.
+pub fn find_standalone(name: &str) -> Option<&'static Operator> {
+    table::STANDALONE.get(name)
+}
+
 /// Whether a call takes complex numbers or asks for them. Rules know only real ones.
 pub fn is_complex<T>(args: &[Arg<T>], dtype: &impl Fn(&T) -> DType) -> bool {
     args.iter().any(|arg| match arg {

@@ -1,6 +1,7 @@
 //! Turns calls into primitives, by the rules of the operator table.
 
 use firesteel_ir::{DType, Fault, Foreign, Graph, Node, Op, Origin, TensorMeta};
+use firesteel_ops::Operator;
 
 use crate::rebuild::Rebuild;
 
@@ -11,14 +12,20 @@ pub fn decompose(graph: &Graph) -> Result<Graph, Fault> {
 
 /// Like [`decompose`], but also keeps the calls for which `stays` is true.
 pub fn decompose_except(graph: &Graph, stays: impl Fn(&Foreign) -> bool) -> Result<Graph, Fault> {
+    decompose_by(graph, |foreign| firesteel_ops::find(&foreign.name).filter(|_| !stays(foreign)))
+}
+
+/// Decomposes each call for which `rule` gives one that applies.
+pub fn decompose_by(
+    graph: &Graph,
+    rule: impl Fn(&Foreign) -> Option<&'static Operator>,
+) -> Result<Graph, Fault> {
     graph.verify_after("lowering")?;
     let mut rebuild = Rebuild::new(graph);
     for node in graph.nodes.values() {
         let args = rebuild.args(node);
         let operator = match &node.op {
-            Op::Call(foreign) if foreign.effect.is_none() && !stays(foreign) => {
-                firesteel_ops::find(&foreign.name)
-            }
+            Op::Call(foreign) if foreign.effect.is_none() => rule(foreign),
             _ => None,
         };
         let results: Vec<_> =

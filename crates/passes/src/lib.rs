@@ -15,7 +15,7 @@ pub mod undo;
 mod widen;
 
 pub use clamp::clamp_indices;
-pub use decompose::{decompose, decompose_except};
+pub use decompose::{decompose, decompose_by, decompose_except};
 pub use excerpt::ancestors;
 pub use freeze::{Frozen, freeze};
 pub use layout::choose_layouts;

@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from firesteel._export.signature import Dim
 from firesteel._export.subject import Point, Subject
@@ -23,7 +23,7 @@ SWEEP = [*range(1, 130), *(2**power + step for power in range(8, 18) for step in
 # With more free sizes than this, not every subset of them is tried at 1.
 MOST_COMBINED = 4
 # Sizes that fail the same conditions are taken to be invalid once eager has raised for this many of them.
-MOST_REJECTIONS = 2
+MOST_REJECTIONS = 3
 # A size is taken to be fixed by the code once this many of its values have each needed a graph of their own.
 MOST_FIXED_VALUES = 3
 # The model is not run far beyond its example, unless that is small.
@@ -40,9 +40,10 @@ class Fixed(Exception):
 def tie_equal_sizes(subject: Subject) -> None:
     """Makes one free size of those unnamed ones that are equal in the example, and can change only together."""
 
-    def can_change(dims: Iterable[Dim]) -> bool:
-        steps = {dim: dim.example + (1 if dim.allows(dim.example + 1) else -1) for dim in dims}
-        return subject.eager_error({**subject.example_point, **steps}) is None
+    def can_change(dims: Sequence[Dim]) -> bool:
+        size = dims[0].example
+        others = (it for it in (size + 1, 2 * size, size - 1) if all(dim.allows(it) for dim in dims))
+        return any(subject.eager_error({**subject.example_point, **dict.fromkeys(dims, it)}) is None for it in others)
 
     signature = subject.signature
     axes = {extent.dim: axis for it in signature.inputs for axis, extent in enumerate(it.extents)}
@@ -65,12 +66,7 @@ class Coverage:
     def __init__(self, subject: Subject, weights: Weights) -> None:
         self.subject, self.weights, self.dims = subject, weights, subject.signature.dims
         self.example = tuple(dim.example for dim in self.dims)
-        # Equal sizes share a symbol, so the most general graph comes from sizes that differ and are not 1.
-        self.general: Values = ()
-        for dim in self.dims:
-            near = [dim.example, *range(max(dim.example, 2), dim.example + 64), *range(dim.example, 1, -1)]
-            fitting = (it for it in near if it > 1 and dim.allows(it) and it not in self.general)
-            self.general += (next(fitting, dim.example),)
+        self.general = tuple(2 if dim.example == 1 and dim.allows(2) else dim.example for dim in self.dims)
         self.variants: list[Variant] = []
         self.rejected: dict[Values, Exception] = {}
         self.misfits: dict[Variant, dict[Values, str | None]] = collections.defaultdict(dict)

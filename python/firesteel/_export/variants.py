@@ -27,6 +27,13 @@ def refusal(subject: Subject, reason: str, line: Line = ("", 0)) -> _core.GraphB
     return _core.GraphBreakError(f"Firesteel cannot export {subject.name}: {reason}.{place}")
 
 
+def without_advice(subject: Subject, error: _core.GraphBreakError) -> _core.GraphBreakError:
+    """Restates a graph break. Its last line and its first frame are about compiling, not about the model."""
+    reason, *frames = str(error).splitlines()
+    own = [line for line in frames[2:] if line.startswith(" ")]
+    return _core.GraphBreakError("\n".join([f"Firesteel cannot export {subject.name}. {reason}", *own]))
+
+
 class Weights:
     """The tensors that graphs read from outside. Those with the same memory are one weight."""
 
@@ -68,9 +75,7 @@ def lower(subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
             with set_stance("default"):
                 returned = compiled(subject.model, args, kwargs)
         except _core.GraphBreakError as error:
-            raise _core.GraphBreakError(
-                f"Firesteel cannot export {subject.name}, which must be one graph.\n{error}"
-            ) from None
+            raise without_advice(subject, error) from None
         finally:
             subject.originals.restore()
         outcome = exporter.take()

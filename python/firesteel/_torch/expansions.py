@@ -1,4 +1,4 @@
-"""Decomposes ATen's fused transformer operators into plain ones, which Firesteel can fuse and run itself.
+"""Decomposes ATen's fused transformer and recurrent operators into plain ones, which Firesteel can fuse and run itself.
 
 `nn.TransformerEncoderLayer` and `nn.MultiheadAttention` call the fused operators for inference. Each function that
 begins with `_` has its operator's name and arguments, and follows its CPU kernel. For a case that should stay with
@@ -8,6 +8,7 @@ composite operators such as `linear`, so it uses none.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,3 +85,54 @@ def _transformer_encoder_layer_fwd(x: Tensor, width: int, heads: int, *others: A
 
     tokens = residual(reshaped(x, -1, width), attention, norms[:2])
     return reshaped(residual(tokens, feed_forward, norms[2:]), *x.shape)
+
+
+def next_state(kind: str, given: Tensor, own: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    """One step of a cell. `given` and `own` are what the input and the hidden state add to its gates."""
+    if kind == "lstm":
+        admit, forget, candidate, show = (given + own).chunk(4, 1)
+        cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+        return [show.sigmoid() * cell.tanh(), cell]
+    if kind == "gru":
+        reset, keep, _ = (given + own).sigmoid().chunk(3, 1)
+        candidate = (given.chunk(3, 1)[2] + reset * own.chunk(3, 1)[2]).tanh()
+        return [(state[0] - candidate) * keep + candidate]
+    return [(given + own).tanh() if kind == "rnn_tanh" else (given + own).relu()]
+
+
+def unroll(kind: str, x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    has_biases, layers, dropout, training, both_ways, batch_first = options
+    starts, directions = start if kind == "lstm" else [start], 1 + both_ways
+    each = len(weights) // (layers * directions)
+    x, ends = x.transpose(0, 1) if batch_first else x, []
+    for layer in range(layers):
+        sequences = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            of_input, of_state, *rest = weights[index * each : (index + 1) * each]
+            biases, projections = (rest[:2], rest[2:]) if has_biases else ([], rest)
+            steps = torch.nn.functional.linear(x, of_input, *biases[:1]).unbind()
+            state, outputs = [it[index] for it in starts], []
+            for given in steps[::-1] if direction else steps:
+                state = next_state(kind, given, torch.nn.functional.linear(state[0], of_state, *biases[1:]), state)
+                state[0] = functools.reduce(torch.nn.functional.linear, projections, state[0])
+                outputs.append(state[0])
+            sequences.append(torch.stack(outputs[::-1] if direction else outputs))
+            ends.append(state)
+        x = torch.nn.functional.dropout(torch.cat(sequences, 2), dropout, training and layer + 1 < layers)
+    return x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*ends))
+
+
+def pool_as_image(input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False) -> Tensor:
+    def pair(value: Any, neutral: int) -> list[int]:
+        return [neutral, value if isinstance(value, int) else value[0]]
+
+    options = pair(kernel_size, 1), pair(stride or kernel_size, 1), pair(padding, 0), pair(dilation, 1)
+    return torch.max_pool2d(input.unsqueeze(-2).contiguous(), *options, ceil_mode).squeeze(-2)
+
+
+WITH_FREE_SIZES: dict[str, Callable[..., Any]] = {
+    **{kind: functools.partial(unroll, kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+    "max_pool1d": pool_as_image,
+}
+"""What export calls in place of the functions of `torch` that would fix a size. These run above autograd."""

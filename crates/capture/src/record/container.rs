@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 
 use super::attribute::slot_owner;
 use super::computed::slice_parts;
+use super::effect::Replacement;
 use super::operator::is_operator;
 use super::update::UpdateTarget;
 use super::{Flow, Outcome, RebuildCall, Recorder, Visibility};
@@ -600,8 +601,13 @@ impl<'py> Recorder<'py> {
         let replaced = replaced.and_then(|key| self.existing_item(&container, key));
         Ok(Flow::Value(match name {
             _ if writes && self.before_write(&container, key.as_ref())? => {
+                let key = key.as_ref().filter(|_| name == "__setitem__");
+                let replacement = key.and_then(|key| Replacement::of(&container, key));
                 let result = self.effect(Visibility::Program, method, arguments)?;
-                self.writes.effects.last_mut().into_iter().for_each(|it| it.field = replaced);
+                if let Some(effect) = self.writes.effects.last_mut() {
+                    effect.field = replaced;
+                    effect.replacement = replacement;
+                }
                 result
             }
             "keys" | "values" | "items" => self.hold(method, arguments)?,

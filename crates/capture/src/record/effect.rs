@@ -4,10 +4,11 @@
 use firesteel_ir::Origin;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyInt, PyString};
 use rustc_hash::FxHashMap;
 
 use super::{Halt, Outcome, RebuildCall, Recorder};
-use crate::object::{Arguments, Obj, chars};
+use crate::object::{Arguments, Obj, chars, dict_item, id};
 
 /// What can observe a side effect.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +30,34 @@ pub(super) struct Effect<'py> {
     /// The identities of the object and descriptor, if the effect sets a field, or the like for an
     /// item. Only the last write to either needs replaying.
     pub field: Option<(usize, usize)>,
+    /// Set if the effect replaces a dictionary's item under a string.
+    pub replacement: Option<Replacement<'py>>,
     pub origin: Origin,
+}
+
+pub(super) struct Replacement<'py> {
+    /// The identity of the dictionary, and the key.
+    item: (usize, String),
+    /// The old value, if it is a plain one such as `None`. Holding any other would keep it alive for
+    /// longer than eager does.
+    previous: Option<Obj<'py>>,
+}
+
+impl<'py> Replacement<'py> {
+    /// Call before the item is written.
+    pub fn of(dict: &Obj<'py>, key: &Obj<'py>) -> Option<Self> {
+        let name = key.cast_exact::<PyString>().ok()?.to_string();
+        let is_plain = |value: &Obj<'py>| {
+            value.is_none()
+                || value.is_instance_of::<PyBool>()
+                || value.is_exact_instance_of::<PyInt>()
+                || value.is_exact_instance_of::<PyString>()
+        };
+        Some(Replacement {
+            item: (id(dict), name),
+            previous: Some(dict_item(dict, key)?).filter(is_plain),
+        })
+    }
 }
 
 impl<'py> Recorder<'py> {
@@ -64,7 +92,14 @@ impl<'py> Recorder<'py> {
             self.refuse_checkpoints("it changes a Python object, or prints");
         }
         let origin = Origin::default();
-        self.writes.effects.push(Effect { rebuild, result, visibility, field: None, origin });
+        self.writes.effects.push(Effect {
+            rebuild,
+            result,
+            visibility,
+            field: None,
+            replacement: None,
+            origin,
+        });
     }
 
     /// Like [`Self::effect`], where the recording run has no need to make the call.
@@ -91,8 +126,8 @@ impl<'py> Recorder<'py> {
         self.writes.effects.iter().any(|effect| effect.visibility == Visibility::Program)
     }
 
-    /// The line of the first effect that the program could see after the segment. Setting a context
-    /// variable is not one, if the segment also resets it.
+    /// The line of the first effect that the program could see after the segment. A write to an item
+    /// or a context variable is not one, if the segment puts the old value back.
     pub(super) fn first_lasting_effect(&self) -> Option<Origin> {
         let effects = || self.writes.effects.iter();
         let token_to_reset = |effect: &Effect<'py>| {
@@ -101,8 +136,17 @@ impl<'py> Recorder<'py> {
             (chars(&name) == "reset").then(|| token.clone())
         };
         let tokens: Vec<_> = effects().filter_map(token_to_reset).collect();
+        let mut ends = FxHashMap::default();
+        for effect in effects() {
+            if let Some(Replacement { item, previous }) = &effect.replacement {
+                ends.entry(item).or_insert((previous, None)).1 =
+                    effect.rebuild.arguments.positional.last();
+            }
+        }
+        let is_put_back = |it: &Replacement<'py>| matches!(ends[&it.item], (Some(first), Some(last)) if first.is(last));
         let lasts = |effect: &&Effect<'py>| {
             effect.visibility == Visibility::Program
+                && !effect.replacement.as_ref().is_some_and(is_put_back)
                 && token_to_reset(effect).is_none()
                 && !tokens.iter().any(|token| token.is(&effect.result))
         };

@@ -595,9 +595,9 @@ impl<'py> Recorder<'py> {
         if self.objects.is_too_nested {
             return Err("it meets tuples that are nested too deeply".into());
         }
+        self.trace.lines.side_effect = self.first_lasting_effect();
         self.drop_needless_effects(self.library.thread_state(self.py) == Ok(thread_state));
         let has_effects = !self.writes.effects.is_empty();
-        self.trace.lines.side_effect = self.first_lasting_effect();
         let (plan, mut needed) = self.plan(exit, frames).map_err(|error| {
             crate::object::postpone_interrupt(self.py, &error);
             error.value(self.py).to_string()

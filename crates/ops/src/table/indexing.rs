@@ -258,7 +258,7 @@ impl<'b> Places<'b> {
     }
 }
 
-fn scatter<'b>(
+pub fn scatter<'b>(
     x: Tensor<'b>,
     dim: i64,
     index: Tensor<'b>,

@@ -14,8 +14,13 @@ operators! { b;
     "addmm" (bias, x, y) => biased(bias, product_layout(x, y, 2)?);
     "baddbmm" (bias, x, y) => biased(bias, product_layout(x, y, 3)?);
     "addbmm" (bias, x, y) => biased(bias, TensorMeta::contiguous(x.dtype, &product_layout(x, y, 3)?.sizes[1..]));
+    "_int_mm" (x, y) => {
+        require(x.rank() == 2 && matches!((x.dtype, y.dtype), (DType::I8 | DType::U8, DType::I8)), "unlike operands")?;
+        y.has_sizes(&[x.size(1), y.size(1)]).map(|()| TensorMeta::contiguous(DType::I32, &[x.size(0), y.size(1)]))
+    };
     #[Fallible] "_grouped_mm" (x, y, _, _, dtype: Option<DType>) => {
         require(x.rank() == 2 && y.rank() == 3, "groups that do not divide the rows")?;
+        require(b.shapes.eq(&x.sizes[1], &y.sizes[1]), "sizes that differ")?;
         let meta = TensorMeta::contiguous(dtype.unwrap_or(x.dtype), &[x.size(0), y.size(2)]);
         // Eager pads rows to a multiple of 16 bytes.
         let slack = (y.size(2) * meta.dtype.bytes() as i64).modulo(&16.into());
@@ -66,6 +71,9 @@ operators! { b;
         require(x.rank() >= 3 && x.rank() == weight.rank(), "ranks that differ")?;
         require(x.dtype == weight.dtype && bias.is_none_or(|bias| bias.dtype == x.dtype), "dtypes that differ")?;
         let whole = weight.size(0);
+        let is_positive = |size: &Size| b.shapes.lt(&Size::ZERO, size);
+        require(stride.iter().chain(&dilation).chain([&groups]).all(is_positive), "a step that is not positive")?;
+        require(b.shapes.eq(&whole.modulo(&groups), &Size::ZERO), "groups that do not divide")?;
         let grouped = weight.size(1) * &groups;
         let (inputs, outputs) = if transposed { (whole, grouped) } else { (grouped, whole) };
         require(b.shapes.eq(&x.sizes[1], &inputs) && !weight.is_empty(), "channels that differ")?;

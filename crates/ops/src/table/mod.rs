@@ -14,6 +14,7 @@ mod pooling;
 mod random;
 mod reduction;
 mod resampling;
+mod standalone;
 mod views;
 
 use std::sync::LazyLock;
@@ -87,4 +88,17 @@ pub static OPERATORS: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(||
         }
     }
     operators
+});
+
+pub static STANDALONE: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(|| {
+    let entries = standalone::ENTRIES.iter();
+    let named = entries.flat_map(|entry| entry.names.iter().map(move |name| (name, entry)));
+    let operator = |(name, &Entry { kind, rule, .. }): (&&str, &Entry)| {
+        let name = Box::<str>::from(format!("aten::{name}"));
+        (
+            name.clone(),
+            Operator { name, kind, rule, is_foreach: false, first_overflow_checked: None },
+        )
+    };
+    named.map(operator).collect()
 });

@@ -68,6 +68,10 @@ impl Backend for Exporting {
         let script = Arc::new(Script::new(py, trace, custom::fake_predicts));
         Box::new(Exporter { backend: self.clone(), script })
     }
+
+    fn is_for_export(&self) -> bool {
+        true
+    }
 }
 
 impl Exporting {

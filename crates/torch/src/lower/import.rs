@@ -186,10 +186,13 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
     }
 
     /// The symbolic size for an example value. Equal examples share a symbol (duck sizing), and 0
-    /// and 1 are specialised.
+    /// and 1 are specialised. Export shares none, since it cannot compile again when sizes part.
     fn symbol(&mut self, slot: Slot, source: SymbolSource, example: i64) -> Size {
         if example == 0 || example == 1 {
             return example.into();
+        }
+        if self.is_for_export {
+            self.by_example.clear();
         }
         let new = || {
             self.checks.push(Check::Symbol { slot, source, is_negative: example < 0 });

@@ -22,6 +22,7 @@ use super::checks::Check;
 use super::compile::Failure;
 use super::example_values::ExampleValues;
 use super::fake::Tracer;
+use super::fractions::Fraction;
 use super::import::Feed;
 use super::symbolic::{Number, Symbols};
 use crate::host::refusal::refuse;
@@ -84,6 +85,8 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub runs_backward: bool,
     pub is_checkpointed: bool,
     pub(super) is_for_export: bool,
+    /// For export: the floats that are fractions of sizes.
+    pub(super) fractions: FxHashMap<Slot, Fraction>,
     /// Whether the region's torch calls run in inference mode. `None` before the first call.
     pub inference: Option<bool>,
     /// The conditions that are already in `checks`.
@@ -136,6 +139,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             runs_backward: false,
             is_checkpointed: policy.is_checkpointed,
             is_for_export: policy.is_for_export,
+            fractions: FxHashMap::default(),
             inference: None,
             checked: BTreeSet::new(),
             by_example: FxHashMap::default(),
@@ -313,6 +317,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         }
         self.choose_device(call)?;
         self.admit_recurrence(&name, call)?;
+        let stand_in = self.with_free_sizes(&name, call)?;
         self.inference = Some(call.modes.inference);
         // Composite operators are split up only outside inference mode.
         let modes = Modes {
@@ -352,7 +357,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
                 .map(|it| it.1.clone())
                 .ok_or_else(|| refuse("an argument has no fake"))
         };
-        let result = self.on_fakes(|| may_reject(self.py, invoke(self.py, call, &argument)))?;
+        let invoked = stand_in.as_ref().unwrap_or(call);
+        let result = self.on_fakes(|| may_reject(self.py, invoke(self.py, invoked, &argument)))?;
         self.has_stray_nodes = true;
         let is_inert = match &call.result {
             Pattern::Same(_) if name == "requires_grad_" => requires_grad() == required_grad,
@@ -386,6 +392,15 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         }
         self.has_stray_nodes = false;
         Ok(())
+    }
+
+    /// For export: the call to make instead, if PyTorch's own definition would fix a size.
+    fn with_free_sizes(&self, name: &str, call: &Call) -> PyResult<Option<Call>> {
+        if !self.is_for_export {
+            return Ok(None);
+        }
+        let found = helpers::expansions(self.py)?.getattr("WITH_FREE_SIZES")?.call_method1("get", (name,))?;
+        Ok((!found.is_none()).then(|| Call { callee: found.unbind(), ..call.clone_ref(self.py) }))
     }
 
     pub fn on_fakes<R>(&self, f: impl FnOnce() -> PyResult<R>) -> PyResult<R> {
@@ -495,9 +510,14 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         let are = |ours: &[Size], real: &[i64]| {
             ours.iter().map(|size| shapes.hint(size)).eq(real.iter().copied())
         };
+        // An exported model shows no strides, and that of a single element changes no value.
+        let lies_alike = |dim: usize| {
+            shapes.hint(&meta.strides[dim]) == facts.strides[dim]
+                || self.is_for_export && facts.sizes[dim] == 1
+        };
         let agrees = Some(meta.dtype) == facts.dtype
             && are(&meta.sizes, &facts.sizes)
-            && are(&meta.strides, &facts.strides);
+            && (0..meta.rank()).all(lies_alike);
         if agrees {
             Ok(())
         } else {

@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `lowering`, `numbers` | Replay the steps of one region: torch calls, and arithmetic on numbers |
+//! | `lowering`, `numbers`, `fractions` | Replay the steps of one region: torch calls, and arithmetic on numbers |
 //! | `import`, `checks`, `example_values` | Make fakes, symbols and entry checks for its inputs |
 //! | `fake`, `symbolic`, `wrapper`, `mirror` | Fakes, symbolic sizes, subclasses, complex views |
 //! | `dispatch`, `schema` | The dispatch mode, and the rule for each overload |
@@ -20,6 +20,7 @@ pub(crate) mod custom;
 mod dispatch;
 pub(crate) mod example_values;
 pub(crate) mod fake;
+mod fractions;
 pub(crate) mod import;
 pub(crate) mod lowering;
 mod mirror;

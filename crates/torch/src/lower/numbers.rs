@@ -9,6 +9,7 @@ use firesteel_passes::functional::Place;
 use pyo3::prelude::*;
 
 use super::checks::{Check, SYMBOL_LIMIT};
+use super::fractions::Fraction;
 use super::lowering::{Item, Lowering, argument_slots};
 use super::symbolic::Number;
 use crate::host::refusal::refuse;
@@ -37,6 +38,11 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         let in_place =
             ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"].contains(&name);
         let name = if in_place { &name[1..] } else { name.trim_start_matches("sym_") };
+        if self.is_for_export
+            && let Some(number) = self.follow_fractions(call, name)
+        {
+            return self.bind_number(&call.result, number);
+        }
         let slots = argument_slots(call);
         let is_in_graph =
             |slot: &Slot| matches!(self.items[*slot], Some(Item::Number(Number::Varying(_, None))));
@@ -63,6 +69,26 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
         self.check_decisions();
         self.checks.push(Check::Step(index));
         Ok(())
+    }
+
+    /// Notes a result that is a [`Fraction`], and gives one that is an int or a bool.
+    fn follow_fractions(&mut self, call: &Call, name: &str) -> Option<Number> {
+        let numbers = self.operands(call)?;
+        let fraction = |(term, number): (&Term, &Number)| match term {
+            Term::Slot(slot) if self.fractions.contains_key(slot) => {
+                Some(self.fractions[slot].clone())
+            }
+            _ => Fraction::of(number),
+        };
+        let operands: Vec<_> =
+            call.args.iter().zip(&numbers).map(fraction).collect::<Option<_>>()?;
+        match call.result {
+            Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)) => {
+                self.fractions.insert(slot, Fraction::arithmetic(name, &operands)?);
+                None
+            }
+            _ => Fraction::decision(name, &operands),
+        }
     }
 
     /// Lowers what would otherwise be left to Python. A float that follows from a free size is

@@ -474,7 +474,12 @@ fn record_by_role<'py>(
         Role::LeaveAutocast => recorder
             .effect(Visibility::Internal, &prelude::get(py, "leave_autocast"), Arguments::default())
             .map(|_| int(py, 1))?,
-        Role::Constant => match arguments.pass_to(callee) {
+        Role::IsExporting
+            if recorder.options.backend.is_for_export() && !is_torch(&recorder.caller().module) =>
+        {
+            boolean(py, true)
+        }
+        Role::Constant | Role::IsExporting => match arguments.pass_to(callee) {
             Ok(result) => {
                 recorder.assume_constant(callee, arguments, &result)?;
                 if recorder.is_constant(&result) { result } else { recorder.adopt(&result) }

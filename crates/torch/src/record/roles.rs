@@ -51,6 +51,8 @@ pub enum Role {
     /// The constructor of `torch.Size`.
     Size,
     IsCompiling,
+    /// True under `firesteel.export`, and otherwise like [`Role::Constant`].
+    IsExporting,
     /// An explicit `graph_break()`.
     Break,
     /// A function that is marked with `disable`.

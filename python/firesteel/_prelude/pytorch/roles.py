@@ -164,7 +164,7 @@ PYTHON_ROLES: dict[str, Treatment] = {
     "torch._ops _Ops.__getattr__": Role.CONSTANT,
     "torch._ops _OpNamespace.__getattr__": Role.CONSTANT,
     "torch._ops OpOverloadPacket.__getattr__": Role.CONSTANT,
-    "torch.compiler is_exporting": Role.CONSTANT,
+    "torch.compiler is_exporting": Role.IS_EXPORTING,
     "torch.cuda is_available": Role.CONSTANT,
     "torch.cuda device_count": Role.CONSTANT,
     "torch.cuda is_bf16_supported": Role.CONSTANT,
