@@ -7,6 +7,7 @@ export PYO3_PYTHON := $(BIN)/python
 .PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch
 .PHONY: test-windows test-arm check-macos
 .PHONY: test-triton test-gpu bench-gpu
+.PHONY: runtime fuzz-models zoo-export
 .PHONY: build dev demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
@@ -22,6 +23,11 @@ build: $(VENV)/installed
 dev: $(VENV)/installed
 	env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --quiet
 
+# What runs exported models: `firesteel_runtime`, the C library and the example in Rust.
+runtime: $(VENV)/installed
+	cd bindings/python && env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
+	cargo build --release --locked --quiet -p firesteel-c -p firesteel-model --lib --example embed
+
 demo: build
 	$(BIN)/python examples/demo.py
 
@@ -32,7 +38,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint build
+test: lint build runtime
 	cargo test --workspace --locked --quiet
 	$(BIN)/python -m pytest -q
 
@@ -52,9 +58,9 @@ test-pythons:
 
 # The tests on another release of torch, in an environment of its own.
 TORCH ?= 2.11.0
-test-torch:
+test-torch: runtime
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
-	.venv-torch-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) -r requirements-dev.txt .
+	.venv-torch-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) -r requirements-dev.txt . ./bindings/python
 	.venv-torch-$(TORCH)/bin/python -m pytest -q
 
 test-load: build
@@ -79,7 +85,11 @@ test-operators: build
 	$(BIN)/python tests/kernels/operator_database.py --grad --dynamic
 	$(BIN)/python tests/kernels/operator_database.py --dtype float64 bfloat16 float16 int64 uint8 bool --variant plain in-place out strided
 
-fuzz: fuzz-tensors fuzz-costs fuzz-python
+fuzz: fuzz-tensors fuzz-costs fuzz-python fuzz-models
+
+# ARGS is the first seed and the number of files.
+fuzz-models: build runtime
+	PYTHONPATH=tests $(BIN)/python -m fuzz.model_fuzzer $(ARGS)
 
 fuzz-costs: build
 	PYTHONPATH=tests $(BIN)/python -m fuzz.cost_fuzzer $(ARGS)
@@ -117,3 +127,6 @@ bench-gpu: build
 # ARGS narrows a run, as in: make zoo ARGS="-k llama timm"
 zoo: build
 	$(BIN)/python benchmarks/zoo.py $(ARGS)
+
+zoo-export: build runtime
+	$(BIN)/python benchmarks/zoo_export.py $(ARGS)
