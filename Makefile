@@ -6,7 +6,7 @@ export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch
 .PHONY: test-windows test-arm check-macos
-.PHONY: test-triton test-gpu bench-gpu
+.PHONY: test-triton test-gpu bench-gpu gpu-bundle
 .PHONY: runtime fuzz-models zoo-export
 .PHONY: build dev demo test test-capture test-pythons lint bench zoo
 
@@ -123,6 +123,14 @@ test-gpu: build
 
 bench-gpu: build
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+# A folder that tests and times Firesteel on a GPU machine with no network and no Rust. See docs/gpu.md.
+GPU_PYTHON ?= python3.12
+gpu-bundle: $(VENV)/installed
+	rm -rf target/gpu-bundle/wheels
+	env -u PYO3_PYTHON CARGO_TARGET_DIR=target/gpu-bundle $(BIN)/maturin build --release --locked --quiet --strip \
+	    --compatibility linux --interpreter $(GPU_PYTHON)
+	$(BIN)/python tests/gpu/bundle.py build target/gpu-bundle/wheels/*.whl gpu-bundle
 
 # ARGS narrows a run, as in: make zoo ARGS="-k llama timm"
 zoo: build
