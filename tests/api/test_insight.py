@@ -163,7 +163,7 @@ def test_every_kernel_of_a_trace_has_a_source_line(traced):
 
 def test_report_shows_source_as_text(traced, tmp_path):
     subprocess.run([sys.executable, "-m", "firesteel", "report", traced[1], "-o", tmp_path / "page.html"], check=True)
-    page = (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "y.max()" in page and "&lt;script&gt;" in page and "<script" not in page and "<svg" in page
 
 

@@ -23,7 +23,7 @@ NUMBERS = 2, 2, 2, 3, 4, 4, 0, 7, 2, 300, 2
 
 @functools.cache
 def code_of(path):
-    return compile(path.read_text(), str(path), "exec")
+    return compile(path.read_text(encoding="utf-8"), str(path), "exec")
 
 
 def is_readable(path):

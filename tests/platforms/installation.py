@@ -27,7 +27,7 @@ WORK = HOME / "installation"
 
 def unpacked_sources() -> list[Path]:
     for project in PROJECTS:
-        run(tool("maturin"), "sdist", "--out", WORK, cwd=project, **cross_compiler())
+        run(tool("maturin"), "sdist", "--out", WORK, cwd=project, CARGO_TERM_QUIET="true", **cross_compiler())
     for path in WORK.glob("*.tar.gz"):
         with tarfile.open(path) as archive:
             archive.extractall(WORK / "sources", filter="data")

@@ -89,5 +89,5 @@ def build_wheels(name: str, *options: object, projects: Sequence[Path] = PROJECT
     folder = HOME / "wheels" / name
     shutil.rmtree(folder, ignore_errors=True)
     for project in projects:
-        run(tool("maturin"), "build", "--quiet", "--locked", "--out", folder, *options, cwd=project, **variables)
+        run(tool("maturin"), "build", "--quiet", "--out", folder, *options, cwd=project, **variables)
     return sorted(folder.glob("*.whl"))

@@ -42,8 +42,9 @@ def set_up_wine() -> None:
             source, library = PREFIX / "prng.c", PREFIX / "drive_c/windows/system32/bcryptprimitives.dll"
             source.write_text(PROCESS_PRNG)
             run("x86_64-w64-mingw32-gcc", "-shared", "-o", library, source, "-ladvapi32")
-    # Microsoft's own C library comes with Python. A crash must end the process, not wait for a debugger.
-    os.environ.update(WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=;ucrtbase=n,b", KMP_AFFINITY="disabled")
+    # Microsoft's own C and C++ libraries come with Python. A crash must end the process, not wait for a debugger.
+    native = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1"
+    os.environ.update(WINEDLLOVERRIDES=f"mscoree,mshtml=;winedbg.exe=;{native}=n,b", KMP_AFFINITY="disabled")
 
 
 def set_up_python(wheels: list[Path]) -> Path:

@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -33,7 +33,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_targets_scripts_and_logs_exist(page):
-    text, makefile = page.read_text(), (ROOT / "Makefile").read_text()
+    text, makefile = page.read_text(encoding="utf-8"), (ROOT / "Makefile").read_text()
     links = re.findall(r"\]\((?!\w+://)([\w./-]+)(?:#[\w-]+)?\)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     scripts = re.findall(r"\b(?:tests|benchmarks|examples)/[\w/]+\.py\b", text)

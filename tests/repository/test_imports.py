@@ -32,7 +32,7 @@ def heights(layers):
 
 
 def dependencies(crate):
-    return set(tomllib.loads((CRATES / crate / "Cargo.toml").read_text()).get("dependencies", {}))
+    return set(tomllib.loads((CRATES / crate / "Cargo.toml").read_text(encoding="utf-8")).get("dependencies", {}))
 
 
 def top_level_names(code, depth):
@@ -50,11 +50,11 @@ def top_level_names(code, depth):
 def imports_upwards(crate):
     source, height = CRATES / crate / "src", heights(MODULE_LAYERS[crate])
     # What `lib.rs` exports again belongs to the module that it comes from.
-    exports = re.findall(r"^pub use (\w+)::([^;]*);", (source / "lib.rs").read_text(), re.MULTILINE)
+    exports = re.findall(r"^pub use (\w+)::([^;]*);", (source / "lib.rs").read_text(encoding="utf-8"), re.MULTILINE)
     homes = {name: module for module, names in exports for name in re.findall(r"\w+", names)}
     for file in sorted(set(source.rglob("*.rs")) - {source / "lib.rs"}):
         path = [part for part in file.relative_to(source).with_suffix("").parts if part != "mod"]
-        for name in top_level_names(file.read_text(), len(path)):
+        for name in top_level_names(file.read_text(encoding="utf-8"), len(path)):
             if height.get(homes.get(name, name), 0) > height.get(path[0], 0):
                 yield f"{file.relative_to(CRATES)} imports {name}"
 
@@ -84,9 +84,11 @@ def test_every_form_of_import_is_seen():
 
 def test_rust_holds_no_python_and_does_not_import_the_package():
     for file in CRATES.glob("*/src/**/*.rs"):
-        assert not re.search(r'import\((intern!\(\w+, )?"firesteel|include_str!\("[^"]*\.py"', file.read_text()), file
+        assert not re.search(
+            r'import\((intern!\(\w+, )?"firesteel|include_str!\("[^"]*\.py"', file.read_text(encoding="utf-8")
+        ), file
 
 
 def test_no_test_imports_another():
     for file in ROOT.glob("tests/**/*.py"):
-        assert not re.search(r"^\s*(from|import) (\w+\.)*test_", file.read_text(), re.MULTILINE), file
+        assert not re.search(r"^\s*(from|import) (\w+\.)*test_", file.read_text(encoding="utf-8"), re.MULTILINE), file

@@ -7,7 +7,7 @@ import re
 from firesteel import _prelude
 from support import ROOT
 
-SOURCE = "\n".join(file.read_text() for file in ROOT.glob("crates/*/src/**/*.rs"))
+SOURCE = "\n".join(file.read_text(encoding="utf-8") for file in ROOT.glob("crates/*/src/**/*.rs"))
 
 
 def exists(path):

@@ -6,8 +6,8 @@ import re
 from firesteel._prelude.pytorch import roles
 from support import ROOT, needs_torch, run_script
 
-LISTED = set(re.findall(r"\w+", (ROOT / "crates/libtorch/src/names.rs").read_text()))
-TREES = [ast.parse(file.read_text()) for file in ROOT.glob("python/firesteel/**/*.py")]
+LISTED = set(re.findall(r"\w+", (ROOT / "crates/libtorch/src/names.rs").read_text(encoding="utf-8")))
+TREES = [ast.parse(file.read_text(encoding="utf-8")) for file in ROOT.glob("python/firesteel/**/*.py")]
 # Python's, Triton's, and one that our extension module defines.
 NOT_PYTORCHS = {
     "_context",
@@ -42,7 +42,9 @@ def own_names():
 def used_names():
     yield from (node.attr for tree in TREES for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     for file in ROOT.glob("crates/*torch/src/**/*.rs"):
-        yield from re.findall(r'(?:getattr|call_method\d?|intern!)\((?:[\w.()]+,)?\s*"(\w+)"', file.read_text())
+        yield from re.findall(
+            r'(?:getattr|call_method\d?|intern!)\((?:[\w.()]+,)?\s*"(\w+)"', file.read_text(encoding="utf-8")
+        )
 
 
 def test_every_private_name_in_use_is_listed():

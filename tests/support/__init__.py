@@ -92,7 +92,7 @@ def aten_ops(fn, *args):
 
 def run_script(tmp_path, source, launcher=(), **env):
     script = tmp_path / "script.py"
-    script.write_text(source)
+    script.write_text(source, encoding="utf-8")
     command = [sys.executable, *launcher, str(script)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-2000:]

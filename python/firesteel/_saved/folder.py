@@ -1,6 +1,7 @@
 """The disk cache. Each *place* where a segment begins has a folder, with one artifact file for each recording.
 
 Files are named by a hash of their content and appear by an atomic rename, so processes can share a cache without locks.
+Windows neither replaces nor removes a file that another process has open, and both are then left undone.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ _PLACE = re.compile(r"[0-9a-f]{32}")
 _OURS = re.compile(r"[0-9a-f]{32}\.firesteel")
 
 _warned_of: set[Path] = set()
+_last_stamp = 0
 
 
 def _root() -> Path | None:
@@ -45,6 +47,22 @@ def _warn(root: Path, trouble: str) -> None:
         with contextlib.suppress(RuntimeWarning):
             message = f"Firesteel's cache in {root} {trouble}. What it lacks is recorded again."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _stamp(path: Path) -> None:
+    """Gives a file or folder a later time than any before. The file system's own times are too coarse to keep them in
+    order, and so is Windows' clock."""
+    global _last_stamp
+    _last_stamp = max(time.time_ns(), _last_stamp + 1000)
+    os.utime(path, ns=(_last_stamp, _last_stamp))
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        if os.name != "nt":
+            raise
 
 
 def _files(place: Path) -> list[Path]:
@@ -84,7 +102,7 @@ def read(environment: Callable[[], str], key: str) -> Iterator[Record]:
     if paths:
         # A place's own time says when it was last used. A read-only cache still serves.
         with contextlib.suppress(OSError):
-            os.utime(paths[0].parent, ns=(time.time_ns(),) * 2)
+            _stamp(paths[0].parent)
     for path in paths:
         yield from (record for record in _unpack(root, path) if (record.environment, record.key) == (here, key))
 
@@ -104,16 +122,20 @@ def write(records: list[Record]) -> None:
 def _add(place: Path, artifact: bytes) -> None:
     place.mkdir(parents=True, exist_ok=True)
     partial = place / f"{os.urandom(8).hex()}.partial"
+    path = place / f"{_name(artifact)}.firesteel"
     try:
         partial.write_bytes(artifact)
-        # The file system's own timestamps are too coarse to keep the files in order.
-        os.utime(partial, ns=(time.time_ns(),) * 2)
-        partial.replace(place / f"{_name(artifact)}.firesteel")
+        _stamp(partial)
+        partial.replace(path)
+    except PermissionError:
+        # A file of this name has this content.
+        if not path.exists():
+            raise
     finally:
         partial.unlink(missing_ok=True)
     for stale in _files(place)[:-FILES_PER_PLACE]:
-        stale.unlink(missing_ok=True)
-    os.utime(place, ns=(time.time_ns(),) * 2)
+        _remove(stale)
+    _stamp(place)
 
 
 def _limit_bytes(root: Path) -> float:
@@ -140,7 +162,7 @@ def _trim(root: Path) -> None:
             break
         excess -= size
         for path in files:
-            path.unlink(missing_ok=True)
+            _remove(path)
         with contextlib.suppress(OSError):
             place.rmdir()
 

@@ -11,7 +11,7 @@ import torch
 from fuzz.python_fuzzer.programs import CALLS, generate, shrink, text
 from support.outcomes import caught, describe
 
-WORLD = compile(Path(__file__).with_name("world.py").read_text(), "world.py", "exec")
+WORLD = compile(Path(__file__).with_name("world.py").read_text(encoding="utf-8"), "world.py", "exec")
 
 
 def outcomes(code, compile):
