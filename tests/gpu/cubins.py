@@ -50,10 +50,10 @@ library, operators = Library(), torch.library.Library("aten", "IMPL")
 def pretend():
     cuda.compile_kernel, driver.open_library = library.compile, lambda: library
     backend = cuda.Cuda(torch.device("cpu", 0))
-    backend._api = stand_in.device_module()
+    backend._api = torch.meta = stand_in.device_module()
     backend.begin_proof = lambda members: types.SimpleNamespace(finish=lambda: None)
     _gpu.backend = lambda device, needs_triton: backend
-    attention = lambda *args, **kwargs: cuda_operators.attention("flash", *args, **kwargs)  # noqa: E731
+    attention = lambda *args, **kwargs: cuda_operators.attention("cudnn", *args, **kwargs)  # noqa: E731
     operators.impl("scaled_dot_product_attention", attention, "AutogradMeta")
     torch.library._impls.difference_update(operators._op_impls)
 

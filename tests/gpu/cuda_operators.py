@@ -1,6 +1,6 @@
 """The stand-in's operators whose results on CUDA have other forms than on the CPU, or that only CUDA has.
 
-`tests/kernels/cuda_rules.py` holds Firesteel's rules for them to PyTorch's own account of those forms.
+`tests/kernels/test_cuda_rules.py` holds Firesteel's rules for them to PyTorch's own account of those forms.
 """
 
 import torch
@@ -65,6 +65,11 @@ NORMALISATIONS = {
 """These take tensors on the CPU, and those below take the device's."""
 
 
+def batch_norm(x, weight, bias, mean, variance, training, momentum, epsilon, may_use_cudnn):
+    op = aten.cudnn_batch_norm if may_use_cudnn and weight is not None and bias is not None else aten.native_batch_norm
+    return op(x, weight, bias, mean, variance, training, momentum, epsilon)[0]
+
+
 def attention(kind, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """Chooses a fused operator, as PyTorch does for CUDA."""
     if kind == "flash" and attn_mask is None:
@@ -87,7 +92,7 @@ def _scores(query, key, bias, is_causal, scale):
 def _kept(weights, dropout, seed):
     if not dropout:
         return 1
-    positions = torch.arange(weights.numel(), device=weights.device).view(weights.shape)
+    positions = torch.arange(weights.numel()).view(weights.shape).to(weights.device)
     return ((positions + seed) ** 2 % 1009 >= dropout * 1009) / (1 - dropout)
 
 

@@ -7,6 +7,7 @@ each call, and as CUDA's driver, behind which Triton's interpreter runs the kern
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import math
 import threading
@@ -301,6 +302,8 @@ def install():
         kernels[op] = lambda *args, op=op: op._op_dk(KEYS.CPU, *args)
     kernels[aten._copy_from.default] = lambda source, target, *_: _run(aten.copy_.default, target, source)
     kernels[aten.scaled_dot_product_attention.default] = _attention
+    kernels |= {op: functools.partial(_run, op) for op in cuda_operators.NORMALISATIONS}
+    operators.impl("batch_norm", cuda_operators.batch_norm, "AutogradPrivateUse1")
     operators.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     for op, kernel in (kernels | cuda_operators.ATTENTION).items():
         operators.impl(op, kernel, "PrivateUse1")

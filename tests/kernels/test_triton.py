@@ -10,11 +10,9 @@ import firesteel
 import pytest
 import torch
 from firesteel import _gpu
-from support import ROOT, count, needs_torch, run_script, same_as_eager
+from support import ROOT, count, run_script, same_as_eager
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
-
-interpreted = needs_torch("2.12", "Triton's interpreter cannot run a loop of varying length with NumPy 2.4")
 
 KERNEL_TESTS = [
     "tests/kernels/test_operators.py",
@@ -48,7 +46,6 @@ assert counters["compiled_runs"] >= 3 and counters["fallbacks"] == counters["opa
 """
 
 
-@interpreted
 def test_forward_and_backward_with_varying_sizes(tmp_path):
     log = run_script(tmp_path, PROGRAM, TRITON_INTERPRET="1", FIRESTEEL_LOGS="output_code").stderr
     assert "@triton.jit" in log
@@ -62,12 +59,10 @@ def run_pytest(*arguments, **environment):
     assert done.returncode == 0, done.stdout[-5000:]
 
 
-@interpreted
 def test_on_a_stand_in_device():
     run_pytest("tests/gpu", "--device=standin")
 
 
-@interpreted
 def test_kernel_tests_and_random_programs(request):
     is_long = request.config.getoption("long")
     selection = f"not ({FOR_THE_CPU})" if is_long else f"not ({FOR_THE_CPU} or {SLOW})"

@@ -165,6 +165,11 @@ impl Code {
         matches!(on_failure, Some(Instruction::Constant(index)) if error.is(&self.constants[index as usize]))
     }
 
+    /// Whether instruction `pc` drops the value on top of the stack.
+    pub(crate) fn drops_at(&self, pc: usize) -> bool {
+        matches!(self.instructions.get(pc).map(|it| it.instruction), Some(Instruction::Pop))
+    }
+
     /// Whether a frame about to run instruction `pc` may still read this local.
     pub(crate) fn is_live(&self, pc: usize, local: usize) -> bool {
         use Instruction::*;

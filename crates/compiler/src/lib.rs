@@ -93,7 +93,8 @@ pub fn build(graph: &Graph, settings: Settings, find: &FindRoutine) -> Result<Em
         Settings { generates_kernels: false, .. } => firesteel_fuse::unfused(graph)?,
         Settings { is_for_gpu: true, .. } => {
             let target = firesteel_fuse::Target::Gpu { longest_row_bytes };
-            firesteel_fuse::schedule_for(graph, target)?
+            let padded = firesteel_passes::pad_products(graph);
+            firesteel_fuse::schedule_for(padded.as_ref().unwrap_or(graph), target)?
         }
         Settings { is_for_gpu: false, .. } => firesteel_fuse::schedule(graph)?,
     };

@@ -20,6 +20,8 @@ pub type Dims = SmallVec<[usize; 4]>;
 pub struct Builder<'a> {
     pub shapes: &'a Shapes,
     pub default_dtype: DType,
+    /// Whether to follow eager's CUDA kernels, where they differ from those for the CPU.
+    pub is_for_cuda: bool,
     graph: RefCell<Graph>,
     origin: Origin,
     metas: Arena<TensorMeta>,
@@ -53,11 +55,17 @@ impl<'b> Builder<'b> {
         Builder {
             shapes,
             default_dtype,
+            is_for_cuda: false,
             graph: RefCell::new(graph),
             origin,
             metas,
             failure: Cell::new(None),
         }
+    }
+
+    pub fn for_cuda(mut self, is_for_cuda: bool) -> Self {
+        self.is_for_cuda = is_for_cuda;
+        self
     }
 
     pub fn finish(self) -> Graph {

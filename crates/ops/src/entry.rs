@@ -24,6 +24,8 @@ pub enum Kind {
     FillsRandomly,
     /// Overwrites arguments 3 and 4, the running statistics, if argument 5 (`training`) is true.
     TracksStatistics,
+    /// Draws random numbers unless its first float, the chance of dropout, is zero.
+    Attends,
 }
 
 /// Gives the fresh results, and then the new contents of each argument that is overwritten.

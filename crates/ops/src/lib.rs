@@ -38,12 +38,21 @@ fn require(holds: bool, otherwise: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Unsupported(otherwise)) }
 }
 
+/// The device whose eager kernels a rule follows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
 pub struct Operator {
     name: Box<str>,
     kind: Kind,
     rule: Rule,
     /// A `_foreach_` form, which applies the rule to each position of its lists.
     is_foreach: bool,
+    /// Whether its results have other dtypes or sizes on CUDA.
+    depends_on_device: bool,
     /// The position of the first argument that is checked for overflow. From there on, eager raises
     /// for a number that the result's dtype cannot hold.
     first_overflow_checked: Option<usize>,
@@ -59,6 +68,11 @@ pub fn find(name: &str) -> Option<&'static Operator> {
 /// A further rule, by which a host without ATen decomposes an operator that [`find`]'s leaves a call.
 pub fn find_standalone(name: &str) -> Option<&'static Operator> {
     table::STANDALONE.get(name)
+}
+
+/// The names of all the entries.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    table::OPERATORS.keys().map(|name| &**name)
 }
 
 /// Whether a call takes complex numbers or asks for them. Rules know only real ones.
@@ -101,11 +115,23 @@ impl Operator {
         args: &[Arg<TensorMeta>],
         default_dtype: DType,
     ) -> Result<Vec<Option<TensorMeta>>> {
+        self.infer_on(Device::Cpu, shapes, args, default_dtype)
+    }
+
+    /// Like [`Self::infer`], which is for the CPU.
+    pub fn infer_on(
+        &self,
+        device: Device,
+        shapes: &Shapes,
+        args: &[Arg<TensorMeta>],
+        default_dtype: DType,
+    ) -> Result<Vec<Option<TensorMeta>>> {
         require(self.is_view() || !is_complex(args, &|meta| meta.dtype), "complex numbers")?;
         let mut graph = Graph::default();
         let values: Vec<_> =
             args.iter().map(|arg| arg.map(&mut |meta| graph.input(meta.clone()))).collect();
         let builder = Builder::new(graph, shapes, default_dtype, Origin::default());
+        let builder = builder.for_cuda(device == Device::Cuda);
         let outputs = self.run(&builder, &values)?;
         let fresh = &outputs[..outputs.len() - self.writes(args).len()];
         let meta = |output: &Output| match output {
@@ -135,13 +161,22 @@ impl Operator {
         // Wherever a rule uses the default dtype, that is the dtype of its results.
         let default_dtype =
             results.iter().flatten().map(|meta| meta.dtype).find(|dtype| dtype.is_float());
+        let default_dtype = default_dtype.unwrap_or(DType::F32);
+        // Graphs name no device. Where the device matters, the results show which it is.
+        let is_for_cuda = self.depends_on_device && {
+            let metas: Vec<_> =
+                args.iter().map(|arg| arg.map(&mut |value| graph.meta(*value).clone())).collect();
+            let differs = |(ours, theirs): (&Option<TensorMeta>, &Option<&TensorMeta>)| {
+                ours.as_ref().zip(*theirs).is_some_and(|(ours, theirs)| {
+                    ours.dtype != theirs.dtype || ours.numel().is(0) != theirs.numel().is(0)
+                })
+            };
+            let on_cpu = self.infer(&graph.shapes, &metas, default_dtype);
+            on_cpu.map_or(true, |on_cpu| on_cpu.iter().zip(results).any(differs))
+        };
         let shapes = mem::take(&mut graph.shapes);
-        let builder = Builder::new(
-            mem::take(graph),
-            &shapes,
-            default_dtype.unwrap_or(DType::F32),
-            origin.clone(),
-        );
+        let builder = Builder::new(mem::take(graph), &shapes, default_dtype, origin.clone());
+        let builder = builder.for_cuda(is_for_cuda);
         let to_output = |(output, result): (&Output, &Option<&TensorMeta>)| match (output, result) {
             (_, None) => Some(None),
             (Output::Built(tensor) | Output::Exact(tensor), Some(meta))
@@ -221,16 +256,22 @@ impl Operator {
         }
     }
 
-    pub fn effect(&self) -> Option<Effect> {
-        matches!(self.kind, Kind::Random | Kind::Samples | Kind::FillsRandomly)
-            .then_some(Effect::Random)
+    fn effect(&self, args: &[Arg<TensorMeta>]) -> Option<Effect> {
+        let draws = match self.kind {
+            Kind::Attends => {
+                let dropout = args.iter().find(|arg| matches!(arg, Arg::Float(_) | Arg::Number(_)));
+                !matches!(dropout, Some(Arg::Float(chance)) if chance.0 == 0.0)
+            }
+            kind => matches!(kind, Kind::Random | Kind::Samples | Kind::FillsRandomly),
+        };
+        draws.then_some(Effect::Random)
     }
 
     /// Describes a call of this operator on `args`, for an `Op::Call` node.
     pub fn foreign(&self, args: &[Arg<TensorMeta>]) -> Foreign {
         let writes = self.writes(args);
         let may_fail = self.may_fail(args);
-        Foreign { name: self.name.as_ref().into(), writes, effect: self.effect(), may_fail }
+        Foreign { name: self.name.as_ref().into(), writes, effect: self.effect(args), may_fail }
     }
 
     fn run<'b>(&self, builder: &'b Builder<'b>, args: &[Arg<Value>]) -> Result<Outputs<'b>> {

@@ -22,6 +22,8 @@ use pyo3::prelude::*;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Refusal", module.py().get_type::<host::refusal::Refusal>())?;
     module.add_class::<record::Role>()?;
+    module.add_function(wrap_pyfunction!(lower::rules::operator_names, module)?)?;
+    module.add_function(wrap_pyfunction!(lower::rules::results_on_cuda, module)?)?;
     module.add_function(wrap_pyfunction!(record::global_flags, module)?)?;
     module.add_function(wrap_pyfunction!(record::with_possible_node_hooks, module)?)?;
     module.add_function(wrap_pyfunction!(replay::generators::accelerator_states, module)?)?;

@@ -51,7 +51,7 @@ def fused_adam(
         target.copy_(value if is_skipped is None else torch.where(is_skipped, target, value))
 
     for at, (parameter, step) in enumerate(zip(parameters, steps)):
-        wide = torch.promote_types(parameter.dtype, torch.float32)
+        wide = torch.float64 if parameter.dtype is torch.float64 else torch.float32
         value, gradient, mean, square = (_cast(it[at], wide) for it in (parameters, gradients, means, squares))
         if grad_scale is not None:
             gradient = gradient / grad_scale.view(())

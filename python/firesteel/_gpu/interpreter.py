@@ -68,9 +68,16 @@ def _like_a_gpu() -> Iterator[None]:
         options, patch = _builder.options, interpreter._patch_lang
         checking = dataclasses.replace(options, debug=True, sanitize_overflow=False)
         vars(_builder).update(options=checking, cast_impl=_cast, binary_op=_binary)
+
+        def mend(fn: Any) -> Any:
+            # Triton 3.6 converts a loop's bounds in a way that NumPy 2.4 refuses.
+            scope = patch(fn)
+            scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+            return scope
+
         # Cache `_patch_lang`. It would run again for each call of `tl.sum`, and take most of the time.
         scopes: dict[str, Any] = {}
-        interpreter._patch_lang = lambda fn: scopes.get(fn.__module__) or scopes.setdefault(fn.__module__, patch(fn))
+        interpreter._patch_lang = lambda fn: scopes.get(fn.__module__) or scopes.setdefault(fn.__module__, mend(fn))
         try:
             yield
         finally:

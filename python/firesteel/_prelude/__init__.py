@@ -34,6 +34,7 @@ from firesteel._prelude.pytorch import (
     flex,
     handlers,
     jagged,
+    launches,
     operators,
     roles,
     segments,
@@ -46,7 +47,7 @@ MODULES = (
     *(basics, copying, functions, instructions, iteration, methods, native, numbers, protocols, silence),
     *(backward, checkpoints, collectives, composites, control_flow, custom_functions, operators, roles),
     *(segments, tensors),
-    *(arrays, flex, handlers, jagged, transforms),
+    *(arrays, flex, handlers, jagged, launches, transforms),
 )
 
 

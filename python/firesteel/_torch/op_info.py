@@ -32,7 +32,7 @@ NEVER_RAISING = frozenset(
     linalg_vector_norm linear log_softmax matmul max max_pool2d mean min mm mse_loss narrow new_ones new_zeros norm
     ones ones_like pad permute rand randn randn_like repeat reshape rms_norm roll scaled_dot_product_attention select
     softmax split split_with_sizes squeeze stack sum t transpose tril triu unbind unflatten unsqueeze var view view_as
-    zeros zeros_like""".split()
+    zeros zeros_like _fused_adagrad _fused_adam _fused_adamw _fused_sgd""".split()
 )
 """Other operators that cannot raise because of an element's value, provided that sizes are fixed."""
 

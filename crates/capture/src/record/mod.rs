@@ -372,6 +372,11 @@ impl<'py> Recorder<'py> {
             || self.control.next.as_ref().is_some_and(|(code, pc)| code.asserts_at(self.py, *pc))
     }
 
+    /// Whether the call that is being recorded is a statement, whose result nothing can see.
+    pub fn is_result_dropped(&self) -> bool {
+        self.control.next.as_ref().is_some_and(|(code, pc)| code.drops_at(*pc))
+    }
+
     /// The steps so far.
     pub fn steps(&self) -> &[TraceStep] {
         &self.trace.steps

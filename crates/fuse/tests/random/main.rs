@@ -78,15 +78,17 @@ fn run(schedule: &Schedule, inputs: &[Vec<i64>], symbols: &[i64]) -> Option<Vec<
 }
 
 fn agree(seed: u64, graph: &Graph, random: &mut Random, cases: &[[i64; 2]]) {
-    let schedule = firesteel_fuse::schedule(graph).unwrap();
-    for &symbols in cases {
+    let for_gpu = firesteel_fuse::Target::Gpu { longest_row_bytes: 8192 };
+    let schedules = [firesteel_fuse::schedule(graph), firesteel_fuse::schedule_for(graph, for_gpu)];
+    let schedules = schedules.map(Result::unwrap);
+    for (schedule, &symbols) in schedules.iter().flat_map(|it| std::iter::repeat(it).zip(cases)) {
         let fill = |&input| {
             (0..graph.meta(input).span().eval(&symbols))
                 .map(|_| random.below(19) as i64 - 9)
                 .collect()
         };
         let inputs: Vec<Vec<i64>> = graph.inputs.iter().map(fill).collect();
-        let actual = run(&schedule, &inputs, &symbols);
+        let actual = run(schedule, &inputs, &symbols);
         let expected = evaluate(graph, &inputs, &symbols);
         assert!(
             actual == expected,
@@ -108,6 +110,10 @@ fn column_sums_in_a_kernel_over_rows_agree() {
         return v3, v6";
     let graph: Graph = text.parse().unwrap();
     assert!(firesteel_fuse::schedule(&graph).unwrap().to_string().contains("in order"));
+    let for_gpu = firesteel_fuse::Target::Gpu { longest_row_bytes: 8192 };
+    assert!(
+        !firesteel_fuse::schedule_for(&graph, for_gpu).unwrap().to_string().contains("in order")
+    );
     agree(0, &graph, &mut Random(0), &[HINTS]);
 }
 

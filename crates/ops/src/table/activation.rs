@@ -84,7 +84,11 @@ operators! { b;
         let slope = if is_result { x + alpha * scale } else { (x * rate).exp() * alpha * scale };
         x.gt(0).select(grad * scale, grad * rate * slope)
     });
-    "log_sigmoid_forward" (x) => (x.widen().log_sigmoid().cast(x.dtype), (-x.widen().abs()).exp().cast(x.dtype));
+    "log_sigmoid_forward" (x) => {
+        let nothing = || b.zeros(firesteel_ir::TensorMeta::contiguous(x.dtype, &[0.into()]));
+        let saved = if b.is_for_cuda { nothing() } else { (-x.widen().abs()).exp().cast(x.dtype) };
+        (x.widen().log_sigmoid().cast(x.dtype), saved)
+    };
     "log_sigmoid_backward" (grad, x) => (grad.widen() * (-x.widen()).sigmoid()).laid_out(&like(grad, None, None)?);
     "glu" (x, dim: i64) => {
         let [value, gate] = halves(x, dim)?;

@@ -166,6 +166,6 @@ fn convolution_format(x: Tensor, weight: Tensor) -> MemoryFormat {
 }
 
 /// `[batch, heads, length, ...]`, stored as `[batch, length, heads, ...]`.
-fn heads_inside(dtype: DType, sizes: &[Size]) -> TensorMeta {
+pub fn heads_inside(dtype: DType, sizes: &[Size]) -> TensorMeta {
     TensorMeta::dense(dtype, sizes, [0, 2, 1].into_iter().chain(3..sizes.len()))
 }

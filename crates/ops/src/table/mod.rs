@@ -3,6 +3,7 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod creation;
 mod indexing;
 mod loss;
@@ -27,6 +28,7 @@ use crate::{Operator, overflow};
 const FAMILIES: &[&[Entry]] = &[
     activation::ENTRIES,
     arithmetic::ENTRIES,
+    attention::ENTRIES,
     creation::ENTRIES,
     indexing::ENTRIES,
     loss::ENTRIES,
@@ -40,6 +42,10 @@ const FAMILIES: &[&[Entry]] = &[
     resampling::ENTRIES,
     views::ENTRIES,
 ];
+
+/// Parts of the names of the entries whose rules ask `Builder::is_for_cuda`.
+const DEPEND_ON_DEVICE: [&str; 3] =
+    ["native_layer_norm", "native_batch_norm", "log_sigmoid_forward"];
 
 /// The entries that have a `_foreach_` form of the same stem, with the overloads of that form.
 const FOREACH: &[(&str, &[&str])] = &[
@@ -67,10 +73,19 @@ pub static OPERATORS: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(||
             .next()
             .and_then(overflow::first_overflow_checked);
         let is_foreach = name.starts_with("_foreach_");
+        let depends_on_device =
+            !name.ends_with("backward") && DEPEND_ON_DEVICE.iter().any(|it| name.contains(it));
         let name = Box::from(format!("aten::{name}"));
         operators.insert(
             Box::clone(&name),
-            Operator { name, kind, rule: entry.rule, is_foreach, first_overflow_checked },
+            Operator {
+                name,
+                kind,
+                rule: entry.rule,
+                is_foreach,
+                depends_on_device,
+                first_overflow_checked,
+            },
         );
     };
     for entry in FAMILIES.iter().copied().flatten() {
@@ -97,7 +112,14 @@ pub static STANDALONE: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(|
         let name = Box::<str>::from(format!("aten::{name}"));
         (
             name.clone(),
-            Operator { name, kind, rule, is_foreach: false, first_overflow_checked: None },
+            Operator {
+                name,
+                kind,
+                rule,
+                is_foreach: false,
+                depends_on_device: false,
+                first_overflow_checked: None,
+            },
         )
     };
     named.map(operator).collect()

@@ -2,32 +2,34 @@
 
 use firesteel_ir::{DType, MemoryFormat, Reduce, Size, TensorMeta};
 
-use crate::builder::{Dims, Tensor};
+use crate::builder::{Dims, Tensor, working_dtype};
 use crate::entry::Exact;
 use crate::{Result, Unsupported, layout, require};
 
 type Maybe<'b> = Option<Tensor<'b>>;
 
 operators! { b;
-    "_softmax" (x, dim: i64) => softmax(x, dim, |shifted, total, _| shifted.exp() * (1.0 / total));
-    "_log_softmax" (x, dim: i64) => softmax(x, dim, |shifted, total, _| shifted - total.log());
+    "_softmax" (x, dim: i64, widens: bool) =>
+        softmax(if widens { x.widen() } else { x }, dim, |shifted, total, _| shifted.exp() * (1.0 / total));
+    "_log_softmax" (x, dim: i64, widens: bool) =>
+        softmax(if widens { x.widen() } else { x }, dim, |shifted, total, _| shifted - total.log());
     "_safe_softmax" (x, dim: i64, dtype: Option<DType>) =>
         softmax(x.cast(dtype.unwrap_or(x.dtype)), dim, |shifted, total, peak| {
             peak.eq(f64::NEG_INFINITY).select(0.0, shifted.exp() * (1.0 / total))
         });
-    "_softmax_backward_data" (grad, y, dim: i64) => {
+    "_softmax_backward_data" (grad, y, dim: i64, input: DType) => {
         let dims = y.dims(&[dim])?;
-        let dtype = grad.dtype;
+        let dtype = softmax_gradient_dtype(grad, input);
         let grad = grad.widen();
         let y = y.widen();
         ((grad - (grad * y).sum(&dims)) * y).cast(dtype)
     };
-    "_log_softmax_backward_data" (grad, y, dim: i64) =>
-        (grad.widen() - y.widen().exp() * grad.widen().sum(&y.dims(&[dim])?)).cast(grad.dtype);
+    "_log_softmax_backward_data" (grad, y, dim: i64, input: DType) =>
+        (grad.widen() - y.widen().exp() * grad.widen().sum(&y.dims(&[dim])?)).cast(softmax_gradient_dtype(grad, input));
 
     "native_layer_norm" (x, shape: Vec<Size>, weight: Maybe, bias: Maybe, epsilon) => {
         let dims = trailing_dims(x, &shape, [weight, bias])?;
-        let dtype = parameter_dtype(x, &[weight, bias])?;
+        let dtype = statistics_dtype(x, parameter_dtype(x, &[weight, bias])?);
         require(!b.shapes.eq(&x.count(&dims), &Size::ZERO), "no elements")?;
         let (mean, variance) = moments(x.widen(), &dims);
         let scale = (variance + epsilon).rsqrt();
@@ -94,7 +96,8 @@ operators! { b;
         training: bool, epsilon, wanted: [bool; 3]
     ) => {
         let dims = all_but_channels(x)?;
-        let dtype = parameter_dtype(x, &[weight, running_mean, mean])?;
+        // The saved statistics may be wider than the parameters.
+        let dtype = parameter_dtype(x, &[weight.or(running_mean).or(mean)])?;
         let (mean, scale) = match training {
             true => (mean, scale),
             false => (running_mean, running_variance.map(|variance| (variance.widen() + epsilon).rsqrt())),
@@ -134,6 +137,16 @@ fn softmax<'b>(
     let peak = wide.reduce(Reduce::Max, &dims);
     let shifted = wide - peak;
     Ok(finish(shifted, shifted.exp().sum(&dims), peak).cast(x.dtype))
+}
+
+/// The forward of a softmax of `F16` may have given `F32`.
+fn softmax_gradient_dtype(grad: Tensor, input: DType) -> DType {
+    if (grad.dtype, input) == (DType::F32, DType::F16) { input } else { grad.dtype }
+}
+
+/// The dtype in which layer norm and batch norm save the mean and the scale for their gradients.
+fn statistics_dtype(x: Tensor, parameters: DType) -> DType {
+    if x.builder.is_for_cuda { working_dtype(parameters) } else { parameters }
 }
 
 /// The dtype of parameters and statistics, which may be `F32` beside an input of a half type.
@@ -209,18 +222,19 @@ fn batch_norm<'b>(
     };
     let scale = (variance + epsilon).rsqrt();
     let gain = scale.scaled(weight?);
+    let saved = [mean, scale].map(|values| values.cast(statistics_dtype(x, dtype)).squeeze(&dims));
     let Some(momentum) = momentum else {
         let nothing = x.builder.zeros(TensorMeta::contiguous(dtype, &[Size::ZERO]));
         return Ok((
             in_image_format(wide * gain + (-mean * gain).shifted(bias?), x),
-            vec![nothing; 2],
+            if x.builder.is_for_cuda { saved.into() } else { vec![nothing; 2] },
         ));
     };
     let count = x.count(&dims);
     let updates = running.into_iter().zip([mean, variance * &count / (&count - 1)]);
     let updated = updates.filter_map(|(old, new)| Some(new * momentum + old? * (1.0 - momentum)));
     let statistics =
-        [mean, scale].into_iter().chain(updated).map(|values| values.cast(dtype).squeeze(&dims));
+        saved.into_iter().chain(updated.map(|values| values.cast(dtype).squeeze(&dims)));
     Ok((in_image_format(((wide - mean) * gain).shifted(bias?), x), statistics.collect()))
 }
 

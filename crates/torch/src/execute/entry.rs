@@ -65,6 +65,7 @@ pub fn check<'py>(
             Check::Compute(slot, number) => {
                 compute(py, number, symbols).map(|object| replay.set(*slot, object)).is_some()
             }
+            Check::Ahead { step, region } => replay.step_ahead(*step, *region).map(|()| true)?,
             Check::Step(index) => replay.step(*index).map(|()| true)?,
         };
         if !fits {

@@ -65,6 +65,9 @@ struct CompiledTrace {
     starts: Vec<OnceLock<Box<RegionStart>>>,
     /// See [`LoweringPolicy::table_ops_only`].
     table_ops_only: AtomicBool,
+    /// Cleared once a region with steps that run ahead has turned out to need a backward. That may
+    /// run the region's steps again, and knows only of the writes in the Graph.
+    may_run_ahead: AtomicBool,
     /// Keeps a log message from repeating.
     has_met_checkpoint: AtomicBool,
 }
@@ -81,6 +84,8 @@ struct RegionStart {
 struct Variant {
     steps: Range<usize>,
     checks: Vec<Check>,
+    /// How many of the checks are [`Check::Ahead`].
+    steps_ahead: usize,
     /// `None` where the steps run eagerly.
     region: Option<Region>,
 }
@@ -125,6 +130,7 @@ impl CompiledTrace {
             options,
             starts,
             table_ops_only: false.into(),
+            may_run_ahead: true.into(),
             has_met_checkpoint: false.into(),
         }
     }
@@ -195,6 +201,10 @@ impl CompiledTrace {
     ) -> Result<usize, Stop> {
         let steps = variant.steps.clone();
         let Some(region) = &variant.region else { return replay.steps(steps) };
+        // Another variant's checks may have run steps that this one has compiled.
+        if variant.steps_ahead < replay.count_ahead(steps.clone()) {
+            return replay.steps(steps);
+        }
         if let Enclosure::Whole { repeats_draws } = enclosure {
             let RegionEffects { written, draws, has_ordered_calls, .. } = &region.effects;
             let has_effects = !written.is_empty() || *has_ordered_calls || *draws && !repeats_draws;
@@ -255,6 +265,7 @@ impl CompiledTrace {
                 policy.table_ops_only = self.table_ops_only.load(Relaxed);
                 let mut lowering =
                     Lowering::new(py, &self.script, self.options, example_values, policy)?;
+                lowering.tracer.borrow_mut().may_run_ahead = self.may_run_ahead.load(Relaxed);
                 match lowering.steps(limit)? {
                     (end, _) if end == start => return Ok(None),
                     (end, true) => match self.finish(lowering, end)? {
@@ -271,11 +282,11 @@ impl CompiledTrace {
             Err(failure) => Failure::report(failure, py, example_values.replay).map(|()| limit)?,
         };
         counters::OPAQUE_CALLS.add(lowering::torch_calls(&self.script.trace, start..end));
-        Ok(Variant { steps: start..end, checks: Vec::new(), region: None })
+        Ok(Variant { steps: start..end, checks: Vec::new(), steps_ahead: 0, region: None })
     }
 
     /// Compiles what has been lowered. `None` if the steps must be lowered again, with the
-    /// operators that the table lacks left to eager.
+    /// operators that the table lacks left to eager, or with no step run ahead.
     fn finish(
         &self,
         mut lowering: Lowering<'_, '_, '_, '_>,
@@ -290,7 +301,14 @@ impl CompiledTrace {
                     let examples = lowering.symbols.lock().shapes.hints().to_vec();
                     checks::log_dynamic_inputs(lowering.trace, &lowering.checks, &examples);
                 }
-                return Ok(Some(Variant { steps, checks: lowering.checks, region: Some(region) }));
+                let checks = lowering.checks;
+                let steps_ahead =
+                    checks.iter().filter(|it| matches!(it, Check::Ahead { .. })).count();
+                if steps_ahead > 0 && region.training.is_some() {
+                    self.may_run_ahead.store(false, Relaxed);
+                    return Ok(None);
+                }
+                return Ok(Some(Variant { steps, checks, steps_ahead, region: Some(region) }));
             }
             Err(failure) => failure,
         };
@@ -301,7 +319,7 @@ impl CompiledTrace {
             return Ok(None);
         }
         counters::OPAQUE_CALLS.add(lowering::torch_calls(lowering.trace, steps.clone()));
-        Ok(Some(Variant { steps, checks: Vec::new(), region: None }))
+        Ok(Some(Variant { steps, checks: Vec::new(), steps_ahead: 0, region: None }))
     }
 }
 

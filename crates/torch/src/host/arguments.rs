@@ -10,8 +10,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
 use firesteel_libtorch::device;
-use firesteel_libtorch::private;
 use firesteel_libtorch::shim::Tensor;
+use firesteel_libtorch::{helpers, private};
 
 fn dtype_objects(py: Python<'_>) -> PyResult<&Vec<Py<PyAny>>> {
     static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
@@ -53,7 +53,10 @@ pub struct Operator {
 impl Operator {
     pub fn find(py: Python<'_>, name: &str, device: Device) -> PyResult<Self> {
         let overload = private::operator(py, name)?;
-        let callable = super::effects::entry_point(&overload)?;
+        let mut callable = super::effects::entry_point(&overload)?;
+        if device != Device::CPU {
+            callable = helpers::gpu(py)?.call_method1("adapted", (name, callable))?;
+        }
         let keywords = private::keywords(&overload)?;
         Ok(Operator {
             name: name.into(),

@@ -56,6 +56,11 @@ pub enum Check {
     Compute(Slot, Number),
     /// Runs, in Python, a step that involves only numbers.
     Step(usize),
+    /// Runs a step on the CPU's scalars, ahead of the earlier steps from `region` on.
+    Ahead {
+        step: usize,
+        region: usize,
+    },
 }
 
 /// Writes the `dynamic` log: which sizes and floats the checks leave free, and the conditions on

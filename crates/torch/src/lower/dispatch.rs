@@ -116,6 +116,13 @@ impl Tracer {
                 return Ok(result);
             }
         }
+        if matches!(schema.rule, Rule::GpuExpansion) && this.borrow().device() != Device::CPU {
+            if this.borrow().overrides.has_overload(&schema.name) {
+                return Err(refuse("its kernel has been replaced"));
+            }
+            let _intercept = DispatchModeGuard::new(this)?;
+            return helpers::gpu(py)?.call_method1("expand", (&*schema.name, args, kwargs));
+        }
         this.borrow_mut().follow_backward(py)?;
         let result = this.borrow_mut().dispatch(&schema, args, kwargs);
         result.map_err(|error| annotate(py, &schema.name, error))
@@ -168,6 +175,10 @@ impl Tracer {
             (Rule::Table(operator), _) => {
                 self.builder.call(operator.foreign(&metas(&args)), &args, layouts)
             }
+            (Rule::Attention(operator), [Arg::Tensor(query), Arg::Tensor(key), ..]) => {
+                let places = self.call(operator, &args)?;
+                return self.attention_results(py, places, [query, key]);
+            }
             (Rule::Mirror(reading), [Arg::Tensor(of)]) => {
                 let place = self.mirrors.view(
                     &mut self.builder,
@@ -206,6 +217,13 @@ impl Tracer {
                     vec![Some(place.meta.clone())],
                 );
                 return self.results(py, schema, copy, Vec::new());
+            }
+            // A Graph would give the operator copies of all the tensors, as for a fused optimizer.
+            (Rule::Probe, _)
+                if self.device() != Device::CPU
+                    && positions().any(|position| matches!(args[position], Arg::List(_))) =>
+            {
+                return Err(refuse("it writes to lists of tensors"));
             }
             (Rule::Probe, _) => {
                 let layouts = self.probe(py, schema, &metas(&args))?;
@@ -329,7 +347,7 @@ impl Tracer {
             {
                 Rule::Probe
             }
-            Rule::Expansion => Rule::Probe,
+            Rule::Expansion | Rule::GpuExpansion => Rule::Probe,
             rule => rule,
         };
         if matches!(rule, Rule::Probe | Rule::Mirror(_)) && !self.in_backward {
@@ -342,7 +360,8 @@ impl Tracer {
     }
 
     fn infer(&self, operator: &Operator, args: &[Arg<Place>]) -> PyResult<Layouts> {
-        let layouts = operator.infer(&self.symbols.lock().shapes, &metas(args), self.default_dtype);
+        let shapes = &self.symbols.lock().shapes;
+        let layouts = operator.infer_on(self.kernels(), shapes, &metas(args), self.default_dtype);
         layouts.map_err(|unsupported| refuse(unsupported.0))
     }
 
@@ -528,7 +547,11 @@ impl Tracer {
         if schema.returns_list { views.into_bound_py_any(py) } else { pack(py, views) }
     }
 
-    fn restride<'py>(&mut self, object: Obj<'py>, layouts: Layouts) -> PyResult<Obj<'py>> {
+    pub(super) fn restride<'py>(
+        &mut self,
+        object: Obj<'py>,
+        layouts: Layouts,
+    ) -> PyResult<Obj<'py>> {
         let fake = self.find(&object)?;
         let info = &mut self.fakes[fake];
         let may_change = !info.keeps_layout && private::base(&object)?.is_none();

@@ -73,6 +73,8 @@ pub struct Tracer {
     pub overrides: Arc<Overrides>,
     /// The device of all the fakes, once a call has determined it.
     pub chosen_device: Option<Device>,
+    /// Whether calls on the CPU's scalars may run ahead of a region for a GPU.
+    pub may_run_ahead: bool,
     pub mirrors: Mirrors,
     /// The zeros of forward-mode differentiation, which stay zeros when multiplied by an infinity.
     pub absorbing_zeros: FxHashSet<Storage>,
@@ -107,6 +109,7 @@ impl Tracer {
             calls: 0,
             in_backward: false,
             chosen_device: None,
+            may_run_ahead: false,
             mirrors: Mirrors::default(),
             absorbing_zeros: FxHashSet::default(),
             table_ops_only: false,

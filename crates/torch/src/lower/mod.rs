@@ -8,12 +8,14 @@
 //! | `lowering`, `numbers`, `fractions` | Replay the steps of one region: torch calls, and arithmetic on numbers |
 //! | `import`, `checks`, `example_values` | Make fakes, symbols and entry checks for its inputs |
 //! | `fake`, `symbolic`, `wrapper`, `mirror` | Fakes, symbolic sizes, subclasses, complex views |
-//! | `dispatch`, `schema` | The dispatch mode, and the rule for each overload |
+//! | `dispatch`, `schema`, `rules` | The dispatch mode, and the rule for each overload |
 //! | `shape_probes`, `shape_inference`, `custom` | Layouts for operators that the table lacks |
 //! | `overrides`, `placement`, `recurrence` | Further reasons to leave a call to eager |
+//! | `attention` | The results of CUDA's fused attention |
 //! | `outputs` | Makes the objects that eager would have given from the Graph's outputs |
 //! | `compile`, `verify` | Run `firesteel-compiler` on the Graph, and optionally check with ATen |
 
+mod attention;
 pub(crate) mod checks;
 pub(crate) mod compile;
 pub(crate) mod custom;
@@ -29,6 +31,7 @@ pub(crate) mod outputs;
 pub(crate) mod overrides;
 mod placement;
 mod recurrence;
+pub(crate) mod rules;
 pub(crate) mod schema;
 mod shape_inference;
 mod shape_probes;

@@ -38,6 +38,10 @@ pub enum Rule {
     /// On the CPU, the function of the same name in `expansions.py` may decompose the call.
     /// Otherwise it is treated as a `Probe`.
     Expansion,
+    /// On a GPU, `_gpu/expansions.py` decomposes the call. On the CPU it is treated as a `Probe`.
+    GpuExpansion,
+    /// One of CUDA's fused attention operators, whose rule gives only some of its results.
+    Attention(&'static Operator),
     /// The layouts of the results are probed by running the overload on made-up tensors.
     Probe,
     /// A custom operator, whose fake kernel gives the layouts of its results.
@@ -147,6 +151,16 @@ impl Schema {
             {
                 Rule::Expansion
             }
+            (Some("cudnn_batch_norm" | "cudnn_batch_norm_backward"), _)
+                if !schema.parameters.iter().any(|parameter| parameter.is_out) =>
+            {
+                Rule::GpuExpansion
+            }
+            (Some("_fused_adam_" | "_fused_adamw_"), _) => Rule::GpuExpansion,
+            (
+                Some("_scaled_dot_product_flash_attention" | "_scaled_dot_product_cudnn_attention"),
+                Some(operator),
+            ) => Rule::Attention(operator),
             (Some("angle"), _) if firesteel_libtorch::is_older_than([2, 16]) => {
                 Rule::Refuse("this torch gives 0 for -0.0, not pi")
             }

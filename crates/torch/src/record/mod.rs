@@ -439,7 +439,11 @@ fn record_by_role<'py>(
             }
         }
         Role::Setup => return Err(Halt::at_setup("a lazy module makes its parameters")),
-        Role::Refused => return Err(recorder.opaque_call(callee)),
+        // Only a real launch gives the compiled kernel.
+        Role::Launch if recorder.is_result_dropped() => {
+            return recorder.delegate("launch_in_graph", arguments.clone()).map(Some);
+        }
+        Role::Launch | Role::Refused => return Err(recorder.opaque_call(callee)),
         Role::Engine => {
             tensor::emit(recorder, &prelude::get(py, "ENGINE"), "run_backward", arguments)?
         }

@@ -107,6 +107,8 @@ pub enum Role {
     JaggedParts,
     /// Makes a jagged tensor from those two.
     Jagged,
+    /// A launch of the user's Triton kernel.
+    Launch,
     /// Is never inlined, and runs as an opaque call.
     Refused,
     /// Makes the parameters of a lazy module.

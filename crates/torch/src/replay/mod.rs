@@ -181,6 +181,8 @@ pub struct Replay<'a, 'py> {
     /// failed, which a wrong fake kernel can cause.
     pub checks_fake_kernels: bool,
     current_checks: CurrentChecks<'py>,
+    /// The steps that have run ahead of their turn, in ascending order.
+    ahead: Vec<usize>,
 }
 
 impl<'a, 'py> Replay<'a, 'py> {
@@ -203,6 +205,7 @@ impl<'a, 'py> Replay<'a, 'py> {
             transaction,
             checks_fake_kernels: false,
             current_checks: None,
+            ahead: Vec::new(),
         }
     }
 
@@ -244,9 +247,31 @@ impl<'a, 'py> Replay<'a, 'py> {
     }
 
     pub fn step(&mut self, index: usize) -> Result<(), Stop> {
+        self.step_before(index, index)
+    }
+
+    /// Runs a step ahead of the earlier ones from `first` on. It does not run again in its turn.
+    pub fn step_ahead(&mut self, index: usize, first: usize) -> Result<(), Stop> {
+        self.step_before(index, first)?;
+        if let Err(position) = self.ahead.binary_search(&index) {
+            self.ahead.insert(position, index);
+        }
+        Ok(())
+    }
+
+    /// How many of these steps have run ahead.
+    pub fn count_ahead(&self, steps: Range<usize>) -> usize {
+        self.ahead.iter().filter(|index| steps.contains(index)).count()
+    }
+
+    /// `first` is the earliest step that has yet to run.
+    fn step_before(&mut self, index: usize, first: usize) -> Result<(), Stop> {
+        if self.ahead.binary_search(&index).is_ok() {
+            return Ok(());
+        }
         let as_recorded = match &self.script.trace.steps[index] {
             TraceStep::Assume(slot, value) => self.get(*slot).and_then(|number| number.eq(value)),
-            TraceStep::Call(call) => self.call(index, call),
+            TraceStep::Call(call) => self.call(index, call, self.script.is_risky_from(first)),
         };
         match as_recorded {
             Ok(true) => Ok(()),
@@ -338,8 +363,7 @@ impl<'a, 'py> Replay<'a, 'py> {
         }
     }
 
-    fn call(&mut self, index: usize, call: &Call) -> PyResult<bool> {
-        let risky = self.script.is_risky_from(index);
+    fn call(&mut self, index: usize, call: &Call, risky: bool) -> PyResult<bool> {
         if !(risky && self.save_indexed_elements(call)?) {
             for slot in &call.effects.writes {
                 self.before_write(&self.get(*slot)?.clone(), risky)?;

@@ -1,4 +1,4 @@
-"""A stand-in for `flex_attention` on the CPU, in plain tensor code.
+"""A stand-in for `flex_attention` in plain tensor code, in which a block's scores, mask and softmax share a kernel.
 
 It takes one block of queries at a time, and only the keys between that block's first and last unmasked ones. So the
 scores are never all in memory. Eager looks only at `mask_mod`, so a run checks that this agrees with the block mask
@@ -19,6 +19,7 @@ from firesteel._prelude.basics import natively
 from firesteel._prelude.pytorch.operators import holds_everywhere
 
 QUERIES_PER_BLOCK = 128
+FLEX_GPUS = ("cuda",)
 
 
 def key_ranges(block_mask: Any) -> tuple[tuple[int, int], ...]:
@@ -29,10 +30,6 @@ def key_ranges(block_mask: Any) -> tuple[tuple[int, int], ...]:
     return tuple((first * width, last * width) for first, last in found)
 
 
-def indices(*bounds: int) -> Tensor:
-    return torch.arange(*bounds, device="cpu")
-
-
 def over_positions(function: Callable[..., Any], scores: tuple[Tensor, ...], positions: list[Tensor]) -> Any:
     """Applies a function of scalars to each batch, head, query and key."""
     for dim in 3, 2, 1, 0:
@@ -41,24 +38,27 @@ def over_positions(function: Callable[..., Any], scores: tuple[Tensor, ...], pos
 
 
 def is_usual(query: Any, key: Any, value: Any, block_mask: Any, enable_gqa: bool) -> bool:
-    if not all([type(it) is Tensor and it.is_cpu and it.dim() == 4 and it.numel() > 0 for it in (query, key, value)]):
+    if not all([type(it) is Tensor and it.dim() == 4 and it.numel() > 0 for it in (query, key, value)]):
         return False
-    heads = query.size(1)
+    heads, device = query.size(1), query.device
     return (
-        all([it.dtype is query.dtype and not it.requires_grad and it.stride(3) == 1 for it in (query, key, value)])
+        all([it.dtype is query.dtype and it.device == device and it.stride(3) == 1 for it in (query, key, value)])
+        # On the CPU, eager has no gradients.
+        and (device.type in FLEX_GPUS or query.is_cpu and not any([it.requires_grad for it in (query, key, value)]))
+        and (block_mask is None or block_mask.kv_num_blocks.device == device)
         and query.is_floating_point()
         and (query.size(0), query.size(3)) == (key.size(0), key.size(3))
         and key.shape[:3] == value.shape[:3]
         and (heads % key.size(1) == 0 if enable_gqa else heads == key.size(1))
         and (block_mask is None or block_mask.seq_lengths == (query.size(2), key.size(2)))
-        and not torch.is_autocast_enabled("cpu")
+        and not torch.is_autocast_enabled(device.type)
         and not torch._C._are_functorch_transforms_active()
     )
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, scale: float) -> Tensor | None:
     batch, heads, queries, _ = query.shape
-    keys = key.size(2)
+    keys, indices = key.size(2), functools.partial(torch.arange, device=query.device)
     precision = torch.promote_types(query.dtype, torch.float32)
     key, value = [it.repeat_interleave(heads // it.size(1), 1) if it.size(1) < heads else it for it in (key, value)]
     height = block_mask.BLOCK_SIZE[0] if block_mask is not None else QUERIES_PER_BLOCK
