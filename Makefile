@@ -7,7 +7,7 @@ export PYO3_PYTHON := $(BIN)/python
 .PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch
 .PHONY: test-windows test-arm check-macos
 .PHONY: test-triton test-gpu bench-gpu gpu-bundle
-.PHONY: runtime fuzz-models zoo-export
+.PHONY: runtime dev-runtime fuzz-models zoo-export
 .PHONY: build dev demo test test-capture test-pythons lint bench zoo
 
 $(VENV)/installed: requirements-dev.txt constraints.txt
@@ -23,10 +23,10 @@ build: $(VENV)/installed
 dev: $(VENV)/installed
 	env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --quiet
 
-# What runs exported models: `firesteel_runtime`, the C library and the example in Rust.
-runtime: $(VENV)/installed
-	cd bindings/python && env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
-	cargo build --release --locked --quiet -p firesteel-c -p firesteel-model --lib --example embed
+# `firesteel_runtime`, which runs exported models. The tests take the build that is quick to make, and checks more.
+runtime: PROFILE = --release
+runtime dev-runtime: $(VENV)/installed
+	cd bindings/python && env -u CONDA_PREFIX PIP_QUIET=1 VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop $(PROFILE) --locked --quiet
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -38,7 +38,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint build runtime
+test: lint build dev-runtime
 	cargo test --workspace --locked --quiet
 	$(BIN)/python -m pytest -q
 
@@ -58,7 +58,7 @@ test-pythons:
 
 # The tests on another release of torch, in an environment of its own.
 TORCH ?= 2.11.0
-test-torch: runtime
+test-torch:
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
 	.venv-torch-$(TORCH)/bin/python -m pip install --quiet torch==$(TORCH) -r requirements-dev.txt . ./bindings/python
 	.venv-torch-$(TORCH)/bin/python -m pytest -q

@@ -1,4 +1,4 @@
-"""The programs of `examples/export`, on pretrained models. `make runtime` builds what they need."""
+"""The programs of `examples/export`, on pretrained models."""
 
 import os
 import runpy
@@ -11,7 +11,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the examples are built as on Linux")
 
-EXAMPLES, BUILT = ROOT / "examples/export", ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+EXAMPLES, BUILT = ROOT / "examples/export", ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
 IDS = [101, 7592, 2088, 102]
 
 
@@ -29,6 +29,12 @@ def minilm(example, tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("minilm"), torch.tensor([IDS])
     example["minilm"](folder)
     return folder / "minilm.firesteel", example["Embedder"]().eval()(ids, torch.ones_like(ids))[0]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def built():
+    done = run(*"cargo build --locked -p firesteel-c -p firesteel-model --lib --example embed".split(), cwd=ROOT)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("language", ["rust", "c"])

@@ -60,6 +60,11 @@ def sample(x, **options):
     return F.grid_sample(x[:, None], torch.stack([x, x.flip(1)], -1) / 4, **options)
 
 
+def store_mean(x):
+    x[:, 0, 1:3] = x.mean()
+    return x
+
+
 BOUNDS, WEIGHTS = torch.linspace(-3, 3, 9), torch.randint(-128, 128, (24, 8), dtype=torch.int8)
 EXPERTS = torch.randn(3, 4, 8)
 OPERATORS = {
@@ -73,6 +78,13 @@ OPERATORS = {
     "masked_scatter": lambda x: x.masked_scatter(x[..., :1] > 0, x.exp()),
     "scatter_reduce": lambda x: x.scatter_reduce(1, x.long() % 3, x.sin(), "mean", include_self=False),
     "grid_sample": lambda x: (sample(x, align_corners=False), sample(x, padding_mode="border", align_corners=True)),
+    "antialiasing": lambda x: [
+        F.interpolate(x[:, None], size, mode=mode, antialias=True)
+        for size in [(3, 9), (6, 4), (5, 1)]
+        for mode in ("bilinear", "bicubic")
+    ],
+    "stored element": lambda x: store_mean(x * 2),
+    "difference": lambda x: x * (x[:, 0].long().diff(prepend=x[:, 0, :1].long()).size(1) > 1),
     "grouped product": lambda x: torch._grouped_mm(x.flatten(0, 1), EXPERTS, (torch.tensor([1, 1, 6]) * len(x)).int()),
     "integer product": lambda x: torch._int_mm(x.flatten(1).to(torch.int8), WEIGHTS),
     "tiny products": lambda x: (x[:, :2, :2] @ x[:, 2:4, :2], x.double() @ x.double().mT),
@@ -108,7 +120,7 @@ def test_half_precision(dtype):
     same_when_exported(model, rows(4, 6, dtype=dtype), sizes=(1, 4))
 
 
-@pytest.mark.parametrize("name", ["llama_int4", "t5"])
+@pytest.mark.parametrize("name", ["llama_int4", "mixtral"])
 def test_models_of_the_zoo_match_eager_without_pytorch(name, tmp_path):
     assert zoo_export.examine(name, tmp_path) is None
 

@@ -11,10 +11,6 @@ use crate::product::{FEW_ROWS, Product};
 /// Below this many multiply-adds, calling ATen costs more than any BLAS could gain.
 pub const SMALL_PRODUCT: usize = 1 << 20;
 
-/// Above this many multiply-adds, ATen's `bfloat16` instructions beat widening even for a single
-/// row.
-const LONG_ROW_PRODUCT: usize = 1 << 19;
-
 /// ATen's scalar loop is faster on a large batch of products too small to fill a vector's lanes.
 const TINY_PRODUCT: usize = 100;
 const MANY_MATRICES: usize = 64;
@@ -100,8 +96,7 @@ fn claim(
     let Processor { favours_mkl, has_bf16, has_aten, .. } = call.processor;
     let large = rows.min(cols) > FEW_ROWS && rows * depth * cols > SMALL_PRODUCT;
     let tiny = has_aten && batch > MANY_MATRICES && rows * depth * cols < TINY_PRODUCT;
-    let long_row = rows == 1 && depth * cols > LONG_ROW_PRODUCT;
-    if tiny || favours_mkl && large || has_bf16 && dtype == DType::BF16 && (large || long_row) {
+    if tiny || favours_mkl && large || has_bf16 && dtype == DType::BF16 && large {
         return None;
     }
     let matmul = Matmul { left, right, addend, out, alpha, beta };

@@ -131,8 +131,17 @@ def pool_as_image(input: Tensor, kernel_size: Any, stride: Any = (), padding: An
     return torch.max_pool2d(input.unsqueeze(-2).contiguous(), *options, ceil_mode).squeeze(-2)
 
 
-WITH_FREE_SIZES: dict[str, Callable[..., Any]] = {
+def set_item(target: Tensor, key: Any, value: Any) -> None:
+    is_basic = not any(isinstance(it, (Tensor, list, bool)) for it in (key if isinstance(key, tuple) else [key]))
+    if is_basic and isinstance(value, Tensor) and all(size == 1 for size in value.shape):
+        target[key].copy_(value.reshape(()))
+    else:
+        target[key] = value
+
+
+FOR_EXPORT: dict[str, Callable[..., Any]] = {
     **{kind: functools.partial(unroll, kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     "max_pool1d": pool_as_image,
+    "setitem": set_item,
 }
-"""What export calls in place of the functions of `torch` that would fix a size. These run above autograd."""
+"""What export calls in place of the functions that would fix a size or read a fake. These run above autograd."""

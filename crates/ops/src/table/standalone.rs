@@ -54,6 +54,13 @@ operators! { b;
         let sum = add(if include_self { x } else { zeros }, source)?.widen();
         count.eq(0).select(x.widen(), if &*how == "mean" { sum / count } else { sum }).cast(x.dtype)
     };
+    "_upsample_bilinear2d_aa" (x, sizes: [Size; 2], aligned: bool, h: Option<f64>, w: Option<f64>) =>
+        antialiased(x, sizes, aligned, [h, w], |distance| (1.0 - distance).max(0.0));
+    "_upsample_bicubic2d_aa" (x, sizes: [Size; 2], aligned: bool, h: Option<f64>, w: Option<f64>) =>
+        antialiased(x, sizes, aligned, [h, w], |distance| {
+            let far = distance.lt(2.0).select(distance.polynomial(&[2.0, -4.0, 2.5, -0.5]), 0.0);
+            distance.lt(1.0).select(distance.polynomial(&[1.0, 0.0, -2.5, 1.5]), far)
+        });
     "grid_sampler_2d" (x, grid, mode: i64, padding: i64, aligned: bool) => {
         require(x.rank() == 4 && grid.rank() == 4 && x.dtype == grid.dtype && x.dtype.is_float(), "unlike operands")?;
         require(mode == 0 && padding < 2 && grid.sizes[3].is(2), "a method other than bilinear, or reflection")?;
@@ -124,6 +131,30 @@ fn count_before<'b>(
         .sum(&[x.rank()])
         .squeeze(&[x.rank()]);
     Ok(count.cast(if narrow { DType::I32 } else { DType::I64 }))
+}
+
+/// Resizes an image by a `filter` of the distance between pixels, which is stretched when the image
+/// shrinks. Every pixel of a line is weighed, so one that is not finite must be kept out by a select.
+fn antialiased<'b>(
+    x: Tensor<'b>,
+    sizes: [Size; 2],
+    aligned: bool,
+    factors: [Option<f64>; 2],
+    filter: impl Fn(Tensor<'b>) -> Tensor<'b>,
+) -> Result<Tensor<'b>> {
+    require(x.rank() == 4 && x.dtype.is_float() && !aligned, "aligned corners, or no image of floats")?;
+    let along = |x: Tensor<'b>, dim: usize| {
+        let centres = |size: &Size, at: usize| x.builder.iota(size, at, 5).cast(x.dtype) + 0.5;
+        let targets = centres(&sizes[dim - 2], dim);
+        let step = match factors[dim - 2].filter(|factor| *factor > 0.0) {
+            Some(factor) => targets.scalar(1.0 / factor),
+            None => targets.scalar(&x.sizes[dim]) / &sizes[dim - 2],
+        };
+        let weights = filter(((centres(&x.sizes[dim], dim + 1) - targets * step) / step.max(1.0)).abs());
+        let terms = weights.eq(0.0).select(0.0, x.unsqueeze(dim) * weights);
+        (terms.sum(&[dim + 1]) / weights.sum(&[dim + 1])).squeeze(&[dim + 1])
+    };
+    Ok([3, 2].into_iter().fold(x.widen(), along).cast(x.dtype))
 }
 
 /// Pixels outside the image are zeros, or with `has_border` the nearest ones inside it.

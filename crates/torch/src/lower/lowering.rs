@@ -317,7 +317,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         }
         self.choose_device(call)?;
         self.admit_recurrence(&name, call)?;
-        let stand_in = self.with_free_sizes(&name, call)?;
+        let stand_in = self.stand_in_for_export(&name, call)?;
         self.inference = Some(call.modes.inference);
         // Composite operators are split up only outside inference mode.
         let modes = Modes {
@@ -394,12 +394,12 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         Ok(())
     }
 
-    /// For export: the call to make instead, if PyTorch's own definition would fix a size.
-    fn with_free_sizes(&self, name: &str, call: &Call) -> PyResult<Option<Call>> {
+    /// The call to make instead, if PyTorch's own definition would not do for export.
+    fn stand_in_for_export(&self, name: &str, call: &Call) -> PyResult<Option<Call>> {
         if !self.is_for_export {
             return Ok(None);
         }
-        let found = helpers::expansions(self.py)?.getattr("WITH_FREE_SIZES")?.call_method1("get", (name,))?;
+        let found = helpers::expansions(self.py)?.getattr("FOR_EXPORT")?.call_method1("get", (name,))?;
         Ok((!found.is_none()).then(|| Call { callee: found.unbind(), ..call.clone_ref(self.py) }))
     }
 

@@ -81,6 +81,7 @@ fn is_data_dependent(stem: &str, info: OpInfo, arguments: &Arguments<'_>) -> boo
         "linspace" | "logspace" => is_tensor(arguments.get(2, "steps")),
         "tensor_split" => others().any(|value| is_tensor(Some(&value))),
         "cat" | "concat" | "stack" | "index_select" => is_tensor(arguments.get(1, "dim")),
+        "diff" => is_tensor(arguments.get(1, "n")) || is_tensor(arguments.get(2, "dim")),
         _ if is_tensor(arguments.keyword("dim")) => true,
         "arange" | "range" => arguments.values().any(|value| is_tensor(Some(value))),
         _ if info.takes_only_values => false,
