@@ -6,12 +6,13 @@
 
 use std::ops::Range;
 
+use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, DType};
 
 use crate::Routine;
 use crate::call::{Call, TensorArgument, Tensors};
 use crate::kernels::{Kernels, TILE_ROWS};
-use crate::parallel::{Serial, even_length, for_each, pieces};
+use crate::parallel::{Serial, even_length, for_each, grid, pieces, threads_for};
 use crate::product::{self, Product};
 use crate::scratch::Scratch;
 use crate::view::{View, ViewMut};
@@ -71,13 +72,20 @@ impl Arguments {
         })
     }
 
-    fn bind<'a>(&self, tensors: &'a Tensors, kernels: &'a Kernels) -> Attention<'a> {
+    fn bind<'a>(
+        &self,
+        tensors: &'a Tensors,
+        kernels: &'a Kernels,
+        threads: &dyn Threads,
+    ) -> Attention<'a> {
         let query = tensors.read(self.query);
         let key = tensors.read(self.key);
         let value = tensors.read(self.value);
         let [batch, heads, queries, features] = query.sizes();
         let [_, shared_heads, keys, _] = key.sizes();
         let band = (BAND_SCORES / keys.max(1)).clamp(FEWEST_QUERIES, MOST_QUERIES);
+        // Narrower bands are less efficient, but better than idle threads.
+        let band = band.min((batch * heads * queries / threads.count()).max(2 * TILE_ROWS));
         Attention {
             kernels,
             query,
@@ -143,7 +151,7 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     let out = call.row_major_output(0)?;
     let logsumexp = call.output(1)?;
     call.routine(DType::F32, 4, move |tensors, kernels, threads| {
-        let attention = arguments.bind(tensors, kernels);
+        let attention = arguments.bind(tensors, kernels, threads);
         let out = tensors.write::<4, f32>(out);
         let logsumexp = tensors.write::<3, f32>(logsumexp);
         let [batches, heads, queries, _] = out.sizes();
@@ -182,7 +190,7 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let gradients =
         [call.row_major_output(0)?, call.row_major_output(1)?, call.row_major_output(2)?];
     call.routine(DType::F32, 4, move |tensors, kernels, threads| {
-        let attention = arguments.bind(tensors, kernels);
+        let attention = arguments.bind(tensors, kernels, threads);
         let out_gradient = tensors.read::<4, f32>(out_gradient);
         let out = tensors.read::<4, f32>(out);
         let logsumexp = tensors.read::<3, f32>(logsumexp);
@@ -191,7 +199,7 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
         let [batches, shared_heads, ..] = attention.key.sizes();
         let queries = out.sizes()[2];
 
-        let band = |[batch, head]: [usize; 2], rows: Range<usize>| {
+        let band = |[batch, head]: [usize; 2], rows: Range<usize>, totals: [ViewMut<2>; 2]| {
             let mut scratch: [Scratch; 2] = Default::default();
             let [for_weights, for_gradients] = &mut scratch;
             let weights = attention.scores([batch, head], &rows, for_weights);
@@ -225,32 +233,49 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
                 .times(attention.scale)
                 .run(kernels, &Serial);
             for (total, scale, left, right) in [
-                (key_gradient, attention.scale, gradients, query),
-                (value_gradient, 1.0, weights, out_gradient),
+                (totals[0], attention.scale, gradients, query),
+                (totals[1], 1.0, weights, out_gradient),
             ] {
-                let total = total.at(shared).narrow(0, seen.clone());
+                let total = total.narrow(0, seen.clone());
                 let product = Product::new(left.view().transposed(), right, total);
                 product.times(scale).plus(1.0, Some(total.view())).run(kernels, &Serial);
             }
         };
-        let task = |item: usize| {
-            let batch = item / shared_heads;
-            let shared_head = item % shared_heads;
-            kernels.clear(key_gradient.at([batch, shared_head]));
-            kernels.clear(value_gradient.at([batch, shared_head]));
-            for head in shared_head * attention.group..(shared_head + 1) * attention.group {
-                pieces(0..queries, attention.band).for_each(|rows| band([batch, head], rows));
+        // If there are too few heads of keys for the threads, these also divide each head's bands.
+        let items = batches * shared_heads;
+        let work = 2 * attention.group * attention.work(queries);
+        let bands = attention.group * queries.div_ceil(attention.band);
+        let [_, slices] = grid(threads_for(items * work, threads), [items, bands]);
+        let [_, _, keys, features] = attention.key.sizes();
+        let mut scratch = Scratch::default();
+        let partials = (slices > 1).then(|| scratch.view([2, items, slices, keys, features]));
+        let total = |which: usize, item: usize| {
+            [key_gradient, value_gradient][which].at([item / shared_heads, item % shared_heads])
+        };
+        let task = |index: usize| {
+            let (item, slice) = (index / slices, index % slices);
+            let totals = [0, 1]
+                .map(|which| partials.map_or(total(which, item), |it| it.at([which, item, slice])));
+            totals.into_iter().for_each(|total| kernels.clear(total));
+            let first_head = item % shared_heads * attention.group;
+            let heads = first_head..first_head + attention.group;
+            let all = heads
+                .flat_map(|head| pieces(0..queries, attention.band).map(move |rows| (head, rows)));
+            for (head, rows) in all.skip(slice).step_by(slices) {
+                band([item / shared_heads, head], rows, totals);
             }
         };
-        // SAFETY: each item writes the gradients of one head of keys and of the query heads that
-        // share it.
-        unsafe {
-            for_each(
-                threads,
-                batches * shared_heads,
-                2 * attention.group * attention.work(queries),
-                &task,
-            )
+        // SAFETY: each item writes the gradients of its own queries, and its own totals.
+        unsafe { for_each(threads, items * slices, work / slices, &task) }
+        for (which, item) in (0..2).flat_map(|which| (0..items).map(move |item| (which, item))) {
+            if let Some(partials) = partials {
+                product::add_partials(
+                    kernels,
+                    threads,
+                    partials.view().at([which, item]),
+                    total(which, item),
+                );
+            }
         }
     })
 }

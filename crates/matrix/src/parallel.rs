@@ -89,3 +89,10 @@ impl Threads for Serial {
         (0..tasks).for_each(task);
     }
 }
+
+/// Divides `threads` between two dimensions. The first takes as many as it can, up to `most[0]`, and
+/// the second what is left over, up to `most[1]`.
+pub fn grid(threads: usize, most: [usize; 2]) -> [usize; 2] {
+    let second = threads.div_ceil(most[0].max(1)).clamp(1, most[1].max(1));
+    [(threads / second).clamp(1, most[0].max(1)), second]
+}

@@ -10,13 +10,16 @@ use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, STAGED_TAPS, offsets};
 use crate::Routine;
 use crate::call::Call;
-use crate::parallel::{Serial, part, pieces, spread, threads_for};
+use crate::parallel::{Serial, grid, part, pieces, spread, threads_for};
 use crate::product::{self, Product};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
 
 /// The output channels in one staged block, which has [`STAGED_TAPS`] taps.
 const STAGED_OUTPUTS: usize = 64;
+
+/// A thread with fewer taps than this would spend much of its time packing the output's gradient.
+const FEWEST_TAPS: usize = 48;
 
 pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
     let out_gradient = call.input(0)?;
@@ -107,6 +110,11 @@ fn of_filters(
         product::work([window_offsets.len(), outputs / geometry.groups, taps.len()]),
         machine.threads,
     );
+    // If the taps are too few for the threads, these also divide the pixels.
+    let pixels = window_offsets.len();
+    let [across, slices] = grid(parts, [taps.len() / FEWEST_TAPS, pixels]);
+    let mut for_partials = Scratch::default();
+    let partials = (slices > 1).then(|| for_partials.view([slices, outputs, taps.len()]));
     for group in 0..geometry.groups {
         let windows = Gathered::new(
             images.narrow(3, group * inputs..(group + 1) * inputs),
@@ -114,18 +122,22 @@ fn of_filters(
             &window_offsets,
         );
         let task = |index: usize| {
+            let own = part(pixels, 1, slices, index / across);
+            let out = partials.map_or(out, |partials| partials.at([index / across]));
             let mut scratch = Scratch::default();
             for outputs in pieces(part(outputs, 1, geometry.groups, group), STAGED_OUTPUTS) {
-                for taps in pieces(part(taps.len(), LINE, parts, index), STAGED_TAPS) {
+                for taps in pieces(part(taps.len(), LINE, across, index % across), STAGED_TAPS) {
                     let staged = scratch.view([taps.len(), outputs.len()]);
-                    let weights = weights.narrow(1, outputs.clone());
-                    Product::new(windows.narrow(0, taps.clone()), weights, staged)
-                        .run(kernels, &Serial);
+                    let windows = windows.narrow(0, taps.clone()).narrow(1, own.clone());
+                    let weights = weights.block(own.clone(), outputs.clone());
+                    Product::new(windows, weights, staged).run(kernels, &Serial);
                     kernels.copy(staged.view().transposed(), out.block(outputs.clone(), taps));
                 }
             }
         };
-        // SAFETY: each part writes its own taps.
-        unsafe { spread(machine.threads, parts, &task) }
+        // SAFETY: each part writes its own taps of its own slice.
+        unsafe { spread(machine.threads, across * slices, &task) }
     }
+    partials
+        .inspect(|partials| product::add_partials(kernels, machine.threads, partials.view(), out));
 }

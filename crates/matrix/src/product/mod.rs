@@ -16,7 +16,7 @@ pub use self::narrow::{NarrowProduct, Quantisation};
 use self::shares::Shares;
 use crate::epilogue::BoundEpilogue;
 use crate::kernels::{Finish, MAX_DEPTH, Multiplier, Panels, Prefetcher, Real, TILE_ROWS};
-use crate::parallel::{even_length, pieces, threads_for};
+use crate::parallel::{Serial, even_length, for_each, pieces, threads_for};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
 
@@ -217,4 +217,22 @@ impl<T: Real> Product<'_, T> {
             kernels.multiply(left, right, finish, out, Prefetcher::new(next, tiles, terms.len()));
         }
     }
+}
+
+/// Sets `out` to the sum of `partials` along their first dimension. Threads that divide a long sum
+/// each leave one partial result.
+pub fn add_partials(
+    kernels: &Multiplier<f32>,
+    threads: &dyn Threads,
+    partials: View<3>,
+    out: ViewMut<2>,
+) {
+    let [count, rows, cols] = partials.sizes();
+    let task = |row: usize| {
+        let terms = partials.permute([1, 0, 2]).at([row]);
+        Product::new(View::filled(&1.0, [1, count]), terms, out.narrow(0, row..row + 1))
+            .run(kernels, &Serial);
+    };
+    // SAFETY: each item writes its own row.
+    unsafe { for_each(threads, rows, work([1, count, cols]), &task) }
 }

@@ -1,6 +1,7 @@
 //! Tests the product, convolution and attention routines against naive `f64` references, with
 //! random sizes and layouts, on each instruction set that the processor supports.
 
+mod division;
 mod quantised;
 mod tensor;
 
@@ -29,7 +30,7 @@ impl Case {
         pointers.extend(results.iter().flatten().map(|tensor| tensor.first));
         let args: Vec<_> = args.iter().map(|arg| arg.map(&mut |tensor| tensor.meta())).collect();
         let results: Vec<_> = results.iter().map(|result| result.map(Tensor::meta)).collect();
-        let threads = 1 + self.random.below(4);
+        let threads = self.random.pick(&[1, 2, 3, 4, 16]);
         let case = format!(
             "{name} {args:?} -> {results:?}, {} lanes, {threads} threads",
             self.processor.kernels.lanes
