@@ -315,6 +315,9 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         if is_arithmetic(self.trace, call) {
             return self.arithmetic(index, call, &name);
         }
+        if self.run_ahead(index, call) {
+            return Ok(());
+        }
         self.choose_device(call)?;
         self.admit_recurrence(&name, call)?;
         let stand_in = self.stand_in_for_export(&name, call)?;
@@ -386,6 +389,9 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
                 }
             }
         }
+        if name == "scaled_dot_product_attention" {
+            self.adopt_idle_strides(&call.result, &result)?;
+        }
         self.bind(&call.result, result)?;
         if modes.grad && !call.effects.writes.is_empty() {
             self.check_histories()?;
@@ -399,7 +405,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         if !self.is_for_export {
             return Ok(None);
         }
-        let found = helpers::expansions(self.py)?.getattr("FOR_EXPORT")?.call_method1("get", (name,))?;
+        let found =
+            helpers::expansions(self.py)?.getattr("FOR_EXPORT")?.call_method1("get", (name,))?;
         Ok((!found.is_none()).then(|| Call { callee: found.unbind(), ..call.clone_ref(self.py) }))
     }
 

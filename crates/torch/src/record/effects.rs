@@ -184,7 +184,9 @@ pub fn of(
     };
     // A varying float can make a call raise if it has a valid range, as a probability does. A
     // pointwise operand such as a step size has none, so an optimizer's writes need no undo log.
-    let numbers = if is_pointwise { pending.ints } else { pending.ints.max(pending.floats) };
+    let is_optimizer = name.in_place && stem.starts_with("_fused_");
+    let numbers =
+        if is_pointwise || is_optimizer { pending.ints } else { pending.ints.max(pending.floats) };
     let may_fail = !is_total || variation.max(numbers) != Variation::Fixed;
     (
         CallEffects {
