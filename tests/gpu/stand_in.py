@@ -25,7 +25,8 @@ NAME = "standin"
 
 # What the tests steer.
 state = types.SimpleNamespace(capture=None, fails_capture=False, largest_allocation=math.inf)
-vars(state).update(is_forked=False, attention="flash")
+# With no memory to spare, kernels are checked on the CPU, whose operators are far quicker than the stand-in's.
+vars(state).update(is_forked=False, attention="flash", free_bytes=0)
 may_compile = threading.Event()
 may_compile.set()
 _generator = torch.Generator()
@@ -120,7 +121,7 @@ def device_module():
         "is_current_stream_capturing": lambda: state.capture is not None,
         "is_initialized": lambda: True,
         "manual_seed_all": _generator.manual_seed,
-        "mem_get_info": lambda device: (1 << 36, 1 << 36),
+        "mem_get_info": lambda device: (state.free_bytes, 1 << 36),
         "memory_allocated": lambda device: 0,
         "memory_reserved": lambda device: 0,
         "set_rng_state": lambda tensor, device: _generator.set_state(tensor),
@@ -302,7 +303,9 @@ def install():
         kernels[op] = lambda *args, op=op: op._op_dk(KEYS.CPU, *args)
     kernels[aten._copy_from.default] = lambda source, target, *_: _run(aten.copy_.default, target, source)
     kernels[aten.scaled_dot_product_attention.default] = _attention
-    kernels |= {op: functools.partial(_run, op) for op in cuda_operators.NORMALISATIONS}
+    # PyTorch would otherwise turn these into other operators before they reach the device.
+    direct = *cuda_operators.NORMALISATIONS, aten.convolution.default, aten.convolution_backward.default
+    kernels |= {op: functools.partial(_run, op) for op in direct}
     operators.impl("batch_norm", cuda_operators.batch_norm, "AutogradPrivateUse1")
     operators.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     for op, kernel in (kernels | cuda_operators.ATTENTION).items():

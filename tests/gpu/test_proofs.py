@@ -13,6 +13,12 @@ from support import count, logged
 pytestmark = pytest.mark.filterwarnings("ignore:Firesteel met an internal error")
 
 
+@pytest.fixture(autouse=True)
+def free_memory(device, request):
+    if device.type != "cuda":
+        request.getfixturevalue("controls").state.free_bytes = 1 << 36
+
+
 @pytest.fixture
 def miscompile(device, monkeypatch):
     """Has a word replaced in the source of each kernel, and expects one fallback with a cause that matches."""
