@@ -1,9 +1,11 @@
 """Compiled code beside other threads and across `fork`. `cases/threads.py` compares shared state with eager's."""
 
 import concurrent.futures
+import os
 import threading
 
 import firesteel
+import pytest
 import torch
 from support import count, run_script
 from torch import nn
@@ -47,6 +49,7 @@ def test_no_random_number_is_handed_out_twice_around_bad_indices():
     assert len(set(drawn)) == len(drawn) == THREADS * 160 * 4 and count("compiled_runs") > 0
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
 def test_a_child_that_is_forked_while_another_thread_compiles_does_not_hang(tmp_path):
     run_script(
         tmp_path,

@@ -24,6 +24,8 @@ RUST_TARGETS = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "aarch64
 for variable in "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "CONDA_PREFIX", "VIRTUAL_ENV":
     os.environ.pop(variable, None)
 os.environ.setdefault("UV_SYSTEM_CERTS", "1")
+# Idle threads must not spin, since they would take the processor from the emulator.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def run(*command: object, cwd: Path = ROOT, **variables: object) -> None:

@@ -43,8 +43,11 @@ def set_up_wine() -> None:
             source.write_text(PROCESS_PRNG)
             run("x86_64-w64-mingw32-gcc", "-shared", "-o", library, source, "-ladvapi32")
     # Microsoft's own C and C++ libraries come with Python. A crash must end the process, not wait for a debugger.
+    # The mount manager only slows down the opening of files.
     native = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1"
-    os.environ.update(WINEDLLOVERRIDES=f"mscoree,mshtml=;winedbg.exe=;{native}=n,b", KMP_AFFINITY="disabled")
+    os.environ.update(
+        WINEDLLOVERRIDES=f"mscoree,mshtml=;winedbg.exe=;mountmgr.sys=;{native}=n,b", KMP_AFFINITY="disabled"
+    )
 
 
 def set_up_python(wheels: list[Path]) -> Path:
