@@ -51,7 +51,11 @@ def measure(model, x, folder):
     numpy.save(folder / "x.npy", x.numpy())
     loaded = firesteel_runtime.load(folder / "model.firesteel", threads=torch.get_num_threads())
     frozen = firesteel.compile(model, options={"freezing": True})
-    runs = {"onnxruntime": peers.onnx_runtime(onnx, x), "frozen": lambda: frozen(x), "exported": lambda: loaded(x.numpy())}
+    runs = {
+        "onnxruntime": peers.onnx_runtime(onnx, x),
+        "frozen": lambda: frozen(x),
+        "exported": lambda: loaded(x.numpy()),
+    }
     steps = peers.race(runs, model(x))
     starts = [{engine: start(engine, folder) for engine in FIRST_RESULT} for _ in range(STARTS)]
     return steps, *({it: statistics.median(row[it][at] for row in starts) for it in FIRST_RESULT} for at in (0, 1))

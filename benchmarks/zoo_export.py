@@ -72,7 +72,7 @@ def examine(name, folder):
     """Gives why the model cannot be exported, or None. Raises if it can, but differs from eager."""
     entry = MODELS[name]
     model = zoo.build(entry).eval()
-    # While it is compiled, the library's default for experts in float32 is a custom operator, which only Python can run.
+    # Under compilation, the library's default for float32 experts is a custom operator, which only Python can run.
     if entry.family == "experts":
         model.set_experts_implementation("batched_mm")
     try:

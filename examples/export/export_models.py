@@ -25,7 +25,7 @@ class Embedder(torch.nn.Module):
 
 
 class Generator(torch.nn.Module):
-    """Takes the next tokens of a text, and scores the token after them. Its cache becomes the exported model's state."""
+    """Takes the next tokens of a text, and scores the token after them. Its cache is state."""
 
     def __init__(self):
         super().__init__()
@@ -33,7 +33,7 @@ class Generator(torch.nn.Module):
         self.cache = StaticCache(self.model.config, max_cache_len=CONTEXT)
 
     def forward(self, ids):
-        return self.model(input_ids=ids, past_key_values=self.cache, logits_to_keep=1).logits[:, -1]
+        return self.model(input_ids=ids, cache=self.cache, logits_to_keep=1).logits[:, -1]
 
 
 def minilm(folder):

@@ -58,7 +58,9 @@ def test_generation(example, tmp_path):
     example["smollm2"](tmp_path)
     # Python looks here first, so any import of PyTorch fails.
     (tmp_path / "torch.py").write_text("raise ImportError")
-    got = run(sys.executable, EXAMPLES / "generate.py", tmp_path, prompt, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    got = run(
+        sys.executable, EXAMPLES / "generate.py", tmp_path, prompt, env=os.environ | {"PYTHONPATH": str(tmp_path)}
+    )
     (tmp_path / "smollm2.firesteel").unlink()
     model = example["Generator"]().model
     want = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=24, eos_token_id=None)

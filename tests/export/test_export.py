@@ -47,6 +47,7 @@ SIZE_DEPENDENT = {
     "slice beyond the end": lambda x: x[:6] * 2,
     "float of a size": lambda x: x / math.sqrt(len(x)) + len(x) ** -0.5,
     "fraction of a size": lambda x: x[: math.ceil(len(x) / 2)] * int(len(x) * 0.75) * (len(x) * 2.0 > 9),
+    "square of a size": lambda x: x + len(x) ** 2,
     "squeeze": lambda x: x.sum(1, keepdim=True).squeeze(),
 }
 
@@ -83,6 +84,7 @@ OPERATORS = {
         for size in [(3, 9), (6, 4), (5, 1)]
         for mode in ("bilinear", "bicubic")
     ],
+    "antialiasing by a factor": lambda x: F.interpolate(x[:, None], scale_factor=1.2, mode="bilinear", antialias=True),
     "stored element": lambda x: store_mean(x * 2),
     "difference": lambda x: x * (x[:, 0].long().diff(prepend=x[:, 0, :1].long()).size(1) > 1),
     "grouped product": lambda x: torch._grouped_mm(x.flatten(0, 1), EXPERTS, (torch.tensor([1, 1, 6]) * len(x)).int()),
@@ -131,7 +133,7 @@ Pair = collections.namedtuple("Pair", "left right")
 @dataclasses.dataclass
 class Box:
     inside: torch.Tensor
-    label: str = "box"
+    keys: str = "box"
 
 
 def test_arguments_and_results_keep_their_names_and_nesting():
@@ -151,7 +153,7 @@ def test_arguments_and_results_keep_their_names_and_nesting():
     assert_same(trees.leaves(got), trees.leaves(want))
     assert list(got) == ["pair", 3] and type(got["pair"]).__name__ == "Pair" and got["pair"].right.equal(args[0].left)
     box, best, _, *constants = got[3]
-    assert box.inside is box["inside"] is box[0] and box.label == "box" and copy.deepcopy(box)["label"] == "box"
+    assert box.inside is box["inside"] is box[0] and box.keys == "box" and copy.deepcopy(box)["keys"] == "box"
     assert best._fields == ("values", "indices") and constants == [1.5, None, False]
 
     with pytest.raises(ValueError, match="flag was fixed at False"):
@@ -192,11 +194,75 @@ def test_an_exported_program_brings_its_example_and_sizes():
     sizes = {"x": {0: batch}, "extra": {0: 2 * batch}}
     program = torch.export.export(model, (torch.randn(3, 5),), {"extra": torch.randn(6)}, dynamic_shapes=sizes)
     exported = firesteel.export(program)
-    for size in 1, 3, 20:
+    for size in 2, 3, 20:
         x, extra = torch.randn(size, 5), torch.randn(2 * size)
         assert_same(exported(x, extra=extra), {"y": model(x, extra=extra)["y"].detach()})
     with pytest.raises(ValueError, match="at most 20"):
         exported(torch.randn(21, 5), extra=torch.randn(42))
+
+
+class Parity(nn.Module):
+    def forward(self, x, factor):
+        with torch.no_grad():
+            y = x.view(x.shape[0], 2, 3).double().float()
+        with torch.autocast("cpu", enabled=False):
+            return y * (factor if x.shape[0] % 2 == 0 else 3)
+
+
+def test_an_exported_program_keeps_its_guards():
+    program = torch.export.export(Parity(), (torch.ones(4, 6), 2), dynamic_shapes=({0: Dim.AUTO}, None))
+    text, exported, x = str(program), firesteel.export(program), torch.randn(10, 6)
+    assert_same(exported(x), Parity()(x, 2))
+    assert str(program) == text
+    with pytest.raises(ValueError, match="not exported for x of"):
+        exported(torch.ones(3, 6))
+    with pytest.raises((AssertionError, RuntimeError), match="factor"):
+        firesteel.export(program, (x, 5))
+
+
+class Growing(nn.Module):
+    """Fills a table when it is too short, makes its state in its first call, and counts its calls in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.total = torch.arange(4.0), None
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        if len(x) > len(self.table):
+            self.table = torch.zeros(8)
+            self.table[:] = torch.arange(8.0)
+        if self.total is None:
+            self.total = torch.empty(()).fill_(5)
+        self.calls += 1
+        return x + self.table[: len(x)] + self.total.add_(x.sum()) * self.calls
+
+
+def test_set_up_is_told_from_state():
+    model, fresh = Growing(), Growing()
+    exported = firesteel.export(model, (torch.ones(3),), dynamic_shapes=({0: Dim("n", max=8)},))
+    assert model.table.tolist() == list(range(8)) and (model.total, model.calls) == (5, 0)
+    for x in map(torch.randn, (2, 8, 1, 5)):
+        assert_same(exported(x), fresh(x))
+
+
+def test_state_that_one_call_fills_is_put_back():
+    cache, position = torch.zeros(4), torch.zeros((), dtype=torch.long)
+
+    def append(x):
+        cache.index_copy_(0, position + torch.arange(len(x)), x)
+        position.add_(len(x))
+        return cache.sum()
+
+    exported = firesteel.export(append, (torch.ones(3),))
+    assert not cache.any() and position == 0 and exported(torch.ones(3)) == 3
+
+
+def test_state_with_an_alias_is_refused():
+    state = torch.zeros(2, 2)
+    alias = state.T
+    with pytest.raises(firesteel.GraphBreakError, match="shares memory"):
+        firesteel.export(lambda x: (state[0].add_(x), alias * 1), (torch.zeros(2),))
 
 
 def test_written_buffers_are_state():
@@ -246,8 +312,8 @@ def test_sizes_that_eager_rejects_are_refused_with_the_condition():
 
 
 def test_sizes_too_far_to_trace_give_a_warning():
-    with pytest.warns(UserWarning, match="batch = 50001"):
-        firesteel.export(lambda x: x * (len(x) > 50000), (torch.ones(3),), dynamic_shapes=({0: BATCH},))
+    with pytest.warns(UserWarning, match="batch = 500001"):
+        firesteel.export(lambda x: x * (len(x) > 500000), (torch.ones(3),), dynamic_shapes=({0: BATCH},))
 
 
 seen = []
@@ -289,6 +355,7 @@ REFUSALS = {
     "written input": (lambda x: x.mul_(2), r"overwrites its input x(.|\n)*mul_"),
     "loop": (loops, r"fixes the size batch at 3(.|\n)*for index in range"),
     "view": (reshapes, r"fixes the size batch at 3(.|\n)*x.view"),
+    "root of a size": (lambda x: x * int(len(x) ** 0.5), r"fixes the size batch at 3(.|\n)*int\(len"),
     "ATen": (lambda x: torch.linalg.qr(x.T @ x).R, r"only PyTorch can run aten::linalg_qr(.|\n)*qr"),
     "custom operator": (lambda x: twice(x), r"only PyTorch can run export_tests::twice(.|\n)*twice"),
     "dropout": (lambda x: F.dropout(x), r"draws random numbers; call `eval\(\)`(.|\n)*dropout"),

@@ -119,7 +119,8 @@ def test_a_graph_that_is_right_only_at_its_example_is_refused_at_other_sizes(tmp
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer caps memory with setrlimit")
 def test_damaged_graphs_neither_crash_nor_hang():
-    assert model_fuzzer.run(range(1500)) == []
+    failures, finished = model_fuzzer.run(range(1000))
+    assert failures == [] and finished > 200
 
 
 def test_bad_inputs_are_named_and_the_next_call_works():

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from support.models import export_sample, join_file, split_file
 
-# Reads pickled seeds and files. Its last line of output is the seed that it is at.
+# Reads pickled seeds and files. Prints each seed, and a dot for each call that gives a result.
 VICTIM = """
 import pickle, resource, signal, sys
 import firesteel_runtime, numpy
@@ -37,6 +37,7 @@ for seed, contents, calls in cases:
         try:
             model = model or firesteel_runtime.load(path, threads=2)
             str(model), model(*arrays)
+            print(".")
         except (ValueError, TypeError, IndexError, MemoryError):
             pass
     del model
@@ -113,34 +114,40 @@ def damaged(contents, seed):
         variant = manifest["variants"][choose.choice([0, 0, 0, -1])]
         variant["graph"] = damage_graph(variant["graph"], choose)
     if choose.random() < 0.2:
-        parts = [manifest["signature"], variant["sources"], variant["symbols"], choose.choice(list(header.values())[1:])]
+        parts = [
+            manifest["signature"],
+            variant["sources"],
+            variant["symbols"],
+            choose.choice(list(header.values())[1:]),
+        ]
         damage_json(choose.choice(parts), choose)
     return join_file(header, weights)
 
 
-def run(seeds, launcher=()):
-    """Gives a line for each seed that fails."""
-    failures = []
+def run(seeds):
+    """Gives a line for each seed that fails, and the number of calls that ran to their end."""
+    failures, finished = [], 0
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         models = list(originals(Path(folder)))
         cases = [(seed, damaged(models[seed % 2][0], seed), models[seed % 2][1]) for seed in seeds]
         while cases:
-            command = [*launcher, sys.executable, "-c", VICTIM, f"{folder}/damaged"]
+            command = [sys.executable, "-c", VICTIM, f"{folder}/damaged"]
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
             done = subprocess.run(command, input=pickle.dumps(cases), capture_output=True, env=environment)
             for report in done.stderr.decode(errors="replace").split("seed ")[1:]:
                 if len(report.split()) > 1:
                     failures.append("seed " + " ".join(report.split())[:300])
-            last = int(done.stdout.split()[-1])
+            finished += done.stdout.count(b".")
+            last = int(done.stdout.replace(b".", b"").split()[-1])
             if done.returncode < 0:
                 failures.append(f"seed {last} ends with {signal.Signals(-done.returncode).name}")
             cases = [case for case in cases if case[0] > last]
-    return failures
+    return failures, finished
 
 
 if __name__ == "__main__":
     first, count = (*map(int, sys.argv[1:]), *[0, 20000][len(sys.argv) - 1 :])
-    failures = run(range(first, first + count))
-    print(*failures, f"{len(failures)} failures in {count} files", sep="\n")
+    failures, finished = run(range(first, first + count))
+    print(*failures, f"{len(failures)} failures in {count} files, of which {finished} calls ran", sep="\n")
     sys.exit(bool(failures))

@@ -244,7 +244,7 @@ impl TraceStep {
 
 impl Call {
     pub fn clone_ref(&self, py: Python<'_>) -> Self {
-Call {
+        Call {
             callee: self.callee.clone_ref(py),
             args: self.args.iter().map(|term| term.clone_ref(py)).collect(),
             kwargs: self

@@ -32,11 +32,9 @@ impl Scratch {
         let bytes = sizes.into_iter().fold(size_of::<T>(), usize::saturating_mul);
         let length = bytes.saturating_add(LINE_BYTES);
         if self.0.len() < length {
-            // A failed `vec!` would abort the process, whereas this panic can be caught.
+            // The old buffer goes first.
             self.0 = Vec::new();
-            self.0
-                .try_reserve_exact(length)
-                .expect("could not allocate memory for a matrix routine");
+            self.0 = table(length);
             self.0.resize(length, 0);
         }
         let start = self.0.as_ptr().align_offset(LINE_BYTES);
@@ -48,6 +46,14 @@ impl Scratch {
     pub fn matrix(&mut self, rows: usize, cols: usize) -> ViewMut<'_, 2> {
         self.view([rows, pitch(cols)]).narrow(1, 0..cols)
     }
+}
+
+/// An empty vector with room for `length` items. If there is no memory, `Vec::with_capacity` would
+/// abort the process, whereas this panic can be caught.
+pub fn table<T>(length: usize) -> Vec<T> {
+    let mut table = Vec::new();
+    table.try_reserve_exact(length).expect("could not allocate memory for a matrix routine");
+    table
 }
 
 /// The row stride for rows of `length` elements. It is an odd number of cache lines, so that

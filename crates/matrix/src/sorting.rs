@@ -6,6 +6,7 @@ use firesteel_ir::{Arg, DType, Size, TensorMeta};
 use crate::Routine;
 use crate::call::Call;
 use crate::parallel::for_each;
+use crate::scratch::table;
 
 /// What an element costs each operator, in multiply-adds of a product.
 const SORT_WORK: usize = 400;
@@ -53,8 +54,10 @@ fn sort_by<T: Copy, Key: Copy + Ord>(
     key: impl Fn(T) -> Key + Send + Sync + 'static,
 ) -> Option<Box<dyn Routine>> {
     claim(call, SORT_WORK, move |row: &[T], _| {
-        let mut order: Vec<_> = row.iter().map(|&value| key(value)).zip(0..).collect();
-        order.sort_by_key(|entry| entry.0);
+        let mut order = table(row.len());
+        order.extend(row.iter().map(|&value| key(value)).zip(0..));
+        // The positions break ties, so this is stable too, and needs no further memory.
+        order.sort_unstable();
         order
     })
 }

@@ -77,13 +77,13 @@ fn collect<'py>(
             let keys =
                 items.iter().map(|item| constant(py, &item.0)).collect::<PyResult<Vec<_>>>()?;
             let has_keys = |mapping: &&Bound<'py, PyMapping>| {
-                mapping.len().ok() == Some(keys.len())
-                    && keys.iter().all(|key| mapping.contains(key).unwrap_or(false))
+                // The order counts, since the model may have iterated over the dict.
+                mapping.keys().and_then(|own| own.as_any().eq(&keys)).unwrap_or(false)
             };
             let Some(mapping) = value.cast::<PyMapping>().ok().filter(has_keys) else {
                 let keys = PyList::new(py, keys)?;
                 return Err(PyTypeError::new_err(format!(
-                    "{name} must be a dict with the keys {keys}"
+                    "{name} must be a dict with the keys {keys}, in that order"
                 )));
             };
             for (key, (_, tree)) in keys.iter().zip(items) {

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use firesteel_model::{Constant, Tensor, Tree, dtype_name};
-use pyo3::exceptions::{PyAttributeError, PyKeyError};
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyInt, PyList, PySlice, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
@@ -46,9 +46,12 @@ struct Record;
 
 #[pymethods]
 impl Record {
-    fn __getattr__<'py>(this: &Bound<'py, Self>, name: &str) -> PyResult<Object<'py>> {
-        let item = this.as_super().get_item(name)?;
-        item.ok_or_else(|| PyAttributeError::new_err(format!("the result has no field {name}")))
+    /// A field comes before a method of the same name, as it does in a dataclass.
+    fn __getattribute__<'py>(this: &Bound<'py, Self>, name: Object<'py>) -> PyResult<Object<'py>> {
+        match this.as_super().get_item(&name)? {
+            Some(item) => Ok(item),
+            None => this.py().get_type::<PyDict>().call_method1("__getattribute__", (this, name)),
+        }
     }
 
     fn __missing__<'py>(this: &Bound<'py, Self>, key: Object<'py>) -> PyResult<Object<'py>> {

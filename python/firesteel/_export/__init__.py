@@ -3,7 +3,8 @@
 | Module | Job |
 |---|---|
 | `trees`, `signature` | Nested arguments and results; the sizes that are free, from `dynamic_shapes` |
-| `subject` | Calls the model at any sizes, and leaves its state as it was |
+| `programs` | The same for an `ExportedProgram` |
+| `subject`, `state` | Calls the model at any sizes, and leaves its state as it was |
 | `variants` | Lowers one call to a graph |
 | `coverage` | Finds the sizes at which the model needs another graph |
 | `assembly`, `checking` | Makes the model of those graphs, and compares it with eager |

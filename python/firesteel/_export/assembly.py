@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from firesteel import _core, _wrapper
-from firesteel._export import signature, tensors, trees
+from firesteel._export import programs, signature, tensors, trees
 from firesteel._export.checking import Checker
 from firesteel._export.coverage import Coverage, Fixed, tie_equal_sizes
 from firesteel._export.subject import Subject
-from firesteel._export.variants import Weights, refusal
+from firesteel._export.variants import Weights, shared_state
 
 
 def export_model(
@@ -22,9 +22,9 @@ def export_model(
 ) -> _core.ExportedModel:
     if obstacle := _core.obstacle():
         raise RuntimeError(f"Firesteel cannot export anything, since {obstacle}")
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.no_grad():
         subject = make_subject(model, args, kwargs, dynamic_shapes)
-        subject.warm_up()
+        subject.prepare(subject.example_point)
         tie_equal_sizes(subject)
         coverage = cover(subject)
         exported = assemble(subject, coverage)
@@ -39,9 +39,7 @@ def make_subject(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, An
             if program.example_inputs is None:
                 raise TypeError("this ExportedProgram has no example inputs, so firesteel.export needs `args`")
             args, kwargs = program.example_inputs
-        # Its checks of sizes would be side effects. The signature and the graph's conditions replace them.
-        model = program.module(check_guards=False)
-        model.validate_inputs = False
+        model = programs.as_module(program, args or (), kwargs or {})
     elif not callable(model):
         raise TypeError(
             f"firesteel.export needs a module, a function or an ExportedProgram, not {type(model).__name__}"
@@ -66,7 +64,7 @@ def make_subject(model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, An
         position = {name: index for index, name in enumerate(as_given)}
         owners = [name for name, value in arguments.items() for _ in trees.leaves(value)]
         ordered = sorted(zip(owners, inputs.inputs), key=lambda pair: position[pair[0]])
-        freeing.by_program(program, [it for _, it in ordered])
+        programs.free_sizes(freeing, program, [it for _, it in ordered])
     return Subject(model, list(positional.values()), keywords, inputs)
 
 
@@ -100,7 +98,7 @@ def assemble(subject: Subject, coverage: Coverage) -> _core.ExportedModel:
     variants, weights = coverage.variants, coverage.weights
     for name, line in {name: line for variant in variants for name, line in variant.state.items()}.items():
         if weights.overlaps_another(name):
-            raise refusal(subject, f"it overwrites {name}, which shares memory with another of its tensors", line)
+            raise shared_state(subject, name, line)
     stored = subject.signature.stored() | {"outputs": variants[0].outputs, "result": variants[0].result}
     manifest = {"signature": stored, "variants": [variant.stored for variant in variants]}
     used = {source.get("weight") for variant in variants for source in variant.stored["sources"]}

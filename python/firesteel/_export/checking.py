@@ -55,6 +55,8 @@ class Checker:
 
     def compare(self, point: Point) -> Exception | None:
         """Raises if the results differ. If eager rejects the inputs, gives its error instead."""
+        if rejection := self.subject.eager_error(point):
+            return rejection
         # A second call shows the state that the first has left.
         for calls in range(1, 2 + self.has_state):
             problems: list[str] = []

@@ -20,6 +20,8 @@ Values = tuple[int, ...]
 
 MOST_VARIANTS = 64
 SWEEP = [*range(1, 130), *(2**power + step for power in range(8, 18) for step in (-1, 0, 1))]
+# A size without a `max` is not expected to exceed this.
+LARGEST_LIKELY = 1 << 24
 # With more free sizes than this, not every subset of them is tried at 1.
 MOST_COMBINED = 4
 # Sizes that fail the same conditions are taken to be invalid once eager has raised for this many of them.
@@ -100,15 +102,15 @@ class Coverage:
     def samples(self) -> list[Values]:
         """The points to try, the most general first. They include the neighbours of each number in a condition."""
         texts = " ".join(text for variant in self.variants for text in variant.conditions)
-        numbers = {int(digits) + step for digits in re.findall(r"\b\d{1,5}\b", texts) for step in (-1, 0, 1)}
+        numbers = {int(digits) + step for digits in re.findall(r"\b\d+\b", texts) for step in (-1, 0, 1)}
         choices = [(usual, 1) if dim.allows(1) else (usual,) for dim, usual in zip(self.dims, self.general)]
         bases = [self.general, self.example, tuple(choice[-1] for choice in choices)]
         if len(self.dims) <= MOST_COMBINED:
             bases += itertools.product(*choices)
         points = dict.fromkeys(bases)
         for base, (position, dim) in itertools.product(list(points), enumerate(self.dims)):
-            ends = {dim.min, min(dim.max or dim.min, SWEEP[-1])}
-            values = sorted({*SWEEP, *numbers, *ends}, key=lambda value: abs(value - self.general[position]))
+            named = {dim.min, dim.max or dim.min, *(it for it in numbers if it <= (dim.max or LARGEST_LIKELY))}
+            values = sorted({*SWEEP, *named}, key=lambda value: abs(value - self.general[position]))
             points.update(dict.fromkeys(self.along(base, position, values)))
         return list(points)
 

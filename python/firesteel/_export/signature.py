@@ -1,7 +1,6 @@
 """The inputs of an exported model, and which of their sizes are free."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -171,24 +170,6 @@ class Freeing:
         elif size is not None and size != it.example.size(axis):
             given = it.example.size(axis)
             raise ValueError(f"size {axis} of {it.name} in dynamic_shapes must be a Dim, None or {given}, not {size!r}")
-
-    def by_program(self, program: "torch.export.ExportedProgram", inputs: Sequence[Input]) -> None:
-        """`inputs` are in the order in which the program takes them."""
-        names = set(program.graph_signature.user_inputs)
-        values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-        symbols: dict[Any, str] = {}
-        for it, value in zip(inputs, (value for value in values if isinstance(value, Tensor))):
-            for axis, size in enumerate(value.shape):
-                expression: Any = size.node.expr if isinstance(size, torch.SymInt) else None
-                for symbol in getattr(expression, "free_symbols", ()):
-                    offset, one = (int(expression.subs(symbol, at)) for at in (0, 1))
-                    bounds = program.range_constraints[symbol]
-                    name = symbols.setdefault(
-                        symbol, f"{it.name}.size({axis})" if expression == symbol else str(symbol)
-                    )
-                    # PyTorch lets a size that it traced as "at least 2" be 1 too.
-                    low = bounds.lower if bounds.lower > 2 else 1
-                    self.free(it, axis, name, (low, min(bounds.upper, sys.maxsize)), one - offset, offset)
 
 
 def is_sequence(value: Any) -> bool:

@@ -23,8 +23,12 @@ MOST_CALLS = 5
 def refusal(subject: Subject, reason: str, line: Line = ("", 0)) -> _core.GraphBreakError:
     file, number = line
     source = linecache.getline(file, number).strip()
-    place = f'\n  File "{file}", line {number}\n    {source}'.rstrip() if file else ""
+    place = f'\n  File "{file}", line {number}\n    {source}'.rstrip() if file not in ("", __file__) else ""
     return _core.GraphBreakError(f"Firesteel cannot export {subject.name}: {reason}.{place}")
+
+
+def shared_state(subject: Subject, name: str, line: Line) -> _core.GraphBreakError:
+    return refusal(subject, f"it overwrites {name}, which shares memory with another of its tensors", line)
 
 
 def without_advice(subject: Subject, error: _core.GraphBreakError) -> _core.GraphBreakError:
@@ -77,7 +81,7 @@ def lower(subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
         except _core.GraphBreakError as error:
             raise without_advice(subject, error) from None
         finally:
-            subject.originals.restore()
+            subject.state.restore()
         outcome = exporter.take()
         if isinstance(outcome, tuple):
             raise refusal(subject, *outcome)
@@ -108,9 +112,12 @@ class Variant:
             if id(read[position]) in positions:
                 name = subject.signature.inputs[positions[id(read[position])]].name
                 raise refusal(subject, f"it has a side effect: it overwrites its input {name}", line)
-            if read[position].untyped_storage() not in subject.originals.copies:
+            if read[position].untyped_storage() not in subject.state.initial:
                 raise refusal(subject, "it overwrites a tensor only while it is compiled", line)
-            self.state[weights.add(read[position])] = line
+            name = weights.add(read[position])
+            if sources.count({"weight": name}) > 1:
+                raise shared_state(subject, name, line)
+            self.state[name] = line
         outputs = list(map(id, lowered.outputs))
         self.stored: dict[str, Any] = {
             "graph": lowered.text([outputs.index(id(copy)) for copy in copies]),

@@ -123,7 +123,9 @@ def unroll(kind: str, x: Tensor, start: Any, weights: Sequence[Tensor], *options
     return x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*ends))
 
 
-def pool_as_image(input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False) -> Tensor:
+def pool_as_image(
+    input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
     def pair(value: Any, neutral: int) -> list[int]:
         return [neutral, value if isinstance(value, int) else value[0]]
 

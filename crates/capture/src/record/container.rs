@@ -6,11 +6,10 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+use pyo3::types::{PyDict, PyList, PySet, PyTuple, PyType};
 
 use super::attribute::slot_owner;
 use super::computed::slice_parts;
-use super::effect::Replacement;
 use super::operator::is_operator;
 use super::update::UpdateTarget;
 use super::{Flow, Outcome, RebuildCall, Recorder, Visibility};
@@ -602,11 +601,17 @@ impl<'py> Recorder<'py> {
         Ok(Flow::Value(match name {
             _ if writes && self.before_write(&container, key.as_ref())? => {
                 let key = key.as_ref().filter(|_| name == "__setitem__");
-                let replacement = key.and_then(|key| Replacement::of(&container, key));
+                let replacement = key.and_then(|key| self.replacement(&container, key));
+                let set = container
+                    .cast_exact::<PySet>()
+                    .ok()
+                    .filter(|_| matches!(name, "add" | "discard"));
+                let length = set.map(|set| set.len());
                 let result = self.effect(Visibility::Program, method, arguments)?;
                 if let Some(effect) = self.writes.effects.last_mut() {
                     effect.field = replaced;
                     effect.replacement = replacement;
+                    effect.is_idle = set.is_some_and(|set| Some(set.len()) == length);
                 }
                 result
             }

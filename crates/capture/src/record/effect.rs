@@ -32,35 +32,33 @@ pub(super) struct Effect<'py> {
     pub field: Option<(usize, usize)>,
     /// Set if the effect replaces a dictionary's item under a string.
     pub replacement: Option<Replacement<'py>>,
+    /// The effect added to a set what was there, or discarded what was not.
+    pub is_idle: bool,
     pub origin: Origin,
 }
 
 pub(super) struct Replacement<'py> {
     /// The identity of the dictionary, and the key.
     item: (usize, String),
-    /// The old value, if it is a plain one such as `None`. Holding any other would keep it alive for
-    /// longer than eager does.
+    /// The old value, unless holding it would keep it alive for longer than eager does.
     previous: Option<Obj<'py>>,
 }
 
-impl<'py> Replacement<'py> {
+impl<'py> Recorder<'py> {
     /// Call before the item is written.
-    pub fn of(dict: &Obj<'py>, key: &Obj<'py>) -> Option<Self> {
+    pub(super) fn replacement(&self, dict: &Obj<'py>, key: &Obj<'py>) -> Option<Replacement<'py>> {
         let name = key.cast_exact::<PyString>().ok()?.to_string();
-        let is_plain = |value: &Obj<'py>| {
+        let may_hold = |value: &Obj<'py>| {
             value.is_none()
                 || value.is_instance_of::<PyBool>()
                 || value.is_exact_instance_of::<PyInt>()
                 || value.is_exact_instance_of::<PyString>()
+                || self.is_outside(value)
         };
-        Some(Replacement {
-            item: (id(dict), name),
-            previous: Some(dict_item(dict, key)?).filter(is_plain),
-        })
+        let previous = Some(dict_item(dict, key)?).filter(may_hold);
+        Some(Replacement { item: (id(dict), name), previous })
     }
-}
 
-impl<'py> Recorder<'py> {
     /// Makes a native call now, and again on every run.
     pub fn effect(
         &mut self,
@@ -98,6 +96,7 @@ impl<'py> Recorder<'py> {
             visibility,
             field: None,
             replacement: None,
+            is_idle: false,
             origin,
         });
     }
@@ -147,6 +146,7 @@ impl<'py> Recorder<'py> {
         let lasts = |effect: &&Effect<'py>| {
             effect.visibility == Visibility::Program
                 && !effect.replacement.as_ref().is_some_and(is_put_back)
+                && !effect.is_idle
                 && token_to_reset(effect).is_none()
                 && !tokens.iter().any(|token| token.is(&effect.result))
         };

@@ -14,7 +14,7 @@ use crate::epilogue::BoundEpilogue;
 use crate::kernels::DEPTHWISE_PIXELS;
 use crate::parallel::{even_length, for_each, part, pieces, threads_for};
 use crate::product::Product;
-use crate::scratch::{LINE, Scratch, pitch};
+use crate::scratch::{LINE, Scratch, pitch, table};
 use crate::view::{Gathered, View, ViewMut};
 
 /// A tap of a depthwise filter needs a load, so it costs about as much as this many multiply-adds
@@ -124,7 +124,7 @@ impl Convolution<'_> {
                 channels,
             ),
         };
-        let mut taps = Vec::with_capacity(outer.len() * inner.len());
+        let mut taps = table(outer.len() * inner.len());
         outer.iter().for_each(|outer| taps.extend(inner.iter().map(|inner| outer + inner)));
         let window_offsets = geometry.window_offsets(images.strides(), self.out_sizes);
         for group in 0..geometry.groups {

@@ -19,6 +19,7 @@ pub use forward::forward;
 use firesteel_ir::{Size, TensorMeta};
 
 use crate::call::Call;
+use crate::scratch::table;
 use crate::view::Strided;
 
 /// With fewer channels in a group than this, most lanes would idle.
@@ -134,7 +135,7 @@ impl Geometry {
 
 /// The offset of every index of a 3-D array with these sizes and strides, in row-major order.
 fn offsets(sizes: [usize; 3], steps: [usize; 3]) -> Vec<usize> {
-    let mut offsets = Vec::with_capacity(sizes.iter().product());
+    let mut offsets = table(sizes.iter().product());
     for outer in 0..sizes[0] {
         for middle in 0..sizes[1] {
             offsets.extend(

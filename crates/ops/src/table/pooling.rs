@@ -108,6 +108,8 @@ fn slide(x: Tensor, spatial: usize, options: [&[i64]; 4], ceil: bool) -> Result<
         let stride = stride.unwrap_or(kernel);
         let size = x.size(first + index);
         require(kernel > 0 && stride > 0 && dilation > 0 && padding >= 0, "options out of range")?;
+        let fits = |option: &i64| i32::try_from(*option).is_ok();
+        require([kernel, stride, padding, dilation].iter().all(fits), "options out of range")?;
         let room = &size + (2 * padding - (kernel - 1) * dilation - 1);
         let mut last = (room + if ceil { stride - 1 } else { 0 }).floor_div(&stride.into());
         if ceil && x.shapes().le(&(size + padding), &(&last * stride)) {

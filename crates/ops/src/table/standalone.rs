@@ -142,7 +142,10 @@ fn antialiased<'b>(
     factors: [Option<f64>; 2],
     filter: impl Fn(Tensor<'b>) -> Tensor<'b>,
 ) -> Result<Tensor<'b>> {
-    require(x.rank() == 4 && x.dtype.is_float() && !aligned, "aligned corners, or no image of floats")?;
+    require(
+        x.rank() == 4 && x.dtype.is_float() && !aligned,
+        "aligned corners, or no image of floats",
+    )?;
     let along = |x: Tensor<'b>, dim: usize| {
         let centres = |size: &Size, at: usize| x.builder.iota(size, at, 5).cast(x.dtype) + 0.5;
         let targets = centres(&sizes[dim - 2], dim);
@@ -150,11 +153,14 @@ fn antialiased<'b>(
             Some(factor) => targets.scalar(1.0 / factor),
             None => targets.scalar(&x.sizes[dim]) / &sizes[dim - 2],
         };
-        let weights = filter(((centres(&x.sizes[dim], dim + 1) - targets * step) / step.max(1.0)).abs());
+        let weights =
+            filter(((centres(&x.sizes[dim], dim + 1) - targets * step) / step.max(1.0)).abs());
         let terms = weights.eq(0.0).select(0.0, x.unsqueeze(dim) * weights);
         (terms.sum(&[dim + 1]) / weights.sum(&[dim + 1])).squeeze(&[dim + 1])
     };
-    Ok([3, 2].into_iter().fold(x.widen(), along).cast(x.dtype))
+    // As in eager, a dimension that keeps its size is left alone, whatever its factor.
+    let changes = |dim: &usize| !x.shapes().eq(&x.sizes[*dim], &sizes[dim - 2]);
+    Ok([3, 2].into_iter().filter(changes).fold(x.widen(), along).cast(x.dtype))
 }
 
 /// Pixels outside the image are zeros, or with `has_border` the nearest ones inside it.

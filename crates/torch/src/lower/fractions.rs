@@ -60,6 +60,10 @@ impl Fraction {
     pub fn decision(name: &str, operands: &[Fraction]) -> Option<Number> {
         let floor = |it: &Fraction| it.numerator.floor_div(&it.denominator.into());
         match (name, operands) {
+            ("pow", [base, power]) if [base.denominator, power.denominator] == [1, 1] => {
+                let power = power.numerator.as_const().filter(|power| (0..=2).contains(power))?;
+                Some(Number::Int(Size::product((0..power).map(|_| &base.numerator))))
+            }
             ("floor", [it]) => Some(Number::Int(floor(it))),
             ("int" | "trunc", [it]) if it.numerator.surely_ge(&Size::ZERO) => {
                 Some(Number::Int(floor(it)))

@@ -87,6 +87,8 @@ pub struct Lowering<'l, 'r, 'a, 'py> {
     pub(super) is_for_export: bool,
     /// For export: the floats that are fractions of sizes.
     pub(super) fractions: FxHashMap<Slot, Fraction>,
+    /// For export: the floats that follow from sizes alone, each with the slots of its operands.
+    pub(super) floats_of_sizes: FxHashMap<Slot, SmallVec<[Slot; 4]>>,
     /// Whether the region's torch calls run in inference mode. `None` before the first call.
     pub inference: Option<bool>,
     /// The conditions that are already in `checks`.
@@ -140,6 +142,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             is_checkpointed: policy.is_checkpointed,
             is_for_export: policy.is_for_export,
             fractions: FxHashMap::default(),
+            floats_of_sizes: FxHashMap::default(),
             inference: None,
             checked: BTreeSet::new(),
             by_example: FxHashMap::default(),

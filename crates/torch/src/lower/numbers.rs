@@ -44,8 +44,10 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
             return self.bind_number(&call.result, number);
         }
         let slots = argument_slots(call);
-        let is_in_graph =
-            |slot: &Slot| matches!(self.items[*slot], Some(Item::Number(Number::Varying(_, None))));
+        let is_in_graph = |slot: &Slot| {
+            matches!(self.items[*slot], Some(Item::Number(Number::Varying(_, None))))
+                && !self.floats_of_sizes.contains_key(slot)
+        };
         if slots.iter().any(is_in_graph) {
             let number = self.float_operation(call, name)?;
             return self.bind_number(&call.result, number);
@@ -95,11 +97,16 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
     /// computed in the Graph. For anything else the operands are specialised.
     fn arithmetic_for_export(&mut self, call: &Call, name: &str) -> PyResult<()> {
         let slots = argument_slots(call);
-        let is_free = |slot: &Slot| matches!(&self.items[*slot], Some(Item::Number(Number::Int(size))) if size.as_const().is_none());
+        let is_free = |slot: &Slot| match &self.items[*slot] {
+            Some(Item::Number(Number::Int(size))) => size.as_const().is_none(),
+            _ => self.floats_of_sizes.contains_key(slot),
+        };
         if slots.iter().any(is_free)
-            && matches!(call.result, Pattern::Bind(slot) if matches!(self.trace.slots[slot], Observed::Float(_)))
+            && let Pattern::Bind(slot) = call.result
+            && matches!(self.trace.slots[slot], Observed::Float(_))
             && let Ok(number) = self.float_operation(call, name)
         {
+            self.floats_of_sizes.insert(slot, slots);
             return self.bind_number(&call.result, number);
         }
         slots.into_iter().try_for_each(|slot| self.specialise(slot))?;
@@ -116,6 +123,9 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
 
     /// Adds the condition that the slot's number keeps its example value.
     fn specialise(&mut self, slot: Slot) -> PyResult<()> {
+        if let Some(operands) = self.floats_of_sizes.get(&slot).cloned() {
+            return operands.into_iter().try_for_each(|operand| self.specialise(operand));
+        }
         let item = self.item(slot)?;
         let shapes = &self.symbols.lock().shapes;
         match item {
@@ -131,7 +141,7 @@ impl<'py> Lowering<'_, '_, '_, 'py> {
     /// on symbols where possible, and otherwise to a step that the entry checks run.
     pub fn assume(&mut self, index: usize, slot: Slot, value: &Obj<'py>) -> PyResult<()> {
         let condition = match (&self.items[slot], Number::of(value)) {
-            (Some(Item::Number(Number::Varying(_, None))), _) => {
+            (Some(Item::Number(Number::Varying(_, None))), _) if !self.is_for_export => {
                 return Err(refuse("it depends on data"));
             }
             (Some(Item::Number(Number::Holds(condition))), Some(Number::Bool(holds))) => {
