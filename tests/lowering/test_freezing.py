@@ -70,3 +70,15 @@ def test_a_write_to_a_parameter_that_was_made_in_inference_mode_is_seen():
     warm(compiled, x)
     net.low.mul_(2)
     torch.testing.assert_close(compiled(x), net(x))
+
+
+def test_running_statistics_are_frozen_until_their_elements_change():
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)).eval(), torch.randn(2, 8, 5, 5)
+    compiled = firesteel.compile(model, options={"freezing": True})
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(warm(compiled, x), model(x))
+            assert "sqrt" not in steps(compiled, x) and "convolution" in steps(compiled, x)
+            # This updates the statistics, and advances no version.
+            model.train()(x * 9)
+            model.eval()

@@ -126,13 +126,19 @@ impl Convolution<'_> {
         };
         let mut taps = table(outer.len() * inner.len());
         outer.iter().for_each(|outer| taps.extend(inner.iter().map(|inner| outer + inner)));
-        let window_offsets = geometry.window_offsets(images.strides(), self.out_sizes);
+        // The windows of a 1x1 filter are the pixels themselves, and need no table.
+        let pixels =
+            images.flatten(3).filter(|_| [rows, cols] == [1, 1] && geometry.stride == [1, 1]);
+        let window_offsets = match pixels {
+            Some(_) => Vec::new(),
+            None => geometry.window_offsets(images.strides(), self.out_sizes),
+        };
         for group in 0..geometry.groups {
-            let windows = Gathered::new(
-                images.narrow(3, group * inputs..(group + 1) * inputs),
-                &window_offsets,
-                &taps,
-            );
+            let channels = group * inputs..(group + 1) * inputs;
+            let windows = match pixels {
+                Some(pixels) => pixels.narrow(1, channels).into(),
+                None => Gathered::new(images.narrow(3, channels), &window_offsets, &taps),
+            };
             let own = part(outputs, 1, geometry.groups, group);
             let product = Product::new(
                 windows,

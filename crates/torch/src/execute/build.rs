@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use firesteel_capture::object::Obj;
-use firesteel_capture::trace::{Modes, Slot};
+use firesteel_capture::trace::{Device, Modes, Slot};
 use firesteel_ir::{Arg, Effect, Graph, Op};
 use firesteel_passes::{partition, undo};
 use pyo3::prelude::*;
 
-use super::freezing::Freezer;
+use super::freezing::{Freezer, running_statistics};
 use super::region::{Region, RegionEffects};
 use super::undo::Undo;
 use crate::autograd::{self, Differentiation, FreedResult};
@@ -54,6 +54,8 @@ pub fn region(
     // kernels.
     let takes_floats =
         graph.nodes.values().flat_map(|node| &node.args).any(|arg| matches!(arg, Arg::Number(_)));
+    let freezes_statistics = options.freezing && options.device == Device::CPU;
+    let statistics = if freezes_statistics { running_statistics(&graph) } else { Vec::new() };
     let may_be_undone = lowering.script.is_risky_from(steps.end);
     let (mut graph, training) = match differentiation {
         Some(differentiation) => {
@@ -70,7 +72,7 @@ pub fn region(
     let undo = plan_undo(lowering, &graph, &inputs, may_be_undone)?;
     let mut freezer = None;
     if options.freezing && training.is_none() {
-        freezer = freeze(lowering, &mut graph, &inputs, &effects.written)?;
+        freezer = freeze(lowering, &mut graph, &inputs, &effects.written, statistics)?;
     }
     graph.restorable = undo.iter().flat_map(|undo| undo.positions.clone()).collect();
     let program = compile(lowering, &graph)?;
@@ -169,20 +171,21 @@ fn plan_undo(
     Ok(Some(undo))
 }
 
-/// Takes the work that depends on parameters alone out of `graph`.
+/// Takes the work that depends on parameters and `statistics` alone out of `graph`.
 fn freeze(
     lowering: &mut Lowering<'_, '_, '_, '_>,
     graph: &mut Graph,
     inputs: &[InputSource],
     written: &[usize],
+    statistics: Vec<usize>,
 ) -> Result<Option<Freezer>, Failure> {
     let parameters = lowering.example_values.replay.parameters();
     let is_fixed = |position: &usize| {
         !written.contains(position)
-            && matches!(&inputs[*position], InputSource::Slot(slot) if parameters.contains(slot))
+            && matches!(&inputs[*position], InputSource::Slot(slot) if parameters.contains(slot) || statistics.contains(position))
     };
     let fixed = (0..inputs.len()).filter(is_fixed).collect();
-    let freezer = Freezer::new(lowering.py, lowering.options(), graph, fixed)?;
+    let freezer = Freezer::new(lowering.py, lowering.options(), graph, fixed, statistics)?;
     lowering.check_conditions(freezer.iter().flat_map(|it| it.program.conditions()).cloned());
     Ok(freezer)
 }
