@@ -67,7 +67,7 @@ const REQUIRED: &[(&str, &str)] = &[
     ("distributions.utils", "_lazy_property_and_property"),
     ("library", "_impls"),
     ("nn.Module", "_call_impl _wrapped_call_impl"),
-    ("ops.aten", "_unsafe_view"),
+    ("ops.aten", "_to_copy _unsafe_view"),
     ("ops.aten.clone", "_qualified_op_name"),
     (
         "ops.aten.clone.default",
@@ -85,7 +85,7 @@ const REQUIRED: &[(&str, &str)] = &[
 /// raises where it is used, and that call falls back to eager.
 pub const FOUND_IN_USE: &str = "_abstract_fn _aten_override_libs _backend_fns _backward_fn _CachedTorchDispatchMode _CachingTorchDispatchMode _c10d_functional \
     _checkpoint_without_reentrant_generator _create_work_from_future _cuspy_external_id _distributed_c10d \
-    _forward_cls _higher_order_ops _init_fn _is_fake_tensor _lengths _lib _maybe_max_seqlen _maybe_min_seqlen _metadata_cache _offsets _ragged_idx _values \
+    _forward_cls _higher_order_ops _init_fn _is_fake_tensor _is_in_bad_fork _lengths _lib _maybe_max_seqlen _maybe_min_seqlen _metadata_cache _offsets _ragged_idx _values \
     _op_impls _opoverload _override_libs _parameters _setup_context_fn \
     _StopRecomputationError _torch_dispatch_fns _world";
 

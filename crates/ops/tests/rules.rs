@@ -99,8 +99,8 @@ fn only_integer_division_by_an_unknown_number_may_fail() {
 
 #[test]
 fn random_operators_have_an_effect() {
-    assert_eq!(find("aten::randn").unwrap().effect(), Some(Effect::Random));
-    assert_eq!(find("aten::zeros").unwrap().effect(), None);
+    assert_eq!(find("aten::randn").unwrap().foreign(&[]).effect, Some(Effect::Random));
+    assert_eq!(find("aten::zeros").unwrap().foreign(&[]).effect, None);
 }
 
 #[test]

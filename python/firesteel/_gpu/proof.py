@@ -78,8 +78,8 @@ def _expect(nest: Nest, given: dict[int, tuple[Tensor, int]], place: torch.devic
 
     def target(array: Array) -> Array:
         if array.memory.device == place and _is_sparse(nest, array.memory):
-            return array._replace(log=[])
-        return array._replace(memory=array.memory.to(place, copy=True))
+            return Array(array.memory, array.start, [])
+        return Array(array.memory.to(place, copy=True), array.start)
 
     def evaluate(is_nudged: bool) -> tuple[dict[int, Expected], bool]:
         targets = {array: target(real[array]) for array in stored}
