@@ -22,8 +22,7 @@ HERE = Path(__file__).resolve().parent
 FILES = """pyproject.toml tests/conftest.py tests/support/*.py tests/gpu/*.py
     benchmarks/gpu.py benchmarks/race.py benchmarks/workloads.py""".split()
 MOST_BYTES = 50 << 20
-TEST_SECONDS = 275
-RACE_SECONDS = 505
+SECONDS = {"tests": 275, "race": 505}
 
 
 def build(wheel, folder):
@@ -46,25 +45,23 @@ def environment(device):
     return os.environ | settings | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(device == "standin"))}
 
 
-def run_tests(out, device):
+def run_tests(out, device, seconds):
     """Each file has its own process, since an error of CUDA's spoils the rest of one."""
-    end, outcomes = time.monotonic() + TEST_SECONDS, {}
+    end, outcomes = time.monotonic() + seconds, {}
 
     def run(file):
         command = [sys.executable, "-m", "pytest", "-v", "-rs", "-p", "no:cacheprovider", file, f"--device={device}"]
         with open(path := out / f"{file.stem}.log", "w") as log:
             try:
-                seconds = max(0, end - time.monotonic())
-                done = subprocess.run(
-                    command, cwd=HERE, env=environment(device), stdout=log, stderr=log, timeout=seconds
-                )
+                left = max(0, end - time.monotonic())
+                done = subprocess.run(command, cwd=HERE, env=environment(device), stdout=log, stderr=log, timeout=left)
             except subprocess.TimeoutExpired:
                 return file.name, False, "not run to its end: the time is up"
         summary = (path.read_text().splitlines() or ["no output"])[-1].strip("= ")
         # With no GPU, pytest skips every test and calls that a success.
         return file.name, done.returncode == 0 and "passed" in summary, summary
 
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
         runs = [pool.submit(run, file) for file in sorted(HERE.glob("tests/gpu/test_*.py"))]
         for finished in concurrent.futures.as_completed(runs):
             name, passed, summary = finished.result()
@@ -74,9 +71,9 @@ def run_tests(out, device):
     return int(not outcomes or not all(it["passed"] for it in outcomes.values()))
 
 
-def run_race(out, device):
+def run_race(out, device, seconds):
     command = [sys.executable, HERE / "benchmarks/gpu.py", "--out", out, "--device", device]
-    status = subprocess.call([*command, "--seconds", str(RACE_SECONDS)], env=environment(device))
+    status = subprocess.call([*command, "--seconds", str(seconds)], env=environment(device))
     return status or int(not (out / "race.json").exists())
 
 
@@ -85,6 +82,7 @@ def main():
     parser.add_argument("command", choices=["build", "tests", "race"])
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument("--device", choices=["cuda", "standin"], default="cuda")
+    parser.add_argument("--seconds", type=float, help="another time limit, as for a busy machine")
     args = parser.parse_args()
     if len(args.paths) != 1 + (args.command == "build"):
         parser.error("build takes a wheel and a folder, and the other commands a folder")
@@ -94,7 +92,7 @@ def main():
     with open(out / "machine.txt", "w") as facts:
         doctor = [sys.executable, "-m", "firesteel", "doctor"]
         subprocess.call(doctor, env=environment(args.device), stdout=facts, stderr=facts)
-    return (run_tests if args.command == "tests" else run_race)(out, args.device)
+    return (run_tests if args.command == "tests" else run_race)(out, args.device, args.seconds or SECONDS[args.command])
 
 
 if __name__ == "__main__":
