@@ -11,7 +11,7 @@ from on_device import assert_close, copies_in, once_compiled, randn
 from support import count, logged
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -263,3 +263,16 @@ def test_flex_attention(device, launches, monkeypatch):
     mask = create_block_mask(lambda batch, head, i, j: j <= i, None, None, 160, 160, "cpu").to(device)
     assert_close(once_compiled(observe, firesteel.compile(fn, fullgraph=True)), observe(by_formula), tolerance=1e-3)
     assert launches
+
+
+def test_flex_attention_with_options_and_its_log_sum_exp(device):
+    def fn(x):
+        out, aux = flex_attention(x, x, x, kernel_options={"BLOCK_M": 32}, return_aux=AuxRequest(lse=True))
+        return out * aux.lse[..., None]
+
+    def by_formula(x):
+        scores = x @ x.mT / 4
+        return scores.softmax(-1) @ x * scores.logsumexp(-1, keepdim=True)
+
+    x = randn(device, 1, 2, 24, 16)
+    assert_close(once_compiled(firesteel.compile(fn, fullgraph=True), x), by_formula(x))

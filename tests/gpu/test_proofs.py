@@ -62,6 +62,20 @@ def test_a_wrong_kernel_of_a_backward(device, miscompile):
     each_call(firesteel.compile(fn), fn, lambda fn: torch.autograd.grad(fn(x), x))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "fn"),
+    [
+        ("libdevice.tanh", "libdevice.sin", lambda x: x.tanh().masked_fill(x < 0, -1e9)),
+        ("libdevice.exp(", "libdevice.expm1(", lambda x: (x * 8).exp()),
+    ],
+    ids=["masked", "wide range"],
+)
+def test_large_elements_hide_no_wrong_ones(old, new, fn, device, miscompile):
+    miscompile(old, new, "where ATen gives")
+    x = randn(device, 8, 64)
+    each_call(firesteel.compile(fn), fn, lambda fn: fn(x))
+
+
 def test_a_sum_that_misses_its_last_element(device, miscompile):
     miscompile("< 300)", "< 299)", "fused_sum")
     x = randn(device, 7, 300).bfloat16()

@@ -129,3 +129,13 @@ def test_the_arguments_that_a_kernel_writes():
     parameters = {"source", "by_helper", "by_atomic", "by_choice", "by_loop", "indices"}
     assert written_parameters(writes_in_many_ways) & parameters == parameters - {"source", "indices"}
     assert written_parameters(writes_through_a_table) is None
+
+
+def test_a_view_as_the_address_of_more_elements(place):
+    def fn(x):
+        out = x * 0
+        add_square[(1,)](x, out[1], 3, BLOCK=4)
+        return out + 1
+
+    x = randn(place, 6)
+    assert_close(once_compiled(firesteel.compile(fn), x), fn(x))

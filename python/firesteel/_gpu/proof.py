@@ -26,6 +26,9 @@ SPARSENESS = 64
 """An array with this many times more elements than the kernel has iterations is not copied, but put back."""
 ROUNDING_ERROR = 4
 """In units of a dtype's epsilon."""
+UNUSUAL_ERROR, UNUSUAL_SHARE = 4, 0.1
+"""A few large elements widen the bound on all others. So besides, only this share of the elements may be off by this
+many times the error of a typical one."""
 
 
 class Proof:
@@ -114,6 +117,8 @@ class Expected:
             self.values = self.values[self.offsets]
         self._is_contested = stores > 1 if stores is not None and array in evaluation.scattered else None
         self._relative = self._absolute = self._typical = 0.0
+        self._nudged: Tensor | None = None
+        self._is_unstable = False
         if memory.is_floating_point():
             self._relative = ROUNDING_ERROR * torch.finfo(memory.dtype).eps
             self._absolute = torch.finfo(memory.dtype).tiny
@@ -124,8 +129,8 @@ class Expected:
         else:
             self.memory.index_put_((self.offsets,), self.values)
 
-    def _unequal(self, other: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The blocks in which `other` is not as expected: its elements, the expected ones, and which of them differ."""
+    def _unequal(self, other: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """The blocks in which `other` is not as expected, each with its elements, the expected ones, and which differ."""
         for first in range(0, len(other), COMPARED_ELEMENTS):
             part = slice(first, first + COMPARED_ELEMENTS)
             found, wanted = other[part].to(self.values.device), self.values[part]
@@ -134,28 +139,44 @@ class Expected:
             differs = (found != wanted) & ((found == found) | (wanted == wanted))
             if self._is_contested is not None:
                 differs &= ~self._is_contested[part]
-            yield found.double(), wanted.double(), differs
+            yield part, found.double(), wanted.double(), differs
 
     def allow_for(self, nudged: Expected, epsilon: float) -> None:
         if self.values.is_floating_point():
             self._typical = ROUNDING_ERROR * epsilon
             self._relative = max(self._relative, self._typical)
         if self.offsets is not None and nudged.offsets is not None and not self.offsets.equal(nudged.offsets):
-            self._absolute = math.inf
+            # A nudge has led to another index, so the two cannot be compared element by element.
+            self._is_unstable = True
             return
-        for found, wanted, differs in self._unequal(nudged.values):
+        self._nudged = nudged.values
+        for _, found, wanted, differs in self._unequal(nudged.values):
             distance = (found - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(~differs, 0)
             self._absolute = max(self._absolute, 2 * distance.max().item())
 
+    def _has_many_errors(self, part: slice, errors: Tensor, wanted: Tensor) -> bool:
+        """`errors` is zero where the elements agree."""
+        if self._nudged is None:
+            return False
+        moved = (self._nudged[part].double() - wanted).abs().nan_to_num(0, math.inf)
+        sizes = wanted.abs().nan_to_num(0, 0)
+        # A constant, such as the score of a masked position, does not move, and says nothing of the others' errors.
+        is_computed = (moved > 0) | (errors > 0)
+        typical = (moved + sizes * self._typical)[is_computed].median()
+        is_unusual = errors > UNUSUAL_ERROR * (sizes * self._relative + moved + typical)
+        return bool(is_unusual.sum() > UNUSUAL_SHARE * len(errors))
+
     def difference(self) -> str | None:
-        # A nudge has led to a NaN, an overflow or another index, so a right kernel could give anything.
-        if self._absolute == math.inf:
+        if self._is_unstable:
             return None
-        for found, wanted, differs in self._unequal(self.memory if self.offsets is None else self.memory[self.offsets]):
-            if self._absolute:
+        own = self.memory if self.offsets is None else self.memory[self.offsets]
+        for part, found, wanted, differs in self._unequal(own):
+            errors = (found - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(~differs, 0)
+            if self._absolute and not self._has_many_errors(part, errors, wanted):
+                # If a nudge has led to a NaN or an overflow, a right kernel could give anything for some elements.
                 sizes = wanted.abs().nan_to_num(0, 0)
-                allowed = sizes * self._relative + ((sizes * self._typical).mean() + self._absolute)
-                differs &= ~((found - wanted).abs() <= allowed)
+                differs &= errors > sizes * self._relative + ((sizes * self._typical).mean() + self._absolute)
             if differs.any():
-                return f"gives {found[differs][0].item()} where ATen gives {wanted[differs][0].item()}"
+                worst = errors.masked_fill(~differs, -1).argmax()
+                return f"gives {found[worst].item()} where ATen gives {wanted[worst].item()}"
         return None

@@ -303,6 +303,12 @@ impl Tracer {
                     "it writes to a tensor from outside the graph, or to one that it gets twice",
                 ));
             }
+            // A Triton kernel takes only an address, from which it may reach all of the storage.
+            let storage = self.builder.layout(target.storage);
+            let is_whole = target.meta.is_dense() && target.meta.numel() == storage.span();
+            if schema.name.starts_with("firesteel::launch_") && !is_whole {
+                return Err(refuse("it writes through a pointer into a larger tensor"));
+            }
         }
         let layouts = if schema.returns.contains(&Returned::Fresh) {
             invocation.predict(&self.symbols)?

@@ -56,14 +56,17 @@ def is_usual(query: Any, key: Any, value: Any, block_mask: Any, enable_gqa: bool
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, scale: float) -> Tensor | None:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, scale: float, with_sums: bool
+) -> Any:
+    """Gives the result and, if asked, the log-sum-exp of each query's scores. Gives None if eager must run."""
     batch, heads, queries, _ = query.shape
     keys, indices = key.size(2), functools.partial(torch.arange, device=query.device)
     precision = torch.promote_types(query.dtype, torch.float32)
     key, value = [it.repeat_interleave(heads // it.size(1), 1) if it.size(1) < heads else it for it in (key, value)]
     height = block_mask.BLOCK_SIZE[0] if block_mask is not None else QUERIES_PER_BLOCK
     ranges = key_ranges(block_mask) if block_mask is not None else ()
-    results, may_skip = [], value.isfinite().all()
+    results, sums, may_skip = [], [], value.isfinite().all()
     for start in range(0, queries, height):
         first, last = ranges[start // height] if ranges else (0, keys)
         last = min(last, keys)
@@ -78,11 +81,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask
             if low < high:
                 may_skip = may_skip & ~over_positions(block_mask.mask_mod, (), [*rows, indices(low, high)]).any()
         results.append(torch._safe_softmax(scores, -1).to(query.dtype) @ value[:, :, first:last])
+        if with_sums:
+            # A query that sees no key must get no NaN in its gradient.
+            is_blind = (scores == -math.inf).all(-1)
+            sums.append(scores.masked_fill(is_blind[..., None], 0).logsumexp(-1).masked_fill(is_blind, -math.inf))
     if ranges and not holds_everywhere(may_skip):
         return None
     # The result's dimensions lie in memory in the same order as the query's.
     order = sorted(range(4), key=lambda dim: -query.stride()[dim])
-    return torch.cat(results, 2).permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    result = torch.cat(results, 2).permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    return result, torch.cat(sums, 2) if with_sums else None
 
 
 def flex_attention(
@@ -96,12 +104,18 @@ def flex_attention(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    if not rest and not any(options.values()) and is_usual(query, key, value, block_mask, enable_gqa):
-        try:
-            result = attend(query, key, value, score_mod, block_mask, query.size(3) ** -0.5 if scale is None else scale)
-        except Exception:  # Eager says what is wrong, if anything is.
-            result = None
-        if result is not None:
-            return result
+    # `kernel_options` only tune PyTorch's own kernel. On the CPU, eager gives no log-sum-exp.
+    request = options.get("return_aux")
+    is_plain = not rest and not any([options[name] for name in options if name not in ("kernel_options", "return_aux")])
+    if is_plain and is_usual(query, key, value, block_mask, enable_gqa):
+        if request is None or query.device.type in FLEX_GPUS and request.lse and not request.max_scores:
+            factor = query.size(3) ** -0.5 if scale is None else scale
+            try:
+                found = attend(query, key, value, score_mod, block_mask, factor, request is not None)
+            except Exception:  # Eager says what is wrong, if anything is.
+                found = None
+            if found is not None:
+                module = torch.nn.attention.flex_attention
+                return found[0] if request is None else (found[0], module.AuxOutput(lse=found[1]))
     eager = functools.partial(torch.nn.attention.flex_attention.flex_attention, **options)
     return natively(eager, query, key, value, score_mod, block_mask, scale, enable_gqa, *rest)
