@@ -234,7 +234,8 @@ mod tests {
     #[test]
     fn chains_become_one_batch_for_each_link() {
         let [first, second] = ["first", "second"].map(template);
-        let chain = |at| [copy(Some(&first), at, at + 1), copy(Some(&second), at + 1, at + 2)];
+        let chain =
+            |at: usize| [copy(Some(&first), at, at + 1), copy(Some(&second), at + 1, at + 2)];
         let steps: Vec<_> = [0, 10, 20].into_iter().flat_map(chain).collect();
         assert_eq!(plan(&steps), [vec![0, 2, 4], vec![1, 3, 5]]);
     }
@@ -250,7 +251,7 @@ mod tests {
     #[test]
     fn checks_run_before_an_input_is_written() {
         let template = template("check");
-        let check = |at| Step { may_fail: true, ..copy(Some(&template), at, at + 1) };
+        let check = |at: usize| Step { may_fail: true, ..copy(Some(&template), at, at + 1) };
         let steps =
             [check(0), check(2), Step { is_irrevocable: true, ..copy(None, 8, 9) }, check(4)];
         assert_eq!(plan(&steps), [vec![0, 1], vec![2], vec![3]]);
@@ -260,7 +261,7 @@ mod tests {
     fn few_intermediates_are_kept_alive() {
         let template = template("copy");
         let held_bytes = MOST_HELD_BYTES / 4;
-        let member = |at| Step { held_bytes, ..copy(Some(&template), 2 * at, 2 * at + 1) };
+        let member = |at: usize| Step { held_bytes, ..copy(Some(&template), 2 * at, 2 * at + 1) };
         let lengths: Vec<_> =
             plan(&Vec::from_iter((0..7).map(member))).iter().map(Vec::len).collect();
         assert_eq!(lengths, [5, 2]);
