@@ -389,7 +389,7 @@ def test_forged_records_crash_nothing(field, log):
 
 @pytest.mark.parametrize(
     ("callee", "reason"),
-    [(["posix", "getcwd"], "it calls"), (["builtins", "eval"], "it calls"), (["this", "s"], "cannot be found")],
+    [([os.name, "getcwd"], "it calls"), (["builtins", "eval"], "it calls"), (["this", "s"], "cannot be found")],
 )
 def test_a_record_cannot_choose_what_is_called_or_imported(callee, reason, log):
     source = "def program(x): return x + 1"

@@ -1,6 +1,7 @@
 """The routines for sorting, bags and volumes give eager's results, and leave nothing to ATen."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ def test_ties_are_ordered_as_in_eager(distinct, is_descending):
         return [(values.view(torch.int32), positions) for values, positions in found]
 
     same_as_eager(f, with_ties(3, 2, 2001, distinct=distinct))
-    assert count("aten_steps") == 0
+    # The order of `topk`'s ties is that of the C++ library, and only Linux's is reproduced.
+    assert count("aten_steps") == (0 if sys.platform == "linux" else 5)
     same_as_eager(f, cases=[(with_ties(3, 2, length, distinct=distinct),) for length in (2500, 2600, 2700, 40)])
 
 

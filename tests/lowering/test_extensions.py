@@ -194,10 +194,11 @@ def test_a_kernel_that_native_code_replaces_is_called(tmp_path):
     run_script(
         tmp_path,
         """
-import ctypes, pathlib, torch, firesteel
+import ctypes, pathlib, sys, torch, firesteel
 
+name = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so").format
 folder = pathlib.Path(torch.__file__).parent / "lib"
-shim, library = ctypes.CDLL(str(folder / "libtorch_cpu.so")), ctypes.c_void_p()
+shim, library = ctypes.CDLL(str(folder / name("torch_cpu"))), ctypes.c_void_p()
 # A kernel that leaves its stack as it is returns its argument.
 identity = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)(lambda *stack: None)
 
@@ -209,7 +210,7 @@ for _ in range(3):
     early(x)
 shim.aoti_torch_library_init_impl(b"aten", b"CPU", b"extension.cpp", 1, ctypes.byref(library))
 shim.aoti_torch_library_impl(library, b"erfc", identity)
-torch.ops.load_library(str(folder / "libc10.so"))
+torch.ops.load_library(str(folder / name("c10")))
 late = firesteel.compile(lambda x: f(x))
 assert all(fn(x).tolist() == [4, 4, 4] for fn in [f, early, early, late, late, late])
 assert firesteel.counters()["fallbacks"] == 0

@@ -1,7 +1,7 @@
 """The disk cache. Each *place* where a segment begins has a folder, with one artifact file for each recording.
 
 Files are named by a hash of their content and appear by an atomic rename, so processes can share a cache without locks.
-Windows neither replaces nor removes a file that another process has open, and both are then left undone.
+Windows refuses most uses of a file that another process has open, so there they are tried again, or left undone.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from firesteel._artifacts import FOLDER_VARIABLE
 from firesteel._saved import container
@@ -23,6 +24,10 @@ DEFAULT_LIMIT_MB = 1024
 _BLOCK_BYTES = 4096
 _PLACE = re.compile(r"[0-9a-f]{32}")
 _OURS = re.compile(r"[0-9a-f]{32}\.firesteel")
+
+_BUSY_RETRIES = 8 if os.name == "nt" else 0
+
+T = TypeVar("T")
 
 _warned_of: set[Path] = set()
 _last_stamp = 0
@@ -49,6 +54,15 @@ def _warn(root: Path, trouble: str) -> None:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
+def _when_free(action: Callable[[], T]) -> T:
+    """Windows reports a file that is in use as one that is forbidden. The waits add up to a quarter of a second."""
+    for attempt in range(_BUSY_RETRIES):
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(2**attempt / 1000)
+    return action()
+
+
 def _stamp(path: Path) -> None:
     """Gives a file or folder a later time than any before. The file system's own times are too coarse to keep them in
     order, and so is Windows' clock."""
@@ -69,16 +83,16 @@ def _files(place: Path) -> list[Path]:
     """The cache files of one place, oldest first. Another process may remove any of them at any time."""
     found = []
     with contextlib.suppress(FileNotFoundError):
-        for name in filter(_OURS.fullmatch, os.listdir(place)):
+        for name in filter(_OURS.fullmatch, _when_free(lambda: os.listdir(place))):
             with contextlib.suppress(FileNotFoundError):
-                found.append(((place / name).stat().st_mtime_ns, place / name))
+                found.append((_when_free((place / name).stat).st_mtime_ns, place / name))
     return [path for _, path in sorted(found)]
 
 
 def _unpack(root: Path, path: Path) -> list[Record]:
     try:
-        with path.open("rb") as file:
-            return container.unpack(file.read(min(path.stat().st_size, container.SIZE_LIMIT + 1)))
+        with _when_free(lambda: path.open("rb")) as file:
+            return container.unpack(file.read(min(os.fstat(file.fileno()).st_size, container.SIZE_LIMIT + 1)))
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -126,7 +140,7 @@ def _add(place: Path, artifact: bytes) -> None:
     try:
         partial.write_bytes(artifact)
         _stamp(partial)
-        partial.replace(path)
+        _when_free(lambda: partial.replace(path))
     except PermissionError:
         # A file of this name has this content.
         if not path.exists():
@@ -135,7 +149,9 @@ def _add(place: Path, artifact: bytes) -> None:
         partial.unlink(missing_ok=True)
     for stale in _files(place)[:-FILES_PER_PLACE]:
         _remove(stale)
-    _stamp(place)
+    # Only another process's use of the place can prevent this, and that stamps it too.
+    with contextlib.suppress(PermissionError):
+        _stamp(place)
 
 
 def _limit_bytes(root: Path) -> float:
@@ -154,8 +170,8 @@ def _trim(root: Path) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             files = _files(place)
             # The folder and the end of each file take a block of the disk too.
-            size = _BLOCK_BYTES + sum(path.stat().st_size + _BLOCK_BYTES for path in files)
-            places.append((place.stat().st_mtime_ns, size, place, files))
+            size = _BLOCK_BYTES + sum(_when_free(path.stat).st_size + _BLOCK_BYTES for path in files)
+            places.append((_when_free(place.stat).st_mtime_ns, size, place, files))
     excess = sum(size for _, size, *_ in places) - _limit_bytes(root)
     for _, size, place, files in sorted(places):
         if excess <= 0:
