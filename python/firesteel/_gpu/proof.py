@@ -130,7 +130,7 @@ class Expected:
             self.memory.index_put_((self.offsets,), self.values)
 
     def _unequal(self, other: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """The blocks in which `other` is not as expected, each with its elements, the expected ones, and which differ."""
+        """The blocks where `other` is not as expected, each with its elements, the expected ones and which differ."""
         for first in range(0, len(other), COMPARED_ELEMENTS):
             part = slice(first, first + COMPARED_ELEMENTS)
             found, wanted = other[part].to(self.values.device), self.values[part]
