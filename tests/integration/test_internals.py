@@ -27,3 +27,19 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--tb=line", *{[str(ROOT /
     report = run_script(tmp_path, script, FIRESTEEL_DIRECT_ACCESS="0").stdout.splitlines()[0]
     facts = "the thread's dispatch keys", "a tensor's version", "_get_mkldnn_enabled", "the random generator's state"
     assert report.startswith("found in a slower way: ") and all(fact in report for fact in facts)
+
+
+@needs_torch("2.14", "a tensor has no public way to its Python object")
+def test_slower_ways_let_a_runaway_recursion_raise(tmp_path):
+    script = """
+import torch, firesteel
+compiled, x = firesteel.compile(lambda x: x * 2 + 1), torch.ones(3)
+def runaway():
+    compiled(x)
+    runaway()
+try:
+    runaway()
+except RecursionError:
+    print(compiled(x).tolist())
+"""
+    assert run_script(tmp_path, script, FIRESTEEL_DIRECT_ACCESS="0").stdout.strip() == "[3.0, 3.0, 3.0]"

@@ -6,6 +6,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use libloading::Library;
 use pyo3::exceptions::PyImportError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 /// The mangled names of a C++ function.
@@ -103,7 +104,21 @@ impl<R: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr>> Getter<extern "C" fn(
 /// Asks a question to which Python always has an answer, short of memory.
 #[cold]
 pub(super) fn ask_python<R>(question: impl FnOnce(Python<'_>) -> PyResult<R>) -> R {
-    Python::attach(question).expect("PyTorch's state could not be read")
+    /// Calls that a question may nest. Python 3.11 counts built-in ones towards its recursion limit.
+    const HEADROOM: usize = 8;
+    let answer = Python::attach(|py| {
+        // SAFETY: the thread is attached, and the depth is put back below.
+        (0..HEADROOM).for_each(|_| unsafe { ffi::Py_LeaveRecursiveCall() });
+        let answer = question(py);
+        for _ in 0..HEADROOM {
+            // SAFETY: the thread is attached.
+            if unsafe { ffi::Py_EnterRecursiveCall(c"".as_ptr()) } != 0 {
+                drop(PyErr::take(py));
+            }
+        }
+        answer
+    });
+    answer.expect("PyTorch's state could not be read")
 }
 
 /// False under `FIRESTEEL_DIRECT_ACCESS=0`, when no C++ function or offset counts as found.

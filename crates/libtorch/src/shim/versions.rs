@@ -67,15 +67,31 @@ fn moves_together(first: TensorRef<'_>, second: TensorRef<'_>) -> bool {
 /// Whether one of the `written` tensors shares its counter with any other of the `objects`.
 pub fn share_versions(objects: &[Bound<'_, PyAny>], written: &[usize]) -> bool {
     let Some(at) = torch().offsets.version_counter else {
-        return written.iter().any(|&position| {
-            let tensor = TensorRef::of(&objects[position]).filter(|it| it.version().is_some());
-            let all = objects.iter().filter_map(TensorRef::of);
-            tensor.is_some_and(|it| all.filter(|&other| it.shares_version_with(other)).count() > 1)
-        });
+        return others_move(objects, written);
     };
     let address = |object| TensorRef::of(object).map(|it| it.word(at)).filter(|&it| it != 0);
     let addresses: FxHashSet<_> =
         written.iter().filter_map(|&position| address(&objects[position])).collect();
     objects.iter().filter_map(address).filter(|address| addresses.contains(address)).count()
         > addresses.len()
+}
+
+/// [`share_versions`] through Python: each written counter is moved by one, and all are read again.
+fn others_move(objects: &[Bound<'_, PyAny>], written: &[usize]) -> bool {
+    let tensors: Vec<_> = objects.iter().map(TensorRef::of).collect();
+    let versions = || tensors.iter().map(|it| it.and_then(TensorRef::version)).collect::<Vec<_>>();
+    let written: FxHashSet<_> = written.iter().copied().collect();
+    let before = versions();
+    let mut expected = before.clone();
+    for &position in &written {
+        tensors[position].inspect(|it| it.bump_version());
+        expected[position] = before[position].map(|it| it.wrapping_add(1));
+    }
+    let after = versions();
+    for &position in &written {
+        if let (Some(tensor), Some(version)) = (tensors[position], before[position]) {
+            tensor.set_version(version);
+        }
+    }
+    after != expected
 }
