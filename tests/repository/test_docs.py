@@ -41,6 +41,7 @@ def test_links_targets_scripts_and_logs_exist(page):
         script for script in scripts if not any(ROOT.glob(script)) and not any(ROOT.glob(f"crates/*/{script}"))
     ] == []
     targets = re.findall(r"(?:`|^)make ([a-z-]+)(?=`| +[A-Z#]|$)", text, re.MULTILINE)
-    assert [target for target in targets if f"\n{target}:" not in makefile] == []
+    defined = {name for names in re.findall(r"^([a-z -]+):", makefile, re.MULTILINE) for name in names.split()}
+    assert [target for target in targets if target not in defined] == []
     logs = {name for setting in re.findall(r"FIRESTEEL_LOGS=([\w,+-]+)", text) for name in _logs.parse(setting)}
     assert logs <= {*_logs.NAMES, "help"}

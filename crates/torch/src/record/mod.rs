@@ -294,7 +294,7 @@ impl Library for Torch {
         };
         match (purpose, role) {
             (Purpose::Guard, Some(Role::State))
-            | (Purpose::AssumedConstant, Some(Role::Constant))
+            | (Purpose::AssumedConstant, Some(Role::Constant | Role::IsExporting))
             | (Purpose::Step, Some(Role::Operator | Role::Foreign))
             | (Purpose::Plan, Some(Role::GradMode | Role::Setting | Role::Holder)) => true,
             (Purpose::Guard, _) => GUARDS.into_iter().any(is),
