@@ -8,10 +8,13 @@ export PYO3_PYTHON := $(BIN)/python
 .PHONY: test-windows test-arm check-macos
 .PHONY: test-triton test-gpu bench-gpu gpu-bundle
 .PHONY: runtime dev-runtime fuzz-models zoo-export
-.PHONY: build dev demo test test-capture test-pythons lint bench zoo
+.PHONY: lint lint-rust lint-python test test-rust test-programs test-stages
+.PHONY: build dev demo test-capture test-pythons bench zoo
 
-$(VENV)/installed: requirements-dev.txt constraints.txt
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: requirements-dev.txt constraints.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet $(PACKAGES) -c constraints.txt
 	touch $@
 
@@ -31,16 +34,32 @@ runtime dev-runtime: $(VENV)/installed
 demo: build
 	$(BIN)/python examples/demo.py
 
-lint: $(VENV)/installed
+lint: lint-rust lint-python
+
+lint-rust: | $(VENV)/pyvenv.cfg
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked --quiet -- -D warnings
+
+lint-python: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint build dev-runtime
+# Two jobs run at a time, since neither pip nor pytest keeps two cores busy.
+test:
+	$(MAKE) -j2 lint-python test-rust
+	$(MAKE) build dev-runtime
+	$(MAKE) -j2 --keep-going test-programs test-stages
+
+test-rust: lint-rust
 	cargo test --workspace --locked --quiet
-	$(BIN)/python -m pytest -q
+
+# The two halves of the Python tests. A thread that spins while it waits would take a core from the other half.
+PROGRAMS := tests/export tests/fuzz tests/integration
+test-programs: PATHS = $(PROGRAMS)
+test-stages: PATHS = $(addprefix --ignore=,$(PROGRAMS))
+test-programs test-stages:
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -p no:cacheprovider $(PATHS)
 
 test-capture: build
 	$(BIN)/python -m pytest -q $(patsubst %,tests/capture/test_%.py,language cpython breaks) tests/integration/test_cases.py

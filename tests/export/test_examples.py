@@ -33,7 +33,9 @@ def minilm(example, tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def built():
-    done = run(*"cargo build --locked -p firesteel-c -p firesteel-model --lib --example embed".split(), cwd=ROOT)
+    # With the Python bindings, dependencies have the features of `cargo test`, and are not built again.
+    packages = "-p firesteel-c -p firesteel-model -p firesteel-runtime-python"
+    done = run(*f"cargo build --locked {packages} --lib --example embed".split(), cwd=ROOT)
     assert done.returncode == 0, done.stderr
 
 

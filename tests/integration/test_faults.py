@@ -271,7 +271,8 @@ def test_a_panic_in_each_stage(place):
     (forward, step), x = make_training_step(), torch.randn(3, 8)
     want = step(forward, x)
     warm(firesteel.compile(forward), x)
-    (panic,) = (kind for kind in BaseException.__subclasses__() if kind.__name__ == "PanicException")
+    # Each extension module has its own class, and Firesteel is imported first.
+    panic = next(kind for kind in BaseException.__subclasses__() if kind.__name__ == "PanicException")
 
     def listener(entry):
         if next(entries) == victim:
