@@ -3,6 +3,8 @@ VENV ?= .venv
 PACKAGES ?= -r requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
+# Cargo chooses its own number of jobs, also under `make -j`.
+CARGO := MAKEFLAGS= cargo
 
 .PHONY: costs fuzz fuzz-costs fuzz-tensors test-operators fuzz-python test-load test-install test-torch
 .PHONY: test-windows test-arm check-macos
@@ -38,7 +40,7 @@ lint: lint-rust lint-python
 
 lint-rust: | $(VENV)/pyvenv.cfg
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked --quiet -- -D warnings
+	$(CARGO) clippy --workspace --all-targets --locked --quiet -- -D warnings
 
 lint-python: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -52,7 +54,7 @@ test:
 	$(MAKE) -j2 --keep-going test-programs test-stages
 
 test-rust: lint-rust
-	cargo test --workspace --locked --quiet
+	$(CARGO) test --workspace --locked --quiet
 
 # The two halves of the Python tests. A thread that spins while it waits would take a core from the other half.
 PROGRAMS := tests/export tests/fuzz tests/integration
