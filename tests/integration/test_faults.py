@@ -192,6 +192,15 @@ def test_ctrl_c_in_each_piece_of_python_that_the_compiler_runs():
     assert len(places) > 10
 
 
+def on_a_small_stack(fn, *args):
+    usual = threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(fn, *args).result()
+    finally:
+        threading.stack_size(usual)
+
+
 @pytest.mark.parametrize("through", [lambda call: call, firesteel.disable], ids=["inlined", "eager"])
 def test_deep_recursion(through):
     def f(x, depth):
@@ -201,7 +210,7 @@ def test_deep_recursion(through):
     again = through(compiled)
     for _ in range(3):
         with pytest.raises(RecursionError):
-            compiled(torch.zeros(1), 10**6)
+            on_a_small_stack(compiled, torch.zeros(1), 10**6)
         assert compiled(torch.zeros(1), 100) == 100
     assert count("compiled_runs") > 0
 
@@ -226,12 +235,7 @@ def test_deeply_nested_containers_go_in_and_out(link):
 def test_a_long_chain_of_operations_fits_a_small_stack(link, pytestconfig):
     scope, length = {"torch": torch}, 10_000 if pytestconfig.getoption("long") else 4_000 if ".t()" in link else 600
     exec("def f(x):\n x = x.clone()\n" + f" {link}\n" * length + " return x", scope)
-    usual = threading.stack_size(1 << 20)
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(same_as_eager, scope["f"], torch.ones(2, 2)).result()
-    finally:
-        threading.stack_size(usual)
+    on_a_small_stack(same_as_eager, scope["f"], torch.ones(2, 2))
 
 
 def test_a_graph_ends_at_the_limit_of_its_length():

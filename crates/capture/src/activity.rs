@@ -45,6 +45,11 @@ pub fn is_nested() -> bool {
     OWN_ACTIVITIES.get() > 1
 }
 
+/// How many compiled calls and backwards this thread is inside.
+pub fn depth() -> usize {
+    OWN_ACTIVITIES.get()
+}
+
 fn is_another_active() -> bool {
     ACTIVITIES.load(Relaxed) > OWN_ACTIVITIES.get()
 }

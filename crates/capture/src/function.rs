@@ -36,7 +36,11 @@ const WIDEN_AT: usize = ENTRY_LIMIT / 2;
 const FAILURE_LIMIT: usize = 3;
 /// After this many misses in the shared cache, a position stops searching it.
 const SEARCH_LIMIT: usize = 64;
+/// A call inside this many other compiled calls runs eagerly. Each level holds kilobytes of the
+/// native stack, which would overflow before Python's recursion limit is reached.
+const NESTING_LIMIT: usize = 32;
 
+const TOO_DEEP: &str = "it is nested in too many other compiled calls";
 const RUN_FAILED: &str = "its compiled code could not finish, as when an index is out of range";
 const FORKED: &str =
     "Running a call eagerly: the process was forked while another thread ran compiled code.";
@@ -79,6 +83,12 @@ enum UnderFullgraph {
     Allow,
 }
 
+fn call_natively<'py>(roots: &[Option<Obj<'py>>]) -> PyResult<Obj<'py>> {
+    let values: Vec<_> = roots.iter().flatten().cloned().collect();
+    let names = values.len() - 1;
+    object::call(&values[0], &values[1..names], values[names].cast().ok())
+}
+
 impl Function {
     pub fn new(options: Options) -> Self {
         Self { options, cache: Mutex::default() }
@@ -87,14 +97,21 @@ impl Function {
     /// Runs a call. `roots` holds the callee, then the arguments, then a tuple of keyword names or
     /// `None`.
     pub fn call<'py>(&self, py: Python<'py>, roots: &[Option<Obj<'py>>]) -> PyResult<Obj<'py>> {
-        let natively = || {
-            let values: Vec<_> = roots.iter().flatten().cloned().collect();
-            object::call(
-                &values[0],
-                &values[1..values.len() - 1],
-                values[values.len() - 1].cast().ok(),
-            )
-        };
+        if activity::depth() < NESTING_LIMIT {
+            return self.call_compiled(py, roots);
+        }
+        self.count_eager_call(UnderFullgraph::Allow, roots, &[], || TOO_DEEP.into())?;
+        call_natively(roots)
+    }
+
+    // Not inlined, so that a call beyond the limit does not hold this function's large frame.
+    #[inline(never)]
+    fn call_compiled<'py>(
+        &self,
+        py: Python<'py>,
+        roots: &[Option<Obj<'py>>],
+    ) -> PyResult<Obj<'py>> {
+        let natively = || call_natively(roots);
         if controls::stance() == Stance::ForceEager {
             self.count_eager_call(UnderFullgraph::Allow, roots, &[], || {
                 "the stance is force_eager".into()
