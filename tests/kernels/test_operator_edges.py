@@ -63,6 +63,17 @@ def test_a_varying_number_that_overflows(name):
         assert count("compiled_runs") > 0 or not dtype.is_floating_point
 
 
+@pytest.mark.parametrize("source", [torch.float32, torch.float64], ids=str)
+def test_floats_that_an_integer_type_cannot_hold(source):
+    def fn(x):
+        return [x.to(dtype) for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)]
+
+    large = [300.5, 7e4, 2**31, 3e9, 2**63, 1e30, math.inf]
+    x = torch.tensor([*large, *(-it for it in large), math.nan] * 5, dtype=source)
+    torch.testing.assert_close(warm(firesteel.compile(fn, fullgraph=True), x), fn(x))
+    assert count("compiled_runs") > 0
+
+
 def test_a_number_from_a_tensor_that_overflows():
     def fn(x, y):
         return x.fill_(y.item() * 2)

@@ -76,8 +76,9 @@ impl Element {
         }
     }
 
-    /// Converts between dtypes. A float that is out of range for an integer converts as in eager on
-    /// x86: it becomes `i32::MIN` or `i64::MIN`, which is then wrapped to the target dtype.
+    /// Converts between dtypes. A float that is out of range for an integer converts as the
+    /// processor does it, and so as in eager: to an `i32` or `i64` that is then wrapped to the target
+    /// dtype. That is the nearest one on Arm, and the least one on x86.
     #[inline(always)]
     pub fn cast(self, from: DType, to: DType) -> Self {
         match (from.is_float(), to) {
@@ -87,10 +88,13 @@ impl Element {
             (false, DType::F64) => Self::rounded(self.0 as f64, to),
             (false, _) if to.is_float() => Self::rounded((self.0 as f32).into(), to),
             (true, _) => {
-                let least =
-                    if matches!(to, DType::I64 | DType::U8) { i64::MIN } else { i32::MIN.into() };
+                let (nearest, least) = match to {
+                    DType::I64 | DType::U8 => (self.float() as i64, i64::MIN),
+                    _ => ((self.float() as i32).into(), i32::MIN.into()),
+                };
                 let fits = self.float().abs() < -(least as f64);
-                Self::wrapped(if fits { self.float() as i64 } else { least }, to)
+                let saturates = cfg!(target_arch = "aarch64");
+                Self::wrapped(if fits || saturates { nearest } else { least }, to)
             }
             (false, _) => Self::wrapped(self.0, to),
         }

@@ -20,6 +20,7 @@ const ORR: u32 = 0x4EA0_1C00;
 const NOT: u32 = 0x6E20_5800;
 /// `d = if d { n } else { m }`, bit by bit.
 const BSL: u32 = 0x6E60_1C00;
+const SQXTN_TO_WORDS: u32 = 0x0EA1_4800;
 const XTN_TO_HALVES: u32 = 0x0E61_2800;
 const UXTL_FROM_HALVES: u32 = 0x2F10_A400;
 
@@ -196,10 +197,7 @@ impl Emitter<'_> {
                 // cbz
                 self.open_branch(0xB400_0000 | u32::from(FIRST));
             }
-            (Op::Convert(F32), I32) => {
-                self.truncate(F32, a);
-                self.copy(to, WORK);
-            }
+            (Op::Convert(F32), I32) => self.put(FCVTZS, to, a, 0),
             (Op::Widen { from, high }, _) => {
                 let bits = if from == F32 { 0x0E61_7800 } else { 0x0F20_A400 };
                 self.put(bits | if high { UPPER } else { 0 }, to, a, 0);
@@ -218,19 +216,6 @@ impl Emitter<'_> {
             _ => self.put(simple(op, lane)?, to, a, 0),
         }
         Some(())
-    }
-
-    /// Truncates each float to an `i32`, and leaves it in `WORK` in a lane of the float's width.
-    /// Values out of range give `i32::MIN`, as on x86, where NEON alone would saturate.
-    fn truncate(&mut self, lane: Lane, a: u8) {
-        let limit =
-            if lane == F64 { 2f64.powi(31).to_bits() } else { 2f32.powi(31).to_bits().into() };
-        self.load_splat(WORK, lane, limit);
-        // facgt
-        self.put(0x6EA0_EC00 | size(lane), WORK, WORK, a);
-        self.put(FCVTZS | size(lane), 2, a, 0);
-        self.load_splat(0, lane, 1 << 31);
-        self.put(BSL, WORK, 2, 0);
     }
 
     fn binary(&mut self, op: Op, lane: Lane, to: u8, a: u8, b: u8) -> Option<()> {
@@ -271,12 +256,11 @@ impl Emitter<'_> {
                 self.copy(to, WORK);
             }
             (Op::Narrow(F64), I32) => {
-                self.copy(1, b);
-                self.truncate(F64, a);
-                self.copy(0, 1);
-                self.copy(1, WORK);
-                self.truncate(F64, 0);
-                self.put(low_words, to, 1, WORK);
+                self.put(FCVTZS | size(F64), WORK, a, 0);
+                self.put(FCVTZS | size(F64), 2, b, 0);
+                self.put(SQXTN_TO_WORDS, WORK, WORK, 0);
+                self.put(SQXTN_TO_WORDS | UPPER, WORK, 2, 0);
+                self.copy(to, WORK);
             }
             _ => self.put(simple(op, lane)?, to, a, b),
         }

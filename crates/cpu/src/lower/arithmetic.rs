@@ -184,7 +184,9 @@ fn quotient<'b>(a: Value<'b>, b: Value<'b>) -> Value<'b> {
             .binary(Op::ShrSigned, i64::from(divisor.ilog2()));
     }
     if a.lane == Lane::I32 {
-        return b.eq(0).select(b, (a.convert(Lane::F64) / b.convert(Lane::F64)).convert(Lane::I32));
+        // The least integer over -1 must wrap, where a conversion might saturate.
+        let usual = (a.convert(Lane::F64) / b.convert(Lane::F64)).convert(Lane::I32);
+        return b.eq(0).select(b, b.eq(-1).select(-a, usual));
     }
     let usual =
         small_to_integer((small_to_float(a) / small_to_float(b)).round(Rounding::TowardZero));

@@ -176,7 +176,7 @@ pub enum Op {
     Select,
 
     /// Converts from the given lane type to another of the same width. A float truncates to an
-    /// integer, and gives the smallest integer if it is out of range.
+    /// integer, and one that is out of range gives what [`crate::element::Element::cast`] says.
     Convert(Lane),
     /// Converts the low or the high half of the lanes to 64 bits.
     Widen {
