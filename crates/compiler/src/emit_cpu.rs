@@ -7,7 +7,7 @@ use firesteel_cpu::{BlockCode, Target};
 use firesteel_fuse::epilogue::{self, Candidate};
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::{Buffer, Schedule, ScheduleStep, Window, Work};
-use firesteel_ir::{Arg, Fault, Foreign, NARROW_PRODUCT, Shapes, TensorMeta};
+use firesteel_ir::{Arg, Fault, Foreign, NARROW_PRODUCT, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 use firesteel_runtime::{Action, Epilogue, Intermediates, ProgramBuilder, windows};
 
@@ -54,7 +54,11 @@ pub fn emit_for_cpu(schedule: Schedule, find: &FindRoutine) -> Result<Emitted, F
                 written.extend(fused.written());
                 epilogue = Some(emitter.epilogue(found, fused, &mut name)?);
             }
-            Action::Routine { routine, name: name.into(), tensors, epilogue }
+            let start = |it: &Window| {
+                (it.buffer, Size::from(it.meta.dtype.bytes() as i64) * &it.meta.offset)
+            };
+            let arguments = tensors.iter().map(start).collect();
+            Action::Routine { routine, name: name.into(), arguments, epilogue }
         } else {
             calls += 1;
             Action::Call {
@@ -105,6 +109,7 @@ impl Emitter {
             code,
             arguments: self.program.in_bytes(arguments),
             row_length: found.row_length,
+            companions: found.companions,
         })
     }
 

@@ -21,6 +21,8 @@ pub struct Candidate {
     /// The step's kernel, with the rows and columns of the call's result as its grid.
     pub kernel: Kernel,
     pub row_length: Size,
+    /// The kernel's other arrays that are laid out like the call's result.
+    pub companions: Vec<usize>,
 }
 
 /// The first of the `later` steps that uses the result of `call`, if that can be its epilogue.
@@ -46,10 +48,17 @@ pub fn find(
             let numel = buffers[result].numel();
             let is_whole = arguments[array].1.is(0) && points(kernel, &kernel.grid) == numel;
             let kernel = in_rows(kernel, numel.exact_div(&row_length)?, &row_length)?;
+            let is_companion = |&other: &usize| {
+                other != array
+                    && buffers[arguments[other].0].dtype.bytes() == buffers[result].dtype.bytes()
+                    && keeps_to_its_element(&kernel, other)
+            };
+            let companions = (0..arguments.len()).filter(is_companion).collect();
             return (is_whole && keeps_to_its_element(&kernel, array)).then_some(Candidate {
                 position,
                 kernel,
                 row_length,
+                companions,
             });
         }
     }

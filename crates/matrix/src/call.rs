@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use firesteel_ir::machine::Threads;
 use firesteel_ir::{Arg, DType, Shapes, Size, TensorMeta};
+use smallvec::SmallVec;
 
 use crate::Routine;
 use crate::elements::Elements;
@@ -183,17 +184,26 @@ fn evaluate<const N: usize>(sizes: &[Size], symbols: &[i64], filler: usize) -> [
 const MAX_RANK: usize = 5;
 
 struct Layout {
-    meta: TensorMeta,
-    /// The sizes and strides, if all are constant. Evaluating them on every run would take a fifth
-    /// of a tiny product's time.
-    constant: Option<[[usize; MAX_RANK]; 2]>,
+    dtype: DType,
+    extents: Extents,
+}
+
+/// A tensor's sizes and strides.
+enum Extents {
+    /// Evaluating these on every run would take a fifth of a tiny product's time.
+    Constant([[usize; MAX_RANK]; 2]),
+    Symbolic(Box<TensorMeta>),
 }
 
 impl Layout {
     fn of(meta: &TensorMeta) -> Layout {
         let is_constant =
             meta.sizes.iter().chain(&meta.strides).all(|size| size.as_const().is_some());
-        Layout { meta: meta.clone(), constant: is_constant.then(|| Self::evaluate(meta, &[])) }
+        let extents = match is_constant {
+            true => Extents::Constant(Self::evaluate(meta, &[])),
+            false => Extents::Symbolic(Box::new(meta.clone())),
+        };
+        Layout { dtype: meta.dtype, extents }
     }
 
     fn evaluate(meta: &TensorMeta, symbols: &[i64]) -> [[usize; MAX_RANK]; 2] {
@@ -202,7 +212,8 @@ impl Layout {
 }
 
 struct Claimed<Body> {
-    layouts: Vec<Layout>,
+    /// Usually inline, so that they are prefetched with the routine.
+    layouts: SmallVec<[Layout; 5]>,
     kernels: &'static Kernels,
     body: Body,
 }
@@ -255,7 +266,7 @@ impl Tensors<'_> {
     }
 
     fn elements<Access: Copy>(&self, index: usize) -> Elements<'_, Access> {
-        let dtype = self.layouts[index].meta.dtype;
+        let dtype = self.layouts[index].dtype;
         match dtype.bytes() {
             1 => Elements::new::<u8>(dtype, self.view(index)),
             2 => Elements::new::<u16>(dtype, self.view(index)),
@@ -268,9 +279,12 @@ impl Tensors<'_> {
         &self,
         index: usize,
     ) -> Strided<'_, N, Access, T> {
-        let Layout { meta, constant } = &self.layouts[index];
-        assert!(meta.dtype.bytes() == size_of::<T>());
-        let [sizes, strides] = constant.unwrap_or_else(|| Layout::evaluate(meta, self.symbols));
+        let Layout { dtype, extents } = &self.layouts[index];
+        assert!(dtype.bytes() == size_of::<T>());
+        let [sizes, strides] = match extents {
+            Extents::Constant(constant) => *constant,
+            Extents::Symbolic(meta) => Layout::evaluate(meta, self.symbols),
+        };
         let last = |all: [usize; MAX_RANK]| std::array::from_fn(|dim| all[MAX_RANK - N + dim]);
         let sizes = last(sizes);
         let strides = last(strides);

@@ -22,6 +22,9 @@ pub struct Epilogue<'a> {
     pub row_length: usize,
     /// The cost per element, in multiply-adds.
     pub work: usize,
+    /// The addresses of other arrays that it reads or writes in step with the result, such as a
+    /// residual. They are only prefetched.
+    pub companions: [Option<usize>; 2],
 }
 
 /// The row length of the result, seen as a dense row-major matrix: the last size of a product, or
@@ -46,6 +49,11 @@ pub struct BoundEpilogue<'a> {
 }
 
 impl BoundEpilogue<'_> {
+    /// The bytes from an element of the result to the same element of each companion.
+    pub fn distances(&self) -> [Option<usize>; 2] {
+        self.epilogue.companions.map(|first| Some(first?.wrapping_sub(self.result)))
+    }
+
     pub fn apply<T: Copy>(&self, block: ViewMut<2, T>) {
         if block.is_empty() {
             return;

@@ -3,13 +3,13 @@
 
 use std::cell::RefCell;
 
+use firesteel_ir::machine::CACHE_LINE;
+
 use crate::kernels::Real;
 use crate::view::ViewMut;
 
-pub const LINE_BYTES: usize = 64;
-
 /// The `f32`s in a cache line.
-pub const LINE: usize = LINE_BYTES / size_of::<f32>();
+pub const LINE: usize = CACHE_LINE / size_of::<f32>();
 
 /// A buffer of more bytes than this is freed after use.
 const KEPT_AT_MOST: usize = 32 << 20;
@@ -30,14 +30,14 @@ impl Scratch {
             self.0 = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
         let bytes = sizes.into_iter().fold(size_of::<T>(), usize::saturating_mul);
-        let length = bytes.saturating_add(LINE_BYTES);
+        let length = bytes.saturating_add(CACHE_LINE);
         if self.0.len() < length {
             // The old buffer goes first.
             self.0 = Vec::new();
             self.0 = table(length);
             self.0.resize(length, 0);
         }
-        let start = self.0.as_ptr().align_offset(LINE_BYTES);
+        let start = self.0.as_ptr().align_offset(CACHE_LINE);
         // SAFETY: every bit pattern is a valid float.
         ViewMut::dense(unsafe { self.0[start..].align_to_mut().1 }, sizes)
     }

@@ -17,6 +17,8 @@ pub struct Epilogue {
     /// Each array's buffer, and its offset into that buffer in bytes.
     pub arguments: Vec<(Buffer, Size)>,
     pub row_length: Size,
+    /// The positions of the arguments that are laid out like the routine's result.
+    pub companions: Vec<usize>,
 }
 
 impl Epilogue {
@@ -41,8 +43,9 @@ impl Epilogue {
         };
         let [row_length, instructions] =
             [&self.row_length, &self.code.work].map(|size| size.eval(symbols) as usize);
-        let epilogue =
-            firesteel_matrix::Epilogue { run, row_length, work: instructions * INSTRUCTION_WORK };
+        let companions = [0, 1].map(|at| self.companions.get(at).map(|&it| arrays.0[it] as usize));
+        let work = instructions * INSTRUCTION_WORK;
+        let epilogue = firesteel_matrix::Epilogue { run, row_length, work, companions };
         // SAFETY: the caller vouches for the tensors, and fusion has checked that the kernel writes
         // no argument of the routine.
         unsafe { routine.run(tensors, symbols, threads, Some(epilogue)) }

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 
 use cranelift_entity::EntityRef;
 use firesteel_ir::Size;
+use firesteel_ir::machine::prefetch_value;
 use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
@@ -88,6 +89,8 @@ impl Program {
             }
         }
         for (index, step) in self.steps.iter().enumerate() {
+            self.steps.get(index + 2).inspect(|step| prefetch_value(*step));
+            self.steps.get(index + 1).inspect(|step| step.action.prefetch());
             watcher.iter_mut().for_each(|watcher| watcher.begin(index));
             // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
             let outcome = unsafe { run.step(step) };
@@ -206,9 +209,8 @@ impl<'a, H: Host> Run<'a, H> {
                     })?;
                 }
             }
-            Action::Routine { routine, tensors, epilogue, .. } => {
-                let tensors: PerBuffer<_> =
-                    tensors.iter().map(|window| self.address(window)).collect();
+            Action::Routine { routine, arguments, epilogue, .. } => {
+                let tensors = self.arrays(arguments);
                 // SAFETY: as for a kernel.
                 unsafe {
                     match epilogue {

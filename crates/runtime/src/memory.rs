@@ -4,12 +4,12 @@
 //! after the last step that uses it.
 
 use cranelift_entity::SecondaryMap;
+use firesteel_ir::machine::CACHE_LINE;
 use firesteel_ir::schedule::Buffer;
 
 use crate::Layout;
 use crate::program::{Home, Program};
 
-const CACHE_LINE: usize = 64;
 /// A run that touches fewer bytes is over before another Python thread could gain from a release of
 /// the GIL.
 const LONG_RUN_BYTES: usize = 256 << 10;
@@ -29,7 +29,8 @@ impl Binding {
         let mut all_bytes = 0usize;
         for step in &program.steps {
             for &buffer in &step.first_used {
-                let bytes = Layout::of(&program.buffers[buffer], symbols).bytes();
+                let bytes = program.fixed_bytes[buffer]
+                    .unwrap_or_else(|| Layout::of(&program.buffers[buffer], symbols).bytes());
                 all_bytes = all_bytes.saturating_add(bytes);
                 if program.homes[buffer] == Home::Arena {
                     offsets[buffer] = arena.take(buffer, bytes);

@@ -5,16 +5,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_cpu::Code;
+use firesteel_ir::machine::prefetch_value;
 use firesteel_ir::schedule::{Buffer, Window};
 use firesteel_ir::{Arg, Condition, Foreign, Origin, Size, TensorMeta};
 use firesteel_matrix::Routine;
+use smallvec::SmallVec;
 
+use crate::Layout;
 use crate::epilogue::Epilogue;
 use crate::memory::Binding;
 
 pub struct Program {
     pub(crate) buffers: PrimaryMap<Buffer, TensorMeta>,
     pub(crate) homes: SecondaryMap<Buffer, Home>,
+    /// The size of each buffer whose layout has no symbols.
+    pub(crate) fixed_bytes: PrimaryMap<Buffer, Option<usize>>,
     pub(crate) inputs: Vec<Buffer>,
     pub(crate) outputs: Vec<Buffer>,
     pub(crate) steps: Vec<ProgramStep>,
@@ -40,9 +45,9 @@ pub(crate) enum Home {
 pub(crate) struct ProgramStep {
     pub action: Action,
     /// The buffers that this step is the first to use.
-    pub first_used: Vec<Buffer>,
+    pub first_used: SmallVec<[Buffer; 6]>,
     /// The buffers that this step is the last to use, apart from outputs.
-    pub last_used: Vec<Buffer>,
+    pub last_used: SmallVec<[Buffer; 6]>,
     pub written: Vec<Buffer>,
     pub origin: Origin,
 }
@@ -65,7 +70,7 @@ pub enum Action {
     Routine {
         routine: Box<dyn Routine>,
         name: Arc<str>,
-        tensors: Vec<Window>,
+        arguments: Vec<(Buffer, Size)>,
         epilogue: Option<Epilogue>,
     },
     Call {
@@ -82,19 +87,29 @@ impl Action {
             Action::Kernel { arguments, .. } | Action::Launch { arguments, .. } => {
                 arguments.iter().map(|(buffer, _)| *buffer).collect()
             }
-            Action::Routine { tensors, epilogue, .. } => {
-                let arguments = epilogue.iter().flat_map(|epilogue| &epilogue.arguments);
-                tensors
-                    .iter()
-                    .map(|window| window.buffer)
-                    .chain(arguments.map(|(buffer, _)| *buffer))
-                    .collect()
+            Action::Routine { arguments, epilogue, .. } => {
+                let others = epilogue.iter().flat_map(|epilogue| &epilogue.arguments);
+                arguments.iter().chain(others).map(|(buffer, _)| *buffer).collect()
             }
             Action::Call { args, results, .. } => windows(args)
                 .iter()
                 .map(|window| window.buffer)
                 .chain(results.iter().flatten().copied())
                 .collect(),
+        }
+    }
+
+    /// Prefetches what describes the action. One run of a large model evicts all that from the
+    /// caches, and its many small steps would wait for each line in turn.
+    pub(crate) fn prefetch(&self) {
+        match self {
+            Action::Kernel { arguments, .. } => prefetch_value(&arguments[..]),
+            Action::Routine { routine, arguments, epilogue, .. } => {
+                prefetch_value(&**routine);
+                prefetch_value(&arguments[..]);
+                epilogue.iter().for_each(|epilogue| prefetch_value(&epilogue.arguments[..]));
+            }
+            Action::Launch { .. } | Action::Call { .. } => {}
         }
     }
 }
@@ -141,8 +156,8 @@ impl ProgramBuilder {
     pub fn push(&mut self, action: Action, written: Vec<Buffer>, origin: Origin) {
         self.steps.push(ProgramStep {
             action,
-            first_used: Vec::new(),
-            last_used: Vec::new(),
+            first_used: SmallVec::new(),
+            last_used: SmallVec::new(),
             written,
             origin,
         });
@@ -165,7 +180,12 @@ impl ProgramBuilder {
             if intermediates == Intermediates::InArena { Home::Arena } else { Home::Allocated };
         let homes = SecondaryMap::with_default(home);
         let last_binding = Mutex::default();
+        let fixed_bytes = buffers.values().map(|meta| {
+            let is_fixed = meta.sizes.iter().chain(&meta.strides).all(|it| it.as_const().is_some());
+            is_fixed.then(|| Layout::of(meta, &[]).bytes())
+        });
         let mut program = Program {
+            fixed_bytes: fixed_bytes.collect(),
             buffers,
             homes,
             inputs,

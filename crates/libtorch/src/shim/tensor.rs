@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use firesteel_capture::trace::{Device, TensorFacts};
 use firesteel_ir::DType;
+use firesteel_ir::machine::prefetch_bytes;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
@@ -15,6 +16,10 @@ use smallvec::SmallVec;
 use super::symbols::{Libraries, Mangled, ask_python, or_slower_way};
 use super::{Handle, SCALAR_TYPES, Status, below_autograd, dtype_of, torch};
 use crate::{device, private};
+
+/// About how much of these C++ objects their accessors read.
+const TENSOR_IMPL_BYTES: usize = 192;
+const STORAGE_IMPL_BYTES: usize = 80;
 
 const WRAP: Mangled = Mangled {
     itanium: "_Z16THPVariable_WrapRKN2at10TensorBaseE",
@@ -250,6 +255,23 @@ impl<'a> TensorRef<'a> {
         Tensor::new(fetch!(aoti_torch_new_tensor_handle(self.0) or null_mut()))
     }
 
+    /// A reference that owns nothing, and so costs nothing to make and to drop.
+    ///
+    /// # Safety
+    /// It must not outlive the object that `self` was borrowed from.
+    pub unsafe fn lend(self) -> Tensor {
+        Tensor { handle: self.0, is_owned: false }
+    }
+
+    pub fn prefetch(self) {
+        prefetch_bytes(self.implementation(), TENSOR_IMPL_BYTES);
+    }
+
+    pub fn prefetch_storage(self) {
+        let storage = torch().offsets.storage.map(|at| self.word(at) as *const u8);
+        storage.inspect(|&storage| prefetch_bytes(storage, STORAGE_IMPL_BYTES));
+    }
+
     /// A tensor on the same memory, starting `offset` elements further on. Autograd does not track
     /// it as a view.
     pub fn window(self, sizes: &[i64], strides: &[i64], offset: i64) -> PyResult<Tensor> {
@@ -337,8 +359,11 @@ pub fn facts(object: &Bound<'_, PyAny>) -> Option<TensorFacts> {
     })
 }
 
-/// An owned tensor, which needs no Python object and no GIL.
-pub struct Tensor(Handle);
+/// A tensor that needs no Python object and no GIL. It is owned, unless [`TensorRef::lend`] made it.
+pub struct Tensor {
+    handle: Handle,
+    is_owned: bool,
+}
 
 // SAFETY: `at::Tensor` is counted atomically, and this type never changes one's metadata.
 unsafe impl Send for Tensor {}
@@ -347,7 +372,7 @@ unsafe impl Sync for Tensor {}
 
 impl Tensor {
     fn new(handle: Option<Handle>) -> PyResult<Self> {
-        handle.map(Tensor).ok_or_else(|| {
+        handle.map(|handle| Tensor { handle, is_owned: true }).ok_or_else(|| {
             PyRuntimeError::new_err("PyTorch could not allocate memory for a tensor")
         })
     }
@@ -374,13 +399,15 @@ impl Tensor {
     }
 
     pub fn get(&self) -> TensorRef<'_> {
-        TensorRef(self.0, PhantomData)
+        TensorRef(self.handle, PhantomData)
     }
 }
 
 impl Drop for Tensor {
     fn drop(&mut self) {
-        // SAFETY: the handle is ours, and is not used again.
-        unsafe { (torch().call.aoti_torch_delete_tensor_object)(self.0) };
+        if self.is_owned {
+            // SAFETY: the handle is ours, and is not used again.
+            unsafe { (torch().call.aoti_torch_delete_tensor_object)(self.handle) };
+        }
     }
 }

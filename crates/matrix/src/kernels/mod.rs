@@ -43,16 +43,12 @@ mod neon {
     }
 }
 
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn prefetch(_: *const u8) {}
-
+use firesteel_ir::machine::prefetch;
 use multiply::{Dots, Tile};
 pub use multiply::{Finish, MAX_DEPTH, Panels, Prefetcher, TILE_ROWS};
 pub use narrow::{Affine, CHUNK};
 use narrow::{NarrowDots, Widen};
 pub use neon::neon;
-#[cfg(target_arch = "aarch64")]
-use neon::prefetch;
 pub use portable::portable;
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
@@ -61,8 +57,6 @@ pub use window::DEPTHWISE_PIXELS;
 use window::{Accumulation, Depthwise, Scatter};
 pub use winograd::Square;
 use winograd::Transform;
-#[cfg(target_arch = "x86_64")]
-use x86::prefetch;
 pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
 
 /// The kernels for matrix products of one element type.

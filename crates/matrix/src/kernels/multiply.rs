@@ -2,11 +2,12 @@
 //! by rank-1 updates. `dots` takes dot products instead, for operands that are both contiguous
 //! along the depth.
 
+use firesteel_ir::machine::CACHE_LINE;
+
 use super::vector::{Real, Vector};
 use super::{Multiplier, prefetch};
 use crate::epilogue::{BLOCK_BYTES, BoundEpilogue};
 use crate::parallel::pieces;
-use crate::scratch::LINE_BYTES;
 use crate::view::{Gathered, Offsets, View, ViewMut};
 
 pub const TILE_ROWS: usize = 6;
@@ -56,7 +57,7 @@ impl Prefetcher {
             row_bytes: length * size_of::<T>(),
             row_step: step * size_of::<T>(),
             rows_left: rows,
-            lines_per_round: (rows * (length * size_of::<T>()).div_ceil(LINE_BYTES))
+            lines_per_round: (rows * (length * size_of::<T>()).div_ceil(CACHE_LINE))
                 .div_ceil(rounds),
         }
     }
@@ -68,7 +69,7 @@ impl Prefetcher {
         }
         for _ in 0..self.lines_per_round {
             prefetch((self.row + self.column) as *const u8);
-            self.column += LINE_BYTES;
+            self.column += CACHE_LINE;
             if self.column >= self.row_bytes {
                 self.row += self.row_step;
                 self.column = 0;
@@ -81,6 +82,8 @@ impl Prefetcher {
 /// The job for one tile of a product: a few rows by a few vectors, whose sums stay in registers.
 pub struct Tile<'a, T> {
     left_rows: [*const T; TILE_ROWS],
+    /// The rows of the next band, which are prefetched.
+    later_rows: [*const T; TILE_ROWS],
     left_cols: &'a [usize],
     right: *const T,
     right_step: usize,
@@ -92,6 +95,8 @@ pub struct Tile<'a, T> {
     addend_step: usize,
     alpha: T,
     beta: T,
+    /// See [`BoundEpilogue::distances`].
+    companions: [Option<usize>; 2],
     ahead: Prefetcher,
 }
 
@@ -110,14 +115,21 @@ unsafe fn load_row<V: Vector, const VECTORS: usize>(
 #[inline(always)]
 pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut Tile<V::Lane>) {
     let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
-    for row in 0..ROWS {
-        for line in 0..(VECTORS * size_of::<V>()).div_ceil(LINE_BYTES) {
-            prefetch(out.wrapping_add(row * out_step).wrapping_byte_add(line * LINE_BYTES).cast());
+    for distance in [Some(0), job.companions[0], job.companions[1]] {
+        let Some(distance) = distance else { break };
+        for row in 0..ROWS {
+            let first = out.wrapping_add(row * out_step).wrapping_byte_add(distance);
+            for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+                prefetch(first.wrapping_byte_add(line * CACHE_LINE).cast());
+            }
         }
     }
     let mut sums = [[V::zero(); VECTORS]; ROWS];
     for stretch in left_cols.chunks(STRETCH) {
         job.ahead.advance();
+        for row in 0..ROWS {
+            prefetch(job.later_rows[row].wrapping_add(stretch[0]).cast());
+        }
         for &col in stretch {
             let factors = load_row::<V, VECTORS>(right, last_lanes);
             right = right.wrapping_add(right_step);
@@ -292,6 +304,7 @@ impl<T: Real> Multiplier<T> {
         };
         let mut tile = Tile {
             left_rows: [left.first(); TILE_ROWS],
+            later_rows: [left.first(); TILE_ROWS],
             left_cols,
             right: first_panel,
             right_step,
@@ -302,6 +315,7 @@ impl<T: Real> Multiplier<T> {
             addend_step: finish.addend.map_or(0, |addend| addend.strides()[0]),
             alpha: T::from_f64(finish.alpha),
             beta: T::from_f64(finish.beta),
+            companions: finish.epilogue.map_or([None; 2], BoundEpilogue::distances),
             ahead,
         };
         let mut top = 0;
@@ -315,7 +329,9 @@ impl<T: Real> Multiplier<T> {
                 rest.min(TILE_ROWS)
             };
             for row in 0..height {
-                tile.left_rows[row] = left.first().wrapping_add(left.side(0).get(top + row));
+                let start = |row: usize| left.first().wrapping_add(left.side(0).get(row));
+                tile.left_rows[row] = start(top + row);
+                tile.later_rows[row] = start((top + height + row).min(rows - 1));
             }
             for (panel, span) in pieces(0..cols, width).enumerate() {
                 let full_vectors = (span.len() - 1) >> self.lanes.trailing_zeros();

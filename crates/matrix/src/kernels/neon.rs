@@ -121,12 +121,3 @@ pub fn neon() -> Option<&'static Kernels> {
     };
     Some(&KERNELS)
 }
-
-/// Starts to load a cache line. Any address will do.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-    unsafe {
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
-    }
-}

@@ -165,10 +165,3 @@ pub fn is_intel() -> bool {
     let vendor = unsafe { __cpuid(0) };
     vendor.ebx.to_le_bytes() == *b"Genu"
 }
-
-/// Starts to load a cache line. Any address will do.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-}

@@ -60,8 +60,12 @@ impl Case {
                 .flat_map(|row| cols.clone().map(move |col| row as usize * width + col as usize));
             handed.lock().unwrap().extend(places.map(|at| (at, element(at).to_vec())));
         };
-        let epilogue =
-            row_length.map(|row_length| Epilogue { run, row_length, work: self.random.below(100) });
+        let epilogue = row_length.map(|row_length| Epilogue {
+            run,
+            row_length,
+            work: self.random.below(100),
+            companions: [None; 2],
+        });
         // SAFETY: the tensors have these layouts, and each has memory of its own.
         unsafe { routine.run(&pointers, &[], &ScopedThreads(threads), epilogue) };
         if let Some(meta) = results[0].as_ref().filter(|_| epilogue.is_some()) {

@@ -41,6 +41,8 @@ use self::watch::Watch;
 use firesteel_libtorch::private;
 use firesteel_libtorch::shim::{self, Pool, Tensor, TensorRef};
 
+const MANY_INPUTS: usize = 32;
+
 /// How matrix work is shared between our own routines and ATen.
 #[derive(Clone, Copy)]
 pub enum Routines {
@@ -159,16 +161,32 @@ impl Compiled {
         symbols: &[i64],
     ) -> Result<Objects<'py>, RunError> {
         let mut parameters = Vec::new();
-        let hold = |input| {
+        let objects: Objects = inputs.into_iter().collect();
+        prefetch_tensors(&objects);
+        let mut lenders = Objects::new();
+        let hold = |input: Bound<'py, PyAny>| {
             parameters.extend(self.gpu.as_ref().map(|_| TensorRef::is_parameter(&input)));
-            held(&input, self.device)
+            let Some(tensor) = TensorRef::of(&input) else {
+                return Ok(RunInput::Number(input.cast::<PyFloat>()?.value()));
+            };
+            check_memory(tensor, self.device)?;
+            // SAFETY: the object is live.
+            let has_other_owners = unsafe { pyo3::ffi::Py_REFCNT(input.as_ptr()) } > 1;
+            // To drop such an input early would free nothing. A CUDA graph may keep its inputs.
+            if !has_other_owners || self.gpu.is_some() {
+                return tensor.share().map(RunInput::Tensor);
+            }
+            // SAFETY: `lenders` keeps the object until the run's tensors are gone.
+            let lent = unsafe { tensor.lend() };
+            lenders.push(input);
+            Ok(RunInput::Tensor(lent))
         };
-        let inputs: SmallVec<[_; 8]> = inputs.into_iter().map(hold).collect::<PyResult<_>>()?;
+        let inputs: SmallVec<[_; 8]> = objects.into_iter().map(hold).collect::<PyResult<_>>()?;
         let binding = self.program.bind(symbols);
         let mut watch = Watch::new(&self.program, || self.logged_runs.fetch_add(1, Relaxed));
         let outputs = if let Some(gpu) = &self.gpu {
             let inputs = inputs.into_iter().zip(parameters);
-            // SAFETY: the caller vouches for the layouts, and `held` for the memory behind them.
+            // SAFETY: the caller vouches for the layouts, and `check_memory` for the memory behind them.
             unsafe { gpu.run(py, self, &binding, inputs, watch.as_mut().map(|watch| watch as _)) }
         } else {
             // SAFETY: as above.
@@ -213,11 +231,17 @@ impl From<RunError> for PyErr {
     }
 }
 
-/// Converts a Python input for the runtime, after checking a tensor's device and storage size.
-fn held(input: &Bound<'_, PyAny>, device: Device) -> PyResult<RunInput<Tensor>> {
-    let Some(tensor) = TensorRef::of(input) else {
-        return Ok(RunInput::Number(input.cast::<PyFloat>()?.value()));
-    };
+/// The last run of a model has evicted its tensors' metadata from the caches. Each pass here
+/// prefetches what the next one reads, so that the misses overlap.
+fn prefetch_tensors(objects: &[Bound<'_, PyAny>]) {
+    if objects.len() >= MANY_INPUTS {
+        objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch);
+        objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch_storage);
+    }
+}
+
+/// Checks the device and the storage size of an input.
+fn check_memory(tensor: TensorRef<'_>, device: Device) -> PyResult<()> {
     if tensor.device() != device {
         return Err(PyRuntimeError::new_err(
             "a tensor is on another device than the code was compiled for",
@@ -229,7 +253,7 @@ fn held(input: &Bound<'_, PyAny>, device: Device) -> PyResult<RunInput<Tensor>> 
     if span > 0 && (tensor.offset() + span) * bytes > tensor.storage_bytes() {
         return Err(PyRuntimeError::new_err("a tensor's storage is too small for its elements"));
     }
-    tensor.share().map(RunInput::Tensor)
+    Ok(())
 }
 
 impl Host for Compiled {

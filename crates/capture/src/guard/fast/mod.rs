@@ -10,6 +10,7 @@ mod planner;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex};
 
+use firesteel_ir::machine::{CACHE_LINE, prefetch};
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashSet};
@@ -21,7 +22,6 @@ use crate::sync::lock;
 /// With fewer reads than this, a full check is as fast as a check plan.
 const WORTHWHILE: usize = 64;
 
-const CACHE_LINE: usize = 64;
 const WORDS_AHEAD: usize = 96;
 
 /// One entry's check plan, and the observations from which it is built.
@@ -141,17 +141,6 @@ fn sources(access: &Access) -> impl Iterator<Item = GuardSource> {
     pair.into_iter().flatten().chain(more.iter().copied())
 }
 
-/// Starts to load a cache line, so that many misses overlap. The address need not be valid.
-fn prefetch(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
 impl CheckPlan {
     /// Computes [`Self::lines`].
     fn footprint<'py>(
@@ -187,7 +176,7 @@ impl CheckPlan {
         roots: &[Option<Obj<'py>>],
         values: &mut Values<'py>,
     ) -> Option<bool> {
-        self.lines.iter().copied().for_each(prefetch);
+        self.lines.iter().for_each(|&line| prefetch(line as *const u8));
         values.resize_with(guards.reads.len(), || None);
         for batch in &self.batches {
             for &(read, address) in &batch.reads {
@@ -198,7 +187,10 @@ impl CheckPlan {
                 values[read as usize] = value;
             }
             for (index, &(address, expected)) in batch.words.iter().enumerate() {
-                batch.words.get(index + WORDS_AHEAD).inspect(|(later, _)| prefetch(*later));
+                batch
+                    .words
+                    .get(index + WORDS_AHEAD)
+                    .inspect(|(later, _)| prefetch(*later as *const u8));
                 // SAFETY: the rereads and words before this one show that the object containing
                 // this word is alive and of the same class, and no Python code has run since.
                 if unsafe { *(address as *const usize) } != expected {
