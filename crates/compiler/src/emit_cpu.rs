@@ -3,11 +3,15 @@
 
 use std::collections::VecDeque;
 
+use cranelift_entity::SecondaryMap;
 use firesteel_cpu::{BlockCode, Target};
 use firesteel_fuse::epilogue::{self, Candidate};
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::{Buffer, Schedule, ScheduleStep, Window, Work};
-use firesteel_ir::{Arg, Fault, Foreign, NARROW_PRODUCT, Shapes, Size, TensorMeta};
+use firesteel_ir::{
+    Arg, Fault, NARROW_PRODUCT, Origin, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, Size,
+    TensorMeta,
+};
 use firesteel_matrix::Routine;
 use firesteel_runtime::{Action, Epilogue, Intermediates, ProgramBuilder, windows};
 
@@ -21,7 +25,21 @@ pub type FindRoutine<'a> = dyn Fn(&str, &[Arg<TensorMeta>], &[Option<TensorMeta>
 struct Emitter {
     program: ProgramBuilder,
     shapes: Shapes,
+    /// The steps that have not been emitted yet.
+    steps: VecDeque<ScheduleStep>,
+    /// How many steps of the Schedule use each buffer. Being an input or an output counts as one more.
+    users: SecondaryMap<Buffer, usize>,
     new_kernels: usize,
+}
+
+/// A call that one of our routines runs.
+struct Claimed {
+    routine: Box<dyn Routine>,
+    name: String,
+    args: Vec<Arg<Window>>,
+    results: Vec<Option<Buffer>>,
+    epilogues: [Option<Epilogue>; 2],
+    written: Vec<Buffer>,
 }
 
 /// Compiles a Schedule for the CPU. A call goes to our own matrix routine if `find` gives one, and
@@ -29,46 +47,43 @@ struct Emitter {
 pub fn emit_for_cpu(schedule: Schedule, find: &FindRoutine) -> Result<Emitted, Fault> {
     let _phase = Phase::begin(Stage::Emit, "emit", schedule.steps.len());
     let Schedule { shapes, buffers, inputs, restorable, outputs, steps } = schedule;
-    let mut emitter =
-        Emitter { program: ProgramBuilder::new(buffers, inputs, outputs), shapes, new_kernels: 0 };
-    let mut steps = VecDeque::from(steps);
+    let mut users = SecondaryMap::new();
+    let used = steps.iter().map(|step| step.work.buffers());
+    for mut buffers in used.chain([inputs.clone(), outputs.clone()]) {
+        buffers.sort_unstable();
+        buffers.dedup();
+        buffers.into_iter().for_each(|buffer| users[buffer] += 1);
+    }
+    let program = ProgramBuilder::new(buffers, inputs, outputs);
+    let mut emitter = Emitter { program, shapes, steps: steps.into(), users, new_kernels: 0 };
     let mut calls = 0;
-    while let Some(step) = steps.pop_front() {
+    while let Some(step) = emitter.steps.pop_front() {
         let Work::Call { op, args, results } = &step.work else {
             emitter.push_kernel(step)?;
             continue;
         };
-        let mut written = step.work.written();
-        let action = if let Some((routine, tensors)) = emitter.routine(find, op, args, results) {
-            let mut name = op.name.replacen("aten::", "firesteel::", 1);
-            let mut epilogue = None;
-            let later = steps.make_contiguous();
-            if let Some(found) = epilogue::find(
-                &step.work,
-                later,
-                &emitter.program.buffers,
-                firesteel_matrix::row_length,
-            ) {
-                steps.drain(..found.position).try_for_each(|step| emitter.push_kernel(step))?;
-                let fused = steps.pop_front().expect("the epilogue is among the steps").work;
-                written.extend(fused.written());
-                epilogue = Some(emitter.epilogue(found, fused, &mut name)?);
-            }
-            let start = |it: &Window| {
-                (it.buffer, Size::from(it.meta.dtype.bytes() as i64) * &it.meta.offset)
-            };
-            let arguments = tensors.iter().map(start).collect();
-            Action::Routine { routine, name: name.into(), arguments, epilogue }
-        } else {
+        // The host cannot run our own operators, whatever `find` would leave to it.
+        let is_ours = [NARROW_PRODUCT, PACKED_PRODUCT, PACKED_CONVOLUTION].contains(&&*op.name);
+        let find = if is_ours { &firesteel_matrix::find_standalone } else { find };
+        let (arg_metas, result_metas) = emitter.metas(args, results);
+        let (args, results, written) = (args.clone(), results.clone(), step.work.written());
+        let Some(routine) = find(&op.name, &arg_metas, &result_metas, &emitter.shapes) else {
+            let action = Action::Call { index: calls, op: op.clone(), args, results };
+            emitter.program.push(action, written, step.origin);
             calls += 1;
-            Action::Call {
-                index: calls - 1,
-                op: op.clone(),
-                args: args.clone(),
-                results: results.clone(),
-            }
+            continue;
         };
-        emitter.program.push(action, written, step.origin);
+        let name = op.name.replacen("aten::", "firesteel::", 1);
+        let epilogues = [None, None];
+        let mut claimed = Claimed { routine, name, args, results, epilogues, written };
+        let epilogue = emitter.find_epilogue(&step.work, 0);
+        let may_pair = epilogue.as_ref().is_none_or(|it| it.ignores_rows);
+        epilogue.map_or(Ok(()), |found| emitter.fuse(&mut claimed, found))?;
+        if let (true, PACKED_CONVOLUTION, [Some(layout)]) = (may_pair, &*op.name, &result_metas[..])
+        {
+            emitter.pair(&mut claimed, layout.clone())?;
+        }
+        emitter.push_routine(claimed, step.origin);
     }
     let program =
         emitter.program.finish(emitter.shapes.conditions(), &restorable, Intermediates::InArena);
@@ -90,51 +105,94 @@ impl Emitter {
         Ok(())
     }
 
-    /// Compiles an epilogue, and appends its kernel's name to the routine's `name`.
-    fn epilogue(
-        &mut self,
-        found: Candidate,
-        work: Work,
-        name: &mut String,
-    ) -> Result<Epilogue, Fault> {
-        let Work::Kernel { arguments, .. } = work else {
-            unreachable!("only a kernel is an epilogue")
-        };
+    fn push_routine(&mut self, claimed: Claimed, origin: Origin) {
+        let Claimed { routine, name, args, results, epilogues, written } = claimed;
+        let start =
+            |it: Window| (it.buffer, Size::from(it.meta.dtype.bytes() as i64) * &it.meta.offset);
+        let results = results.into_iter().flatten().map(|buffer| (buffer, Size::ZERO));
+        let arguments = windows(&args).into_iter().map(start).chain(results).collect();
+        let action = Action::Routine { routine, name: name.into(), arguments, epilogues };
+        self.program.push(action, written, origin);
+    }
+
+    fn metas(
+        &self,
+        args: &[Arg<Window>],
+        results: &[Option<Buffer>],
+    ) -> (Vec<Arg<TensorMeta>>, Vec<Option<TensorMeta>>) {
+        (
+            args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect(),
+            results.iter().map(|it| Some(self.program.buffers[(*it)?].clone())).collect(),
+        )
+    }
+
+    /// The epilogue of `call` among the remaining steps, from `first` on.
+    fn find_epilogue(&mut self, call: &Work, first: usize) -> Option<Candidate> {
+        let later = &self.steps.make_contiguous()[first..];
+        let has_one_reader = |buffer| self.users[buffer] == 2;
+        epilogue::find(
+            call,
+            later,
+            &self.program.buffers,
+            firesteel_matrix::row_length,
+            has_one_reader,
+        )
+    }
+
+    /// Emits the steps before an epilogue, and gives that to the routine.
+    fn fuse(&mut self, claimed: &mut Claimed, found: Candidate) -> Result<(), Fault> {
+        let mut steps: Vec<_> = self.steps.drain(..=found.position).collect();
+        let work = steps.pop().expect("the epilogue is among the steps").work;
+        steps.into_iter().try_for_each(|step| self.push_kernel(step))?;
+        claimed.results = vec![Some(found.result)];
+        claimed.written.extend(work.written());
         let (code, kernel_name) = EPILOGUES.get(&found.kernel, || {
             self.new_kernels += 1;
             BlockCode::new(&found.kernel, Target::detect())
         })?;
-        *name = format!("{name}_{kernel_name}");
-        Ok(Epilogue {
+        claimed.name = format!("{}_{kernel_name}", claimed.name);
+        claimed.epilogues[0] = Some(Epilogue {
             code,
-            arguments: self.program.in_bytes(arguments),
+            arguments: self.program.in_bytes(found.arguments),
             row_length: found.row_length,
             companions: found.companions,
-        })
+        });
+        Ok(())
     }
 
-    /// Our own routine for a call, if there is one, and its tensors: the arguments, then the
-    /// results.
-    fn routine(
-        &self,
-        find: &FindRoutine,
-        op: &Foreign,
-        args: &[Arg<Window>],
-        results: &[Option<Buffer>],
-    ) -> Option<(Box<dyn Routine>, Vec<Window>)> {
-        let buffers = &self.program.buffers;
-        let arg_metas: Vec<_> =
-            args.iter().map(|arg| arg.map(&mut |window| window.meta.clone())).collect();
-        let result_metas: Vec<_> =
-            results.iter().map(|result| Some(buffers[(*result)?].clone())).collect();
-        // The host cannot run this call, whatever `find` would leave to it.
-        let is_ours = &*op.name == NARROW_PRODUCT;
-        let find = if is_ours { &firesteel_matrix::find_standalone } else { find };
-        let routine = find(&op.name, &arg_metas, &result_metas, &self.shapes)?;
-        let results = results
-            .iter()
-            .flatten()
-            .map(|&buffer| Window { buffer, meta: buffers[buffer].clone() });
-        Some((routine, windows(args).into_iter().chain(results).collect()))
+    /// Joins a packed convolution, whose result has this `layout`, with the next step if they make a
+    /// [pair](firesteel_matrix::find_pair).
+    fn pair(&mut self, first: &mut Claimed, layout: TensorMeta) -> Result<(), Fault> {
+        let Some(work) = self.steps.front().map(|step| step.work.clone()) else { return Ok(()) };
+        let Work::Call { op, args, results } = &work else { return Ok(()) };
+        let Some(between) = first.results[0] else { return Ok(()) };
+        let whole = Arg::Tensor(Window { buffer: between, meta: layout });
+        // Only the step that makes the intermediate, and this one, may use it.
+        if &*op.name != PACKED_CONVOLUTION || args[0] != whole || self.users[between] != 2 {
+            return Ok(());
+        }
+        let args = [&first.args[..], args].concat();
+        let (arg_metas, result_metas) = self.metas(&args, results);
+        let Some(routine) = firesteel_matrix::find_pair(&arg_metas, &result_metas, &self.shapes)
+        else {
+            return Ok(());
+        };
+        // The second epilogue, and the steps before it, run before the first convolution has ended.
+        let read = windows(&first.args).into_iter().map(|window| window.buffer);
+        let others = first.epilogues.iter().flatten().flat_map(|it| &it.arguments).map(|it| it.0);
+        let read: Vec<_> = read.chain(others).collect();
+        let epilogue = self.find_epilogue(&work, 1).filter(|found| {
+            let mut written =
+                self.steps.range(1..=1 + found.position).flat_map(|it| it.work.written());
+            !written.any(|buffer| read.contains(&buffer))
+        });
+        self.steps.pop_front();
+        first.routine = routine;
+        first.name += "_depthwise";
+        first.args = args;
+        first.results.clone_from(results);
+        first.written.extend(work.written());
+        first.epilogues.swap(0, 1);
+        epilogue.map_or(Ok(()), |found| self.fuse(first, found))
     }
 }

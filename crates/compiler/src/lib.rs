@@ -16,7 +16,8 @@ pub mod standalone;
 
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::Schedule;
-use firesteel_ir::{DType, Fault, Foreign, Graph, NARROW_PRODUCT};
+use firesteel_ir::{DType, Fault, Foreign, Graph, NARROW_PRODUCT, Node, Op};
+use firesteel_passes::Frozen;
 use firesteel_runtime::Program;
 
 pub use self::emit_cpu::{FindRoutine, emit_for_cpu};
@@ -82,6 +83,27 @@ fn simplify_for_cpu(graph: Graph, is_slow: fn(DType) -> bool, find: &FindRoutine
         find(NARROW_PRODUCT, args, &[Some(result.clone())], &graph.shapes).is_some()
     });
     narrowed.unwrap_or(graph)
+}
+
+/// [`firesteel_passes::freeze`], which on the CPU also packs the weights of the calls that `find` claims.
+pub fn freeze(
+    graph: &Graph,
+    fixed: &[usize],
+    settings: Settings,
+    find: &FindRoutine,
+) -> Option<Frozen> {
+    let packs = settings.generates_kernels && !settings.is_for_gpu;
+    let is_claimed = |node: &Node| packs && has_routine(graph, node, find);
+    let packed = firesteel_passes::pack_weights(graph, fixed, is_claimed);
+    firesteel_passes::freeze(packed.as_ref().unwrap_or(graph), fixed)
+}
+
+fn has_routine(graph: &Graph, node: &Node, find: &FindRoutine) -> bool {
+    let Op::Call(op) = &node.op else { return false };
+    let meta = |value: &_| graph.meta(*value).clone();
+    let args: Vec<_> = node.args.iter().map(|arg| arg.map(&mut |it| meta(it))).collect();
+    let results: Vec<_> = node.results.iter().map(|it| it.as_ref().map(meta)).collect();
+    find(&op.name, &args, &results, &graph.shapes).is_some()
 }
 
 /// Fuses the Graph and emits its code. On the CPU, `find` chooses among our matrix routines.

@@ -2,9 +2,10 @@
 
 use firesteel_ir::{DType, Fault, Graph, Op, Origin};
 use firesteel_matrix::find_standalone;
+use firesteel_passes::Frozen;
 use firesteel_runtime::Program;
 
-use crate::{Settings, simplify_for_cpu};
+use crate::{Settings, has_routine, simplify_for_cpu};
 
 const SETTINGS: Settings = Settings { generates_kernels: true, is_for_gpu: false };
 
@@ -30,12 +31,10 @@ pub fn simplify(graph: Graph) -> Result<Graph, Missing> {
     let graph = simplify_for_cpu(graph, DType::is_half, &find_standalone);
     for node in graph.nodes.values() {
         let Op::Call(op) = &node.op else { continue };
-        let meta = |value: &_| graph.meta(*value).clone();
-        let args: Vec<_> = node.args.iter().map(|arg| arg.map(&mut |it| meta(it))).collect();
-        let results: Vec<_> = node.results.iter().map(|it| it.as_ref().map(meta)).collect();
         let is_pure = op.effect.is_none() && op.writes.is_empty();
-        if !is_pure || find_standalone(&op.name, &args, &results, &graph.shapes).is_none() {
-            let tensors: Vec<_> = node.operands().iter().map(|it| meta(it).to_string()).collect();
+        if !is_pure || !has_routine(&graph, node, &find_standalone) {
+            let tensors: Vec<_> =
+                node.operands().iter().map(|it| graph.meta(*it).to_string()).collect();
             return Err(Missing {
                 call: format!("{}({})", op.name, tensors.join(", ")),
                 draws_random_numbers: op.effect.is_some() && op.name.starts_with("aten::"),
@@ -44,6 +43,10 @@ pub fn simplify(graph: Graph) -> Result<Graph, Missing> {
         }
     }
     Ok(graph)
+}
+
+pub fn freeze(graph: &Graph, fixed: &[usize]) -> Option<Frozen> {
+    crate::freeze(graph, fixed, SETTINGS, &find_standalone)
 }
 
 /// Builds a Graph that [`simplify`] has accepted, or a part of one.

@@ -14,7 +14,7 @@ unsafe extern "C" {
     safe fn erf(x: f64) -> f64;
 }
 
-// MinGW's own versions are wrong for huge angles. Declared here, these take their place in the link.
+// MinGW's own versions are wrong for huge angles, and inexact for large powers. Declared here, these take their place in the link.
 #[cfg(all(windows, target_env = "gnu"))]
 #[link(name = "ucrtbase", kind = "raw-dylib")]
 #[expect(dead_code, reason = "the standard library calls them")]
@@ -22,6 +22,7 @@ unsafe extern "C" {
     fn sin(x: f64) -> f64;
     fn cos(x: f64) -> f64;
     fn tan(x: f64) -> f64;
+    fn pow(x: f64, y: f64) -> f64;
     fn sinf(x: f32) -> f32;
     fn cosf(x: f32) -> f32;
     fn tanf(x: f32) -> f32;

@@ -5,10 +5,10 @@
 //! be an epilogue.
 
 use cranelift_entity::{EntityRef, PrimaryMap};
-use firesteel_ir::kernel::{Affine, Expr, Kernel, Statement};
+use firesteel_ir::kernel::{Affine, Array, Expr, Kernel, Statement};
 use firesteel_ir::schedule::{Buffer, ScheduleStep, Work};
-use firesteel_ir::walk::{loaded, points, step, visit_indices};
-use firesteel_ir::{Size, TensorMeta};
+use firesteel_ir::walk::{self, loaded, points, step, visit_indices};
+use firesteel_ir::{Combine, Size, TensorMeta};
 
 /// How many steps after a call are searched for its epilogue. Steps in between prepare operands,
 /// such as a normalisation's scales.
@@ -20,19 +20,26 @@ pub struct Candidate {
     pub position: usize,
     /// The step's kernel, with the rows and columns of the call's result as its grid.
     pub kernel: Kernel,
+    pub arguments: Vec<(Buffer, Size)>,
     pub row_length: Size,
-    /// The kernel's other arrays that are laid out like the call's result.
+    /// Where the routine must put its result.
+    pub result: Buffer,
+    /// The kernel's other arrays that are laid out like the result.
     pub companions: Vec<usize>,
+    /// Whether the kernel works in place on the result, and does the same to every row.
+    pub ignores_rows: bool,
 }
 
 /// The first of the `later` steps that uses the result of `call`, if that can be its epilogue.
 ///
 /// `row_length` gives the length of the rows in which an operator's routine finishes such a result.
+/// `has_one_reader` says whether only one step needs a result.
 pub fn find(
     call: &Work,
     later: &[ScheduleStep],
     buffers: &PrimaryMap<Buffer, TensorMeta>,
     row_length: impl Fn(&str, &TensorMeta) -> Option<Size>,
+    has_one_reader: impl Fn(Buffer) -> bool,
 ) -> Option<Candidate> {
     let Work::Call { op, args, results } = call else { return None };
     let &[Some(result)] = &results[..] else { return None };
@@ -44,25 +51,77 @@ pub fn find(
         if step.work.written().iter().any(|buffer| operands.contains(buffer)) {
             return None;
         }
-        if let Some(array) = arguments.iter().position(|argument| argument.0 == result) {
-            let numel = buffers[result].numel();
-            let is_whole = arguments[array].1.is(0) && points(kernel, &kernel.grid) == numel;
-            let kernel = in_rows(kernel, numel.exact_div(&row_length)?, &row_length)?;
-            let is_companion = |&other: &usize| {
-                other != array
-                    && buffers[arguments[other].0].dtype.bytes() == buffers[result].dtype.bytes()
-                    && keeps_to_its_element(&kernel, other)
-            };
-            let companions = (0..arguments.len()).filter(is_companion).collect();
-            return (is_whole && keeps_to_its_element(&kernel, array)).then_some(Candidate {
-                position,
-                kernel,
-                row_length,
-                companions,
-            });
+        let Some(mut array) = arguments.iter().position(|argument| argument.0 == result) else {
+            continue;
+        };
+        let numel = buffers[result].numel();
+        let is_whole = arguments[array].1.is(0) && points(kernel, &kernel.grid) == numel;
+        let mut kernel = in_rows(kernel, numel.exact_div(&row_length)?, &row_length)?;
+        if !is_whole || !keeps_to_its_element(&kernel, array) {
+            return None;
         }
+        let mut arguments = arguments.clone();
+        if has_one_reader(result) {
+            array = work_in_place(&mut kernel, &mut arguments, array).unwrap_or(array);
+        }
+        let result = arguments[array].0;
+        let is_companion = |&other: &usize| {
+            let buffer = arguments[other].0;
+            buffer != result
+                && buffers[buffer].dtype.bytes() == buffers[result].dtype.bytes()
+                && keeps_to_its_element(&kernel, other)
+        };
+        let companions = (0..arguments.len()).filter(is_companion).collect();
+        let ignores_rows = ignores_rows(&mut kernel, array);
+        let found =
+            Candidate { position, kernel, arguments, row_length, result, companions, ignores_rows };
+        return Some(found);
     }
     None
+}
+
+/// Makes the kernel read `source` from an array that it then overwrites, if it has one of the same
+/// layout, and returns that. The routine then writes half as much memory.
+fn work_in_place(
+    kernel: &mut Kernel,
+    arguments: &mut [(Buffer, Size)],
+    source: usize,
+) -> Option<usize> {
+    let source = Array::new(source);
+    let reads =
+        |statement: &Statement, array| loaded(statement).is_some_and(|it| it.array == array);
+    let last_read = kernel.body.iter().rposition(|statement| reads(statement, source))?;
+    let stored = walk::stored(&kernel.body);
+    let is_alone = |array: Array| {
+        arguments.iter().filter(|it| it.0 == arguments[array.index()].0).count() == 1
+    };
+    let suits = |&array: &Array| {
+        kernel.arrays[array].dtype == kernel.arrays[source].dtype
+            && arguments[array.index()].1.is(0)
+            && is_alone(array)
+            && stored.iter().filter(|it| **it == array).count() == 1
+            && !kernel.body.iter().any(|statement| reads(statement, array))
+            && keeps_to_its_element(kernel, array.index())
+    };
+    let replaced = kernel.body[last_read..].iter().filter_map(|statement| match statement {
+        Statement::Store(address, _, Combine::Replace) => Some(address.array),
+        _ => None,
+    });
+    let target = replaced.filter(|_| is_alone(source) && !stored.contains(&source)).find(suits)?;
+    visit_indices(&mut kernel.body, &mut |_, array| {
+        array.into_iter().filter(|it| **it == source).for_each(|it| *it = target);
+    });
+    arguments[source.index()] = arguments[target.index()].clone();
+    Some(target.index())
+}
+
+/// Whether only the addresses in `array` depend on the row.
+fn ignores_rows(kernel: &mut Kernel, array: usize) -> bool {
+    let (row, mut ignores) = (kernel.grid[0], true);
+    visit_indices(&mut kernel.body, &mut |index, addressed| {
+        ignores &= step(index, row).is(0) || addressed.is_some_and(|it| it.index() == array);
+    });
+    ignores
 }
 
 /// The kernel over a grid of rows and columns, if it is elementwise and walks each array along the

@@ -41,6 +41,18 @@ pub const SELECTABLE_OPERATORS: [&str; 9] = [
 /// a row for each column of the weights, and a column for each group of their rows.
 pub const NARROW_PRODUCT: &str = "firesteel::narrow_mm";
 
+/// Packed `f32` weights are cut into *strips* of this many outputs, one cache line. Zeros fill the last.
+pub const STRIP: usize = 16;
+
+/// `(left, weights, addend?)` gives `left @ weights + addend`. The weights are contiguous, and
+/// indexed by strip, row and column within the strip. Only our own routine can run it.
+pub const PACKED_PRODUCT: &str = "firesteel::packed_mm";
+
+/// As `aten::convolution`, in two dimensions and with one group or one for each channel. The filters
+/// are contiguous, and indexed by strip, row, column, input and output within the strip. Only our
+/// own routine can run it.
+pub const PACKED_CONVOLUTION: &str = "firesteel::packed_convolution";
+
 /// The line of the user's program that something came from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Origin {

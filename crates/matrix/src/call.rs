@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::Routine;
 use crate::elements::Elements;
-use crate::epilogue::{BoundEpilogue, Epilogue};
+use crate::epilogue::{BoundEpilogue, Epilogue, Epilogues};
 use crate::kernels::{self, Kernels};
 use crate::view::{Strided, View, ViewMut, Write};
 
@@ -224,14 +224,20 @@ impl<Body: Fn(&Tensors, &Kernels, &dyn Threads) + Send + Sync> Routine for Claim
         tensors: &[*mut u8],
         symbols: &[i64],
         threads: &dyn Threads,
-        epilogue: Option<Epilogue>,
+        [epilogue, intermediate_epilogue]: Epilogues,
     ) {
         let epilogue = epilogue.map(|epilogue| BoundEpilogue {
             epilogue,
             result: tensors[tensors.len() - 1] as usize,
         });
         (self.body)(
-            &Tensors { layouts: &self.layouts, pointers: tensors, symbols, epilogue },
+            &Tensors {
+                layouts: &self.layouts,
+                pointers: tensors,
+                symbols,
+                epilogue,
+                intermediate_epilogue,
+            },
             self.kernels,
             threads,
         );
@@ -244,6 +250,7 @@ pub struct Tensors<'a> {
     pointers: &'a [*mut u8],
     symbols: &'a [i64],
     pub epilogue: Option<BoundEpilogue<'a>>,
+    intermediate_epilogue: Option<Epilogue<'a>>,
 }
 
 impl Tensors<'_> {
@@ -255,6 +262,15 @@ impl Tensors<'_> {
     #[inline(always)]
     pub fn write<const N: usize, T: Copy>(&self, output: Output) -> ViewMut<'_, N, T> {
         self.view(output.0)
+    }
+
+    /// The memory of a pair's intermediate, and its epilogue.
+    pub fn intermediate(&self, at: TensorArgument) -> (ViewMut<'_, 4>, Option<BoundEpilogue<'_>>) {
+        let result = self.pointers[at.0] as usize;
+        (
+            self.view(at.0),
+            self.intermediate_epilogue.map(|epilogue| BoundEpilogue { epilogue, result }),
+        )
     }
 
     pub fn read_elements(&self, input: TensorArgument) -> Elements<'_> {
@@ -288,8 +304,8 @@ impl Tensors<'_> {
         let last = |all: [usize; MAX_RANK]| std::array::from_fn(|dim| all[MAX_RANK - N + dim]);
         let sizes = last(sizes);
         let strides = last(strides);
-        // SAFETY: the caller of `Routine::run` vouches for this layout, and only results are
-        // written.
+        // SAFETY: the caller of `Routine::run` vouches for this layout, and only results and
+        // intermediates are written.
         unsafe { Strided::from_raw(self.pointers[index].cast(), sizes, strides) }
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
-use firesteel_ir::{NARROW_PRODUCT, Size, TensorMeta};
+use firesteel_ir::{NARROW_PRODUCT, PACKED_CONVOLUTION, PACKED_PRODUCT, Size, TensorMeta};
 
 use crate::parallel::{part, spread, threads_for};
 use crate::view::ViewMut;
@@ -27,12 +27,18 @@ pub struct Epilogue<'a> {
     pub companions: [Option<usize>; 2],
 }
 
+/// The epilogue of the result, and that of the intermediate of a [pair](crate::find_pair). The second
+/// must treat all rows alike, since it is given them wherever they happen to lie, some of them twice.
+pub type Epilogues<'a> = [Option<Epilogue<'a>>; 2];
+
 /// The row length of the result, seen as a dense row-major matrix: the last size of a product, or
 /// the channels of a convolution. `None` if the operator or the layout allows no [`Epilogue`].
 pub fn row_length(name: &str, result: &TensorMeta) -> Option<Size> {
     let across = match name.strip_prefix("aten::").unwrap_or(name) {
-        "mm" | "bmm" | "addmm" | "baddbmm" | "_int_mm" | NARROW_PRODUCT => result.rank() - 1,
-        "convolution" => 1,
+        "mm" | "bmm" | "addmm" | "baddbmm" | "_int_mm" | NARROW_PRODUCT | PACKED_PRODUCT => {
+            result.rank() - 1
+        }
+        "convolution" | PACKED_CONVOLUTION => 1,
         _ => return None,
     };
     let order = (0..result.rank()).filter(|&dim| dim != across).chain([across]);

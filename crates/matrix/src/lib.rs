@@ -24,24 +24,26 @@ mod tests;
 mod view;
 
 use firesteel_ir::machine::Threads;
-use firesteel_ir::{Arg, DType, NARROW_PRODUCT, Shapes, TensorMeta};
+use firesteel_ir::{
+    Arg, DType, NARROW_PRODUCT, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, TensorMeta,
+};
 
 use call::{Call, Processor};
-pub use epilogue::{Epilogue, row_length};
+pub use epilogue::{Epilogue, Epilogues, row_length};
 
 /// A replacement for one call of an ATen operator.
 pub trait Routine: Send + Sync {
     /// # Safety
     /// `tensors` points at the first element of each tensor argument in order, then of each result
     /// that is `Some`. They have the layouts that [`find`] was given, at these values of the
-    /// symbols, and no result overlaps another tensor. An `epilogue` needs the result to have a
+    /// symbols, and no result overlaps another tensor. An epilogue needs the result to have a
     /// [`row_length`], and must write no argument.
     unsafe fn run(
         &self,
         tensors: &[*mut u8],
         symbols: &[i64],
         threads: &dyn Threads,
-        epilogue: Option<Epilogue>,
+        epilogues: Epilogues,
     );
 }
 
@@ -77,8 +79,27 @@ pub fn find_standalone(
     results: &[Option<TensorMeta>],
     shapes: &Shapes,
 ) -> Option<Box<dyn Routine>> {
+    claim(name, &standalone_call(args, results, shapes))
+}
+
+/// One routine for two calls of [`PACKED_CONVOLUTION`], if that is faster. The second reads the
+/// result of the first, the *intermediate*, whose memory is overwritten and never holds it whole.
+/// `args` has the arguments of both, and `results` the result of the second.
+pub fn find_pair(
+    args: &[Arg<TensorMeta>],
+    results: &[Option<TensorMeta>],
+    shapes: &Shapes,
+) -> Option<Box<dyn Routine>> {
+    convolution::pair(&standalone_call(args, results, shapes))
+}
+
+fn standalone_call<'a>(
+    args: &'a [Arg<TensorMeta>],
+    results: &'a [Option<TensorMeta>],
+    shapes: &'a Shapes,
+) -> Call<'a> {
     let kernels = Processor::vector_kernels().unwrap_or(kernels::portable());
-    claim(name, &Call { args, results, shapes, processor: Processor::standalone(kernels) })
+    Call { args, results, shapes, processor: Processor::standalone(kernels) }
 }
 
 /// Whether convolution and attention in this 16-bit dtype are faster when computed in `f32`.
@@ -88,10 +109,10 @@ pub fn prefers_f32_to(dtype: DType) -> bool {
 }
 
 fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
-    if name == NARROW_PRODUCT {
-        return quantised::multiply(call);
-    }
-    match name.strip_prefix("aten::")? {
+    match name.strip_prefix("aten::").unwrap_or(name) {
+        NARROW_PRODUCT => quantised::multiply(call),
+        PACKED_PRODUCT => matmul::multiply_packed(call),
+        PACKED_CONVOLUTION => convolution::forward_packed(call),
         "_int_mm" => quantised::multiply_integers(call),
         "sort.stable" => sorting::sort(call),
         "topk" => sorting::top(call),

@@ -5,6 +5,7 @@ use firesteel_ir::machine::Threads;
 
 use crate::Routine;
 use crate::call::{Call, Output, Processor, TensorArgument, Tensors};
+use crate::kernels::Right;
 use crate::parallel::{Serial, for_each, threads_for};
 use crate::product::{FEW_ROWS, Product};
 
@@ -27,6 +28,19 @@ pub fn multiply_and_add(call: &Call) -> Option<Box<dyn Routine>> {
         return None;
     }
     claim(call, 1, alpha, beta, call.input(0).filter(|_| beta != 0.0))
+}
+
+/// [`firesteel_ir::PACKED_PRODUCT`].
+pub fn multiply_packed(call: &Call) -> Option<Box<dyn Routine>> {
+    let (left, right, addend) = (call.input(0)?, call.input(1)?, call.input(2));
+    let out = call.row_major_output(0)?;
+    call.routine(DType::F32, 3, move |tensors, kernels, threads| {
+        let right = Right::Packed(tensors.read(right));
+        Product::new(tensors.read::<2, f32>(left), right, tensors.write(out))
+            .plus(1.0, addend.map(|addend| tensors.read(addend)))
+            .then(tensors.epilogue.as_ref())
+            .run(kernels, threads);
+    })
 }
 
 /// `_grouped_mm`, in which each run of rows has a matrix of its own. The third argument holds the

@@ -105,6 +105,15 @@ impl<'a, const N: usize, Access: Copy, T: Copy> Strided<'a, N, Access, T> {
         }
     }
 
+    /// Views the elements of a contiguous view with other sizes.
+    #[inline]
+    pub fn reshape<const M: usize>(self, sizes: [usize; M]) -> Strided<'a, M, Access, T> {
+        let all = self.flatten(0).filter(|all| all.is_contiguous_along(1));
+        assert!(all.is_some_and(|all| all.sizes[1] == sizes.iter().product()));
+        let strides = array::from_fn(|dim| sizes[dim + 1..].iter().product());
+        Strided { first: self.first, sizes, strides, access: PhantomData }
+    }
+
     /// Views the elements as a matrix: the dimensions before `split` merge into rows, and the rest
     /// into columns. `None` if the strides do not allow that.
     #[inline]

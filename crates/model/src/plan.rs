@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use firesteel_compiler::standalone;
 use firesteel_ir::{Condition, Graph, TensorMeta};
-use firesteel_passes::{Frozen, freeze};
+use firesteel_passes::Frozen;
 use firesteel_runtime::{Halt, Layout, Program, RunInput};
 use rustc_hash::FxHashSet;
 
@@ -69,7 +69,7 @@ impl Plan {
         for (meta, constant) in inputs.iter().zip(constants) {
             constant.map_or(Ok(()), |constant| check_operand(meta, constant, symbols))?;
         }
-        if let Some(Frozen { ahead, rest }) = freeze(&graph, &positions) {
+        if let Some(Frozen { ahead, rest }) = standalone::freeze(&graph, &positions) {
             let program = standalone::build(&ahead)?;
             let starts = constants.iter().flatten().map(|constant| constant.start);
             // SAFETY: the Graph and the constants have been verified at these sizes.

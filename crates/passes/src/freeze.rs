@@ -14,31 +14,44 @@ pub struct Frozen {
     pub rest: Graph,
 }
 
+/// The values of a Graph that do not change from run to run.
+pub(crate) struct Dependence {
+    /// Those that need only fixed inputs and constants.
+    known: EntitySet<Value>,
+    /// Those of them that use a fixed input. Only these move ahead: the others are cheaper to
+    /// compute where they are used.
+    pub from_inputs: EntitySet<Value>,
+}
+
+impl Dependence {
+    pub fn on(graph: &Graph, fixed: &[usize]) -> Self {
+        let mut known = EntitySet::new();
+        let mut from_inputs = EntitySet::new();
+        for &position in fixed {
+            known.insert(graph.inputs[position]);
+            from_inputs.insert(graph.inputs[position]);
+        }
+        for node in graph.nodes.values().filter(|node| is_repeatable(graph, node)) {
+            let operands = node.operands();
+            if operands.iter().all(|operand| known.contains(*operand)) {
+                let is_from_inputs = operands.iter().any(|operand| from_inputs.contains(*operand));
+                for &result in node.results.iter().flatten() {
+                    known.insert(result);
+                    if is_from_inputs {
+                        from_inputs.insert(result);
+                    }
+                }
+            }
+        }
+        Dependence { known, from_inputs }
+    }
+}
+
 /// Splits `graph` into the work that can be done ahead and the rest. `fixed` holds the positions of
 /// the inputs that seldom change, which the graph must not write. Gives `None` if nothing can be
 /// done ahead.
 pub fn freeze(graph: &Graph, fixed: &[usize]) -> Option<Frozen> {
-    // `known` holds the values that need only fixed inputs and constants. Only those that use a
-    // fixed input (`from_inputs`) move ahead: the others are cheaper to compute where they are
-    // used.
-    let mut known = EntitySet::new();
-    let mut from_inputs = EntitySet::new();
-    for &position in fixed {
-        known.insert(graph.inputs[position]);
-        from_inputs.insert(graph.inputs[position]);
-    }
-    for node in graph.nodes.values().filter(|node| is_repeatable(graph, node)) {
-        let operands = node.operands();
-        if operands.iter().all(|operand| known.contains(*operand)) {
-            let is_from_inputs = operands.iter().any(|operand| from_inputs.contains(*operand));
-            for &result in node.results.iter().flatten() {
-                known.insert(result);
-                if is_from_inputs {
-                    from_inputs.insert(result);
-                }
-            }
-        }
-    }
+    let Dependence { known, from_inputs } = Dependence::on(graph, fixed);
     let is_ahead = |value: Value| {
         from_inputs.contains(value) && graph.producer(graph.base(value)).op != Op::Input
     };

@@ -108,7 +108,13 @@ impl Padder {
 }
 
 /// `value`, with zeros after it up to `size` along `dim`.
-fn extended(graph: &mut Graph, value: Value, dim: usize, size: &Size, origin: &Origin) -> Value {
+pub fn extended(
+    graph: &mut Graph,
+    value: Value,
+    dim: usize,
+    size: &Size,
+    origin: &Origin,
+) -> Value {
     let TensorMeta { dtype, mut sizes, .. } = graph.meta(value).clone();
     if sizes[dim] == *size {
         return value;

@@ -1,4 +1,4 @@
-//! Runs a matrix routine together with the elementwise kernel that has been fused into it.
+//! Runs a matrix routine together with the elementwise kernels that have been fused into it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,33 +21,38 @@ pub struct Epilogue {
     pub companions: Vec<usize>,
 }
 
-impl Epilogue {
-    /// # Safety
-    /// `tensors` must meet the requirements of [`Routine::run`], and `arrays` those of running the
-    /// epilogue's kernel.
-    pub unsafe fn run_with(
-        &self,
-        routine: &dyn Routine,
-        [tensors, arrays]: [&[*mut u8]; 2],
-        symbols: &[i64],
-        threads: &dyn Threads,
-    ) {
-        struct Arrays<'a>(&'a [*mut u8]);
-        // SAFETY: no point of a grid touches an element that another stores, and each is handed to
-        // one thread.
-        unsafe impl Sync for Arrays<'_> {}
-        let arrays = &Arrays(arrays);
-        let run = &move |block: &[Range<i64>; 2]| {
-            // SAFETY: the block lies in the result, whose rows and columns are the grid.
-            unsafe { self.code.run(arrays.0, symbols, block) };
-        };
-        let [row_length, instructions] =
-            [&self.row_length, &self.code.work].map(|size| size.eval(symbols) as usize);
-        let companions = [0, 1].map(|at| self.companions.get(at).map(|&it| arrays.0[it] as usize));
-        let work = instructions * INSTRUCTION_WORK;
-        let epilogue = firesteel_matrix::Epilogue { run, row_length, work, companions };
-        // SAFETY: the caller vouches for the tensors, and fusion has checked that the kernel writes
-        // no argument of the routine.
-        unsafe { routine.run(tensors, symbols, threads, Some(epilogue)) }
-    }
+/// Runs a routine with its [`firesteel_matrix::Epilogues`], each of which has its `arrays`.
+///
+/// # Safety
+/// `tensors` must meet the requirements of [`Routine::run`], and `arrays` those of running the
+/// epilogues' kernels.
+pub unsafe fn run_routine(
+    routine: &dyn Routine,
+    tensors: &[*mut u8],
+    (epilogues, arrays): (&[Option<Epilogue>; 2], [&[*mut u8]; 2]),
+    symbols: &[i64],
+    threads: &dyn Threads,
+) {
+    struct Arrays<'a>([&'a [*mut u8]; 2]);
+    // SAFETY: no point of a grid touches an element that another stores, and each is handed to one
+    // thread.
+    unsafe impl Sync for Arrays<'_> {}
+    let arrays = &Arrays(arrays);
+    let runs = [0, 1].map(|at| {
+        let code = &*epilogues[at].as_ref()?.code;
+        // SAFETY: the block lies in the result, whose rows and columns are the grid.
+        Some(move |block: &[Range<i64>; 2]| _ = unsafe { code.run(arrays.0[at], symbols, block) })
+    });
+    let bound = [0, 1].map(|at| {
+        let Epilogue { code, row_length, companions, .. } = epilogues[at].as_ref()?;
+        Some(firesteel_matrix::Epilogue {
+            run: runs[at].as_ref()?,
+            row_length: row_length.eval(symbols) as usize,
+            work: code.work.eval(symbols) as usize * INSTRUCTION_WORK,
+            companions: [0, 1].map(|nth| companions.get(nth).map(|&it| arrays.0[at][it] as usize)),
+        })
+    });
+    // SAFETY: the caller vouches for the tensors, and fusion has checked that the kernels write no
+    // argument of the routine.
+    unsafe { routine.run(tensors, symbols, threads, bound) }
 }

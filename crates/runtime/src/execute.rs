@@ -12,6 +12,7 @@ use firesteel_ir::machine::prefetch_value;
 use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
+use crate::epilogue::run_routine;
 use crate::program::{Action, Home, Program, ProgramStep};
 use crate::{Binding, Host, Launch, Layout, Operand, StepObserver};
 
@@ -209,20 +210,18 @@ impl<'a, H: Host> Run<'a, H> {
                     })?;
                 }
             }
-            Action::Routine { routine, arguments, epilogue, .. } => {
-                let tensors = self.arrays(arguments);
+            Action::Routine { routine, arguments, epilogues: [None, None], .. } => {
                 // SAFETY: as for a kernel.
-                unsafe {
-                    match epilogue {
-                        Some(it) => it.run_with(
-                            &**routine,
-                            [&tensors, &self.arrays(&it.arguments)],
-                            symbols,
-                            threads,
-                        ),
-                        None => routine.run(&tensors, symbols, threads, None),
-                    }
-                }
+                unsafe { routine.run(&self.arrays(arguments), symbols, threads, [None; 2]) }
+            }
+            Action::Routine { routine, arguments, epilogues, .. } => {
+                let [first, second] = epilogues
+                    .each_ref()
+                    .map(|it| self.arrays(it.as_ref().map_or(&[], |it| &it.arguments)));
+                let (tensors, epilogues) =
+                    (self.arrays(arguments), (epilogues, [&*first, &*second]));
+                // SAFETY: as for a kernel.
+                unsafe { run_routine(&**routine, &tensors, epilogues, symbols, threads) }
             }
             Action::Call { index, op, args, results } => {
                 let mut operand = |window: &Window| Operand {

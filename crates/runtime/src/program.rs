@@ -52,6 +52,10 @@ pub(crate) struct ProgramStep {
     pub origin: Origin,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a run reads its steps in order, and a box is a cache miss"
+)]
 pub enum Action {
     /// A CPU kernel. Each argument is a buffer and an offset into it, in bytes.
     Kernel {
@@ -71,7 +75,8 @@ pub enum Action {
         routine: Box<dyn Routine>,
         name: Arc<str>,
         arguments: Vec<(Buffer, Size)>,
-        epilogue: Option<Epilogue>,
+        /// See [`firesteel_matrix::Epilogues`].
+        epilogues: [Option<Epilogue>; 2],
     },
     Call {
         index: usize,
@@ -87,8 +92,8 @@ impl Action {
             Action::Kernel { arguments, .. } | Action::Launch { arguments, .. } => {
                 arguments.iter().map(|(buffer, _)| *buffer).collect()
             }
-            Action::Routine { arguments, epilogue, .. } => {
-                let others = epilogue.iter().flat_map(|epilogue| &epilogue.arguments);
+            Action::Routine { arguments, epilogues, .. } => {
+                let others = epilogues.iter().flatten().flat_map(|epilogue| &epilogue.arguments);
                 arguments.iter().chain(others).map(|(buffer, _)| *buffer).collect()
             }
             Action::Call { args, results, .. } => windows(args)
@@ -104,10 +109,13 @@ impl Action {
     pub(crate) fn prefetch(&self) {
         match self {
             Action::Kernel { arguments, .. } => prefetch_value(&arguments[..]),
-            Action::Routine { routine, arguments, epilogue, .. } => {
+            Action::Routine { routine, arguments, epilogues, .. } => {
                 prefetch_value(&**routine);
                 prefetch_value(&arguments[..]);
-                epilogue.iter().for_each(|epilogue| prefetch_value(&epilogue.arguments[..]));
+                epilogues
+                    .iter()
+                    .flatten()
+                    .for_each(|epilogue| prefetch_value(&epilogue.arguments[..]));
             }
             Action::Launch { .. } | Action::Call { .. } => {}
         }

@@ -5,6 +5,7 @@
 
 use firesteel_ir::{Binary, DType, Unary};
 
+use crate::Target;
 use crate::element::Element;
 use crate::math::{self, rounder, routine};
 use crate::vector::{Builder, Lane, Op, Rounding, Value};
@@ -72,7 +73,12 @@ pub fn cast(x: Value, from: DType, to: DType) -> Value {
             let nearest_even = x.bits() + 0x7FFF + (x.bits().shr_unsigned(16) & 1);
             x.is_nan().select(x.with(f64::NAN), (nearest_even & !0xFFFF).reinterpret(Lane::F32))
         }
-        (DType::F64, DType::U8) => wrap(convert(x, Lane::I64).convert(Lane::I32), to),
+        // Eager goes through `i64`. On x86, an `f32` has the same low byte by way of `i32`.
+        (_, DType::U8)
+            if from == DType::F64 || from.is_float() && x.builder.target == Target::Neon =>
+        {
+            wrap(convert(x, Lane::I64).convert(Lane::I32), to)
+        }
         _ => wrap(convert(x, lane(to)), to),
     }
 }

@@ -5,6 +5,7 @@
 use firesteel_ir::DType;
 
 use super::depthwise_backward::DepthwiseGradients;
+use super::filters::Filters;
 use super::forward::Convolution;
 use super::images::Machine;
 use super::{FEWEST_CHANNELS, Geometry, STAGED_TAPS, offsets};
@@ -56,7 +57,7 @@ pub fn backward(call: &Call) -> Option<Box<dyn Routine>> {
                 machine,
                 geometry: Geometry { transposed: !geometry.transposed, ..geometry },
                 images: out_gradient,
-                filters,
+                filters: Filters::Plain(filters),
                 flipped: false,
                 bias: None,
                 epilogue: None,

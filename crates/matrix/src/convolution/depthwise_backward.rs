@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Geometry;
-use super::forward::TAP_WORK;
+use super::depthwise::TAP_WORK;
 use super::images::Machine;
 use crate::parallel::{grid, part, spread, threads_for};
 use crate::product::add_partials;

@@ -1,25 +1,23 @@
 //! The forward convolution, and the choice of its method. The general, or *direct*, method is an
 //! implicit GEMM: it multiplies the images' windows by the filters, reading the windows through
-//! tables of offsets instead of an im2col copy. Depthwise convolution has a kernel of its own.
+//! tables of offsets instead of an im2col copy.
 
 use std::ops::Range;
 
 use firesteel_ir::DType;
+use firesteel_ir::machine::Threads;
 
+use super::filters::Filters;
 use super::images::Machine;
 use super::{Geometry, offsets};
 use crate::Routine;
-use crate::call::Call;
+use crate::call::{Call, TensorArgument, Tensors};
 use crate::epilogue::BoundEpilogue;
-use crate::kernels::DEPTHWISE_PIXELS;
-use crate::parallel::{even_length, for_each, part, pieces, threads_for};
+use crate::kernels::{Kernels, Right};
+use crate::parallel::{even_length, part, pieces};
 use crate::product::Product;
-use crate::scratch::{LINE, Scratch, pitch, table};
+use crate::scratch::{LINE, Scratch, table};
 use crate::view::{Gathered, View, ViewMut};
-
-/// A tap of a depthwise filter needs a load, so it costs about as much as this many multiply-adds
-/// of a product.
-pub const TAP_WORK: usize = 4;
 
 /// How many image elements are padded at a time, so that a large batch needs no large copy.
 pub const PADDED_AT_ONCE: usize = 1 << 20;
@@ -28,35 +26,87 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     if call.meta(0)?.rank() == 5 {
         return super::volumes::forward(call);
     }
-    let images = call.input(0)?;
-    let filters = call.input(1)?;
-    let bias = call.input(2);
-    let out = call.output(0)?;
     let geometry = Geometry::parse(call, 1, 3)?;
-    let depthwise = geometry.is_depthwise(call, 1);
-    if !depthwise
+    let is_depthwise = geometry.is_depthwise(call, 1);
+    if !is_depthwise
         && !geometry.suits_products(call, [call.meta(0)?, call.results.first()?.as_ref()?], 1)
     {
         return None;
     }
-    call.routine(DType::F32, 4, move |tensors, kernels, threads| {
-        let out = geometry.images(tensors.write(out));
+    claim(call, Arguments::new(call, 0, geometry)?, is_depthwise)
+}
+
+/// [`firesteel_ir::PACKED_CONVOLUTION`].
+pub fn forward_packed(call: &Call) -> Option<Box<dyn Routine>> {
+    let arguments = Arguments::packed(call, 0)?;
+    claim(call, arguments, arguments.geometry.groups > 1)
+}
+
+fn claim(call: &Call, arguments: Arguments, is_depthwise: bool) -> Option<Box<dyn Routine>> {
+    let out = call.output(0)?;
+    call.routine(DType::F32, 5, move |tensors, kernels, threads| {
+        let out = arguments.geometry.images(tensors.write(out));
         if out.is_empty() {
             return;
         }
-        let convolution = Convolution {
+        let epilogue = tensors.epilogue.as_ref();
+        let convolution = arguments.bind(tensors, (kernels, threads), out.sizes(), epilogue);
+        convolution.machine.write_as_matrix(out, 3, &|out| match is_depthwise {
+            true => convolution.depthwise(out, None),
+            false => convolution.by_products(out),
+        });
+    })
+}
+
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub geometry: Geometry,
+    pub images: TensorArgument,
+    filters: TensorArgument,
+    bias: Option<TensorArgument>,
+    is_packed: bool,
+}
+
+impl Arguments {
+    /// `first` is the position of the images, which the other arguments follow.
+    fn new(call: &Call, first: usize, geometry: Geometry) -> Option<Self> {
+        Some(Arguments {
+            geometry,
+            images: call.input(first)?,
+            filters: call.input(first + 1)?,
+            bias: call.input(first + 2),
+            is_packed: call.meta(first + 1)?.rank() == 5,
+        })
+    }
+
+    pub fn packed(call: &Call, first: usize) -> Option<Self> {
+        Self::new(call, first, Geometry::of_options(call, 2, first + 3)?)
+    }
+
+    pub fn bind<'a>(
+        &self,
+        tensors: &'a Tensors,
+        (kernels, threads): (&'a Kernels, &'a dyn Threads),
+        out_sizes: [usize; 4],
+        epilogue: Option<&'a BoundEpilogue<'a>>,
+    ) -> Convolution<'a> {
+        let geometry = self.geometry;
+        Convolution {
             machine: Machine { kernels, threads },
             geometry,
-            images: geometry.images(tensors.read(images)),
-            filters: geometry.filters(tensors.read(filters)),
+            images: geometry.images(tensors.read(self.images)),
+            filters: match self.is_packed {
+                true => {
+                    Filters::Packed { strips: tensors.read(self.filters), outputs: out_sizes[3] }
+                }
+                false => Filters::Plain(geometry.filters(tensors.read(self.filters))),
+            },
             flipped: false,
-            bias: bias.map(|bias| tensors.read(bias)),
-            epilogue: tensors.epilogue.as_ref(),
-            out_sizes: out.sizes(),
-        };
-        let method = if depthwise { Convolution::depthwise } else { Convolution::by_products };
-        convolution.machine.write_as_matrix(out, 3, &|out| method(&convolution, out));
-    })
+            bias: self.bias.map(|bias| tensors.read(bias)),
+            epilogue,
+            out_sizes,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -64,7 +114,7 @@ pub struct Convolution<'a> {
     pub machine: Machine<'a>,
     pub geometry: Geometry,
     pub images: View<'a, 4>,
-    pub filters: View<'a, 4>,
+    pub filters: Filters<'a>,
     /// Whether the filters are rotated by 180°, as for a transposed convolution.
     pub flipped: bool,
     /// A single row, with an element for each output channel.
@@ -77,8 +127,8 @@ impl Convolution<'_> {
     /// Runs the best method that is based on matrix products. `out` has a row for each pixel and a
     /// column for each channel.
     pub fn by_products(&self, out: ViewMut<2>) {
-        if self.geometry.transposed {
-            self.transposed(out);
+        if let (true, Filters::Plain(filters)) = (self.geometry.transposed, self.filters) {
+            self.transposed(filters, out);
         } else if self.by_winograd(out) {
             self.finish(out);
         } else {
@@ -91,47 +141,74 @@ impl Convolution<'_> {
         self.epilogue.inspect(|epilogue| epilogue.apply_afterwards(out, self.machine.threads));
     }
 
-    /// The direct method, run on a few images at a time.
+    /// The direct method.
     pub fn by_windows(&self, out: ViewMut<2>) {
-        let [batch, rows, cols, channels] = self.out_sizes;
-        let image = &self.images.sizes()[1..];
-        let at_once = (PADDED_AT_ONCE / image.iter().product::<usize>().max(1)).max(1);
-        for some in pieces(0..batch, even_length(batch, at_once, 1)) {
-            let images = self.images.narrow(0, some.clone());
-            let out_sizes = [some.len(), rows, cols, channels];
-            let out = out.narrow(0, some.start * rows * cols..some.end * rows * cols);
-            Convolution { images, out_sizes, ..*self }.multiply_windows(out);
+        let Machine { kernels, threads } = self.machine;
+        for batch in self.batches() {
+            let (some, out) = self.of_images(batch, out);
+            some.for_each_group(&|windows, filters, own| {
+                some.product(windows, filters, own.clone(), out.narrow(1, own))
+                    .run(kernels, threads)
+            });
         }
     }
 
-    fn multiply_windows(&self, out: ViewMut<2>) {
-        let Self { machine, geometry, filters, .. } = *self;
+    /// Ranges of a few images each, which together make the batch.
+    pub fn batches(&self) -> impl Iterator<Item = Range<usize>> {
+        let [batch, image @ ..] = self.images.sizes();
+        let at_once = (PADDED_AT_ONCE / image.iter().product::<usize>().max(1)).max(1);
+        pieces(0..batch, even_length(batch, at_once, 1))
+    }
+
+    /// The convolution of some of the images, and its part of `out`.
+    pub fn of_images<'o>(&self, some: Range<usize>, out: ViewMut<'o, 2>) -> (Self, ViewMut<'o, 2>) {
+        let [_, rows, cols, channels] = self.out_sizes;
+        let images = self.images.narrow(0, some.clone());
+        let out_sizes = [some.len(), rows, cols, channels];
+        let out = out.narrow(0, some.start * rows * cols..some.end * rows * cols);
+        (Convolution { images, out_sizes, ..*self }, out)
+    }
+
+    /// The product that gives these output `channels`, with the bias and the epilogue.
+    pub fn product<'p>(
+        &'p self,
+        windows: Gathered<'p>,
+        filters: Right<'p>,
+        channels: Range<usize>,
+        out: ViewMut<'p, 2>,
+    ) -> Product<'p> {
+        let bias = self.bias.map(|bias| bias.narrow(1, channels));
+        Product::new(windows, filters, out).plus(1.0, bias).then(self.epilogue)
+    }
+
+    /// Calls `multiply` with each group's im2col matrix, its filters and its output channels.
+    pub fn for_each_group(&self, multiply: &dyn Fn(Gathered, Right, Range<usize>)) {
+        let Self { machine, geometry, .. } = *self;
         let [for_images, for_filters]: &mut [Scratch; 2] = &mut Default::default();
         let images = machine.padded(self.images, geometry.padding, false, for_images);
-        let [outputs, inputs, rows, cols] = filters.sizes();
-        let [channel_step, row_step, col_step] = geometry.tap_steps(images.strides());
-        // The taps are listed in the order in which the filters hold them.
-        let mut plane = offsets([1, rows, cols], [0, row_step, col_step]);
-        if self.flipped {
-            plane.reverse();
-        }
-        let channels = offsets([1, 1, inputs], [0, 0, channel_step]);
-        let (filters, outer, inner) = match filters.flatten(1) {
-            Some(contiguous) => (contiguous, channels, plane),
-            None => (
-                machine.read_as_matrix(filters.permute([0, 2, 3, 1]), 1, for_filters),
-                plane,
-                channels,
-            ),
+        let [outputs, inputs, rows, cols] = self.filters.sizes();
+        let (filters, is_by_channel) = match self.filters {
+            Filters::Plain(filters) => match filters.flatten(1) {
+                Some(by_channel) => (by_channel.transposed().into(), true),
+                None => {
+                    let by_tap = filters.permute([0, 2, 3, 1]);
+                    (machine.read_as_matrix(by_tap, 1, for_filters).transposed().into(), false)
+                }
+            },
+            Filters::Packed { strips, .. } => {
+                let sizes = [strips.sizes()[0], rows * cols * inputs, LINE];
+                (Right::Packed(strips.reshape(sizes)), false)
+            }
         };
-        let mut taps = table(outer.len() * inner.len());
-        outer.iter().for_each(|outer| taps.extend(inner.iter().map(|inner| outer + inner)));
-        // The windows of a 1x1 filter are the pixels themselves, and need no table.
+        // The windows of a 1x1 filter are the pixels themselves, and need no tables.
         let pixels =
             images.flatten(3).filter(|_| [rows, cols] == [1, 1] && geometry.stride == [1, 1]);
-        let window_offsets = match pixels {
-            Some(_) => Vec::new(),
-            None => geometry.window_offsets(images.strides(), self.out_sizes),
+        let [window_offsets, taps] = match pixels {
+            Some(_) => Default::default(),
+            None => [
+                geometry.window_offsets(images.strides(), self.out_sizes),
+                self.tap_offsets(images.strides(), is_by_channel),
+            ],
         };
         for group in 0..geometry.groups {
             let channels = group * inputs..(group + 1) * inputs;
@@ -140,114 +217,23 @@ impl Convolution<'_> {
                 None => Gathered::new(images.narrow(3, channels), &window_offsets, &taps),
             };
             let own = part(outputs, 1, geometry.groups, group);
-            let product = Product::new(
-                windows,
-                filters.narrow(0, own.clone()).transposed(),
-                out.narrow(1, own.clone()),
-            );
-            let product =
-                product.plus(1.0, self.bias.map(|bias| bias.narrow(1, own))).then(self.epilogue);
-            product.run(machine.kernels, machine.threads);
+            multiply(windows, filters.block(0..rows * cols * inputs, own.clone()), own);
         }
     }
 
-    /// Depthwise convolution. It makes no padded copy of the images, and skips the taps that would
-    /// fall in the padding.
-    fn depthwise(&self, pixels: ViewMut<2>) {
-        let Self { machine: machine @ Machine { kernels, threads }, geometry, .. } = *self;
-        let [for_images, for_weights, for_bias]: &mut [Scratch; 3] = &mut Default::default();
-        let images = machine.padded(self.images, [0, 0], true, for_images);
-        let out = pixels.unflatten(self.out_sizes);
-        let [batch, rows, cols, channels] = self.out_sizes;
-        let [_, _, tap_rows, tap_cols] = self.filters.sizes();
-
-        let weights =
-            for_weights.view([1, tap_rows, tap_cols, pitch(channels)]).narrow(3, 0..channels);
-        kernels.copy_all(self.filters.permute([1, 2, 3, 0]), weights);
-        let bias = for_bias.view([1, channels]);
-        kernels.copy(self.bias.unwrap_or(View::filled(&0.0, [1, channels])), bias);
-
-        let runs = |dim: usize, outputs: Range<usize>| {
-            Run::all(&geometry, dim, outputs, images.sizes()[1 + dim], [tap_rows, tap_cols][dim])
-        };
-        let across = runs(1, 0..cols);
-        let bands = rows.div_ceil(DEPTHWISE_PIXELS);
-        // Channels are divided too, if there are fewer bands than threads.
-        let work = DEPTHWISE_PIXELS * cols * channels * tap_rows * tap_cols * TAP_WORK;
-        let count = threads_for(batch * bands * work, threads);
-        let parts = if batch * bands >= count { 1 } else { count.min(channels.div_ceil(LINE)) };
-        let task = |item: usize| {
-            let own = part(channels, LINE, parts, item / (batch * bands));
-            let item = item % (batch * bands);
-            let images = images.narrow(3, own.clone());
-            let (weights, out) = (weights.narrow(3, own.clone()), out.narrow(3, own.clone()));
-            let bias = bias.narrow(1, own.clone());
-            let image = item / bands;
-            let top = item % bands * DEPTHWISE_PIXELS;
-            let bottom = rows.min(top + DEPTHWISE_PIXELS);
-            for down in &runs(0, top..bottom) {
-                for across in &across {
-                    kernels.depthwise(
-                        images
-                            .at([image])
-                            .narrow(0, down.inputs.clone())
-                            .narrow(1, across.inputs.clone()),
-                        [geometry.stride, geometry.dilation],
-                        weights
-                            .view()
-                            .at([0])
-                            .narrow(0, down.taps.clone())
-                            .narrow(1, across.taps.clone()),
-                        bias.view().at([0]),
-                        out.at([image])
-                            .narrow(0, down.outputs.clone())
-                            .narrow(1, across.outputs.clone()),
-                    );
-                }
-            }
-            let band = (image * rows + top) * cols..(image * rows + bottom) * cols;
-            self.epilogue.inspect(|epilogue| epilogue.apply(pixels.block(band, own)));
-        };
-        // SAFETY: each item writes its own channels of one band of rows of one image.
-        unsafe { for_each(threads, parts * batch * bands, work / parts, &task) }
-    }
-}
-
-/// Consecutive outputs along one dimension for which the same `taps` fall inside the image and not
-/// in the padding.
-struct Run {
-    outputs: Range<usize>,
-    taps: Range<usize>,
-    /// The input positions from the first output's first such tap to the end of the image.
-    inputs: Range<usize>,
-}
-
-impl Run {
-    /// Cuts `outputs` into runs, for images of `size` and filters of `taps` along `dim`.
-    fn all(
-        geometry: &Geometry,
-        dim: usize,
-        outputs: Range<usize>,
-        size: usize,
-        taps: usize,
-    ) -> Vec<Run> {
-        let stride = geometry.stride[dim];
-        let padding = geometry.padding[dim];
-        let dilation = geometry.dilation[dim];
-        let mut runs: Vec<Run> = Vec::new();
-        for output in outputs {
-            let before =
-                |padded: usize| padded.saturating_sub(output * stride).div_ceil(dilation).min(taps);
-            let taps = before(padding)..before(padding + size);
-            match runs.last_mut() {
-                Some(run) if run.taps == taps => run.outputs.end += 1,
-                _ => {
-                    let first =
-                        (output * stride + taps.start * dilation).saturating_sub(padding).min(size);
-                    runs.push(Run { outputs: output..output + 1, taps, inputs: first..size });
-                }
-            }
+    /// The offset of each term of a window in images with these strides. The terms of one channel
+    /// are adjacent if `is_by_channel`, and otherwise those of one tap.
+    fn tap_offsets(&self, strides: [usize; 4], is_by_channel: bool) -> Vec<usize> {
+        let [_, inputs, rows, cols] = self.filters.sizes();
+        let [channel_step, row_step, col_step] = self.geometry.tap_steps(strides);
+        let mut plane = offsets([1, rows, cols], [0, row_step, col_step]);
+        if self.flipped {
+            plane.reverse();
         }
-        runs
+        let channels = offsets([1, 1, inputs], [0, 0, channel_step]);
+        let [outer, inner] = if is_by_channel { [channels, plane] } else { [plane, channels] };
+        let mut taps = table(outer.len() * inner.len());
+        outer.iter().for_each(|outer| taps.extend(inner.iter().map(|inner| outer + inner)));
+        taps
     }
 }

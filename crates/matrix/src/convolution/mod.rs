@@ -6,7 +6,9 @@
 //! has the filters of the convolution that it is the gradient of, so its input channels come first.
 
 mod backward;
+mod depthwise;
 mod depthwise_backward;
+mod filters;
 mod forward;
 mod images;
 mod transposed;
@@ -14,7 +16,8 @@ mod volumes;
 mod winograd;
 
 pub use backward::backward;
-pub use forward::forward;
+pub use depthwise::pair;
+pub use forward::{forward, forward_packed};
 
 use firesteel_ir::{Size, TensorMeta};
 
@@ -52,26 +55,31 @@ impl Geometry {
     /// other options follow.
     fn parse(call: &Call, filters: usize, first: usize) -> Option<Self> {
         let meta = call.meta(filters)?;
-        let one_dimensional = meta.rank() == 3;
-        let pair =
-            |position: usize, neutral: usize| match (meta.rank(), &call.counts(position)?[..]) {
-                (3, &[cols]) => Some([neutral, cols]),
-                (4, &[both]) => Some([both, both]),
-                (4, &[rows, cols]) => Some([rows, cols]),
-                _ => None,
-            };
+        let has_weights = meta.sizes.iter().all(|size| size.surely_ge(&1.into()));
+        Self::of_options(call, meta.rank().checked_sub(2)?, first).filter(|_| has_weights)
+    }
+
+    /// For a convolution over this many `dimensions`. `first` is as for [`Self::parse`].
+    fn of_options(call: &Call, dimensions: usize, first: usize) -> Option<Self> {
+        let one_dimensional = dimensions == 1;
+        let pair = |position: usize, neutral: usize| match (dimensions, &call.counts(position)?[..])
+        {
+            (1, &[cols]) => Some([neutral, cols]),
+            (2, &[both]) => Some([both, both]),
+            (2, &[rows, cols]) => Some([rows, cols]),
+            _ => None,
+        };
         let stride = pair(first, 1)?;
         let padding = pair(first + 1, 0)?;
         let dilation = pair(first + 2, 1)?;
         let transposed = call.flag(first + 3)?;
         let groups = *call.counts(first + 5)?.first()?;
-        let has_weights = meta.sizes.iter().all(|size| size.surely_ge(&1.into()));
         // If the output padding reaches the stride, the call is not the gradient of any
         // convolution.
         let is_regular = !transposed
             || pair(first + 4, 0)?.iter().zip(&stride).all(|(extra, stride)| extra < stride);
         let geometry = Geometry { stride, padding, dilation, groups, transposed, one_dimensional };
-        (has_weights && is_regular).then_some(geometry)
+        is_regular.then_some(geometry)
     }
 
     /// Whether there are many channels, each with a single filter of its own. `filters` is the

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use firesteel_ir::machine::Threads;
 
+use super::filters::Filters;
 use super::forward::Convolution;
 use super::{Geometry, STAGED_TAPS};
 use crate::parallel::{Serial, even_length, part, pieces, spread, threads_for};
@@ -20,28 +21,29 @@ const STAGED_PIXELS: usize = 132;
 /// With fewer input channels than this, scattering the products takes longer than computing them.
 const FEWEST_SCATTERED: usize = 64;
 
-impl Convolution<'_> {
-    pub fn transposed(&self, out: ViewMut<2>) {
+impl<'a> Convolution<'a> {
+    /// `filters` are the convolution's own, which are never packed.
+    pub fn transposed(&self, filters: View<'a, 4>, out: ViewMut<2>) {
         let [inputs, _, rows, cols] = self.filters.sizes();
-        match self.reversed() {
+        match self.reversed(filters) {
             Some(reversed) if reversed.by_winograd(out) => self.finish(out),
             Some(reversed) if inputs < FEWEST_SCATTERED && rows * cols > 1 => {
                 reversed.by_windows(out)
             }
-            _ => self.by_scattering(out),
+            _ => self.by_scattering(filters, out),
         }
     }
 
     /// The plain convolution with flipped filters that gives the same result. There is one only for
     /// a stride of 1, a single group, and padding within the filter's reach.
-    fn reversed(&self) -> Option<Self> {
+    fn reversed(&self, filters: View<'a, 4>) -> Option<Self> {
         let Geometry { stride, padding, dilation, groups, .. } = self.geometry;
         let margin = |dim: usize| {
             (dilation[dim] * (self.filters.sizes()[2 + dim] - 1)).checked_sub(padding[dim])
         };
         let geometry =
             Geometry { padding: [margin(0)?, margin(1)?], transposed: false, ..self.geometry };
-        let filters = self.filters.permute([1, 0, 2, 3]);
+        let filters = Filters::Plain(filters.permute([1, 0, 2, 3]));
         (stride == [1, 1] && groups == 1).then_some(Convolution {
             geometry,
             filters,
@@ -52,11 +54,11 @@ impl Convolution<'_> {
 
     /// Multiplies each input pixel by the filters, and adds each tap's product to the output pixel
     /// that the tap reaches.
-    fn by_scattering(&self, out: ViewMut<2>) {
+    fn by_scattering(&self, filters: View<4>, out: ViewMut<2>) {
         let Self { machine, geometry: Geometry { stride, padding, groups, .. }, .. } = *self;
         let [for_images, for_filters]: &mut [Scratch; 2] = &mut Default::default();
         let pixels = machine.read_as_matrix(self.images, 3, for_images);
-        let filters = machine.read_as_matrix(self.filters, 1, for_filters);
+        let filters = machine.read_as_matrix(filters, 1, for_filters);
         let [inputs, outputs, rows, cols] = self.filters.sizes();
         let [batch, ..] = self.out_sizes;
         let taps = rows * cols;

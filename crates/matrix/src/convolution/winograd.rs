@@ -8,8 +8,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::filters::Filters;
 use super::forward::Convolution;
-use crate::kernels::{Finish, Kernels, Panels, Prefetcher, Square, TILE_ROWS};
+use crate::kernels::{Finish, Kernels, Prefetcher, Right, Square, TILE_ROWS};
 use crate::parallel::{even_length, part, pieces, spread, threads_for};
 use crate::scratch::{LINE, Scratch, pitch};
 use crate::view::{View, ViewMut};
@@ -19,7 +20,7 @@ const BLOCK: usize = 64;
 
 /// With fewer channels or tiles than these, the transforms cost more than they save. Flipped
 /// filters are about twice as slow to transform, so they need twice the tiles.
-const FEWEST_CHANNELS: usize = 32;
+pub const FEWEST_CHANNELS: usize = 32;
 const FEWEST_TILES: usize = 24;
 
 /// How many tiles are processed as one batch. Filters that fit one block are transformed only once.
@@ -40,7 +41,7 @@ const MOST_REPEATED_CHANNELS: usize = 4;
 struct Winograd<'a> {
     /// With contiguous channels.
     images: View<'a, 4>,
-    filters: View<'a, 4>,
+    filters: Filters<'a>,
     flipped: bool,
     padding: [usize; 2],
     bias: Option<View<'a, 1>>,
@@ -117,7 +118,7 @@ impl Convolution<'_> {
         let own = channel..channel + 1;
         let [batch, rows, cols, _] = self.out_sizes;
         let one = Convolution {
-            filters: self.filters.narrow(0, own.clone()),
+            filters: self.filters.of_output(channel),
             bias: self.bias.map(|bias| bias.narrow(1, own.clone())),
             epilogue: None,
             out_sizes: [batch, rows, cols, 1],
@@ -149,7 +150,7 @@ impl Winograd<'_> {
         // An odd number of rows keeps the points in different sets of the cache.
         let [for_patches, for_filters, for_products]: &mut [Scratch; 3] = &mut Default::default();
         let patches = for_patches.view([4, 4, batch | 1, pitch(inputs)]).narrow(3, 0..inputs);
-        let filters = for_filters.view([4, 4, BLOCK | 1, BLOCK]);
+        let filters = for_filters.view([4, 4, (BLOCK / LINE) | 1, BLOCK | 1, LINE]);
         let products = for_products.view([4, 4, batch | 1, BLOCK]);
 
         let mut repeated = BTreeSet::new();
@@ -166,24 +167,17 @@ impl Winograd<'_> {
                 })
                 .peekable();
             while let Some((outputs, terms)) = blocks.next() {
-                let filters = filters.narrow(2, 0..terms.len()).narrow(3, 0..outputs.len());
+                let strips = outputs.len().div_ceil(LINE);
+                let filters = filters.narrow(2, 0..strips).narrow(3, 0..terms.len());
                 if !one_block || own.start == tiles.start {
-                    let margins = self.transform_filters(
-                        kernels,
-                        self.block(outputs.clone(), terms.clone()),
-                        filters,
-                    );
-                    repeated.extend(
-                        outputs.clone().filter(|channel| margins[channel - outputs.start] < 0.0),
-                    );
+                    let block = [outputs.clone(), terms.clone()];
+                    self.transform_filters(kernels, block, filters, &mut repeated);
                     if repeated.len() > MOST_REPEATED_CHANNELS {
                         return None;
                     }
                 }
                 let next =
-                    blocks.peek().cloned().map(|(outputs, inputs)| self.block(outputs, inputs));
-                let next =
-                    next.and_then(|next| next.flatten(1).or(next.permute([1, 0, 2, 3]).flatten(1)));
+                    blocks.peek().cloned().and_then(|block| self.filters.memory(block.into()));
                 let products = products.narrow(3, 0..outputs.len());
                 for index in 0..16 {
                     let point = [index / 4, index % 4];
@@ -199,7 +193,7 @@ impl Winograd<'_> {
                     let ahead = Prefetcher::new(share, tiles, terms.len());
                     kernels.multiply(
                         left.into(),
-                        Panels::InPlace(filters.view().at(point)),
+                        Right::Packed(filters.view().at(point)),
                         finish,
                         products.at(point),
                         ahead,
@@ -218,10 +212,6 @@ impl Winograd<'_> {
             }
         }
         Some(repeated)
-    }
-
-    fn block(&self, outputs: Range<usize>, inputs: Range<usize>) -> View<'_, 4> {
-        self.filters.narrow(0, outputs).narrow(1, inputs)
     }
 
     /// The pixels of a tile's 4x4 input patch that are not padding, and the row and column of the
@@ -243,33 +233,28 @@ impl Winograd<'_> {
         self.out.at([image]).narrow(0, row..rows.min(row + 2)).narrow(1, col..cols.min(col + 2))
     }
 
-    /// Transforms `filters` into `points`, a few input channels at a time. `points` is indexed by
-    /// row, column, input and output. Returns each output's margin, as in [`Square::Filter`].
+    /// Transforms a block of filters into `points`, which are indexed by row, column, strip, input
+    /// and output. Adds the outputs that lose a tap to `repeated`.
     fn transform_filters(
         &self,
         kernels: &Kernels,
-        filters: View<4>,
-        points: ViewMut<4>,
-    ) -> [f32; BLOCK] {
-        let [outputs, inputs, ..] = filters.sizes();
+        [outputs, inputs]: [Range<usize>; 2],
+        points: ViewMut<5>,
+        repeated: &mut BTreeSet<usize>,
+    ) {
         let mut scratch = Scratch::default();
-        let mut margins = [0.0; BLOCK];
-        let square = Square::Filter {
-            flipped: self.flipped,
-            margins: ViewMut::dense(&mut margins[..outputs], [outputs]),
-        };
-        for inputs in pieces(0..inputs, LINE) {
-            let staged = scratch.view([inputs.len(), 3, 3, outputs]);
-            kernels.copy_all(filters.narrow(1, inputs.clone()).permute([1, 2, 3, 0]), staged);
-            for (index, input) in inputs.enumerate() {
-                kernels.transform(square, staged.view().at([index]), each(points, input));
-            }
+        for (strip, outputs) in pieces(outputs, LINE).enumerate() {
+            let taps =
+                self.filters.strips(kernels, [outputs.clone(), inputs.clone()], &mut scratch);
+            let points = points.permute([2, 3, 0, 1, 4]).at([strip]);
+            let mut margins = [0.0; LINE];
+            kernels.transform_filters(taps.at([0]), points, self.flipped, &mut margins);
+            repeated.extend(outputs.zip(margins).filter(|it| it.1 < 0.0).map(|it| it.0));
         }
-        margins
     }
 }
 
-/// The square of points that belongs to one tile or one input channel.
+/// The square of points that belongs to one tile.
 fn each(points: ViewMut<4>, index: usize) -> ViewMut<3> {
     points.permute([2, 0, 1, 3]).at([index])
 }

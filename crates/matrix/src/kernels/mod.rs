@@ -11,6 +11,7 @@
 #[macro_use]
 mod table;
 
+mod depthwise;
 mod multiply;
 mod narrow;
 #[cfg(target_arch = "aarch64")]
@@ -43,9 +44,11 @@ mod neon {
     }
 }
 
+use depthwise::Depthwise;
+pub use depthwise::Slide;
 use firesteel_ir::machine::prefetch;
 use multiply::{Dots, Tile};
-pub use multiply::{Finish, MAX_DEPTH, Panels, Prefetcher, TILE_ROWS};
+pub use multiply::{Finish, MAX_DEPTH, Prefetcher, Right, TILE_ROWS, strip_width};
 pub use narrow::{Affine, CHUNK};
 use narrow::{NarrowDots, Widen};
 pub use neon::neon;
@@ -53,10 +56,9 @@ pub use portable::portable;
 use softmax::{Softmax, SoftmaxGradient};
 use transfer::Transfer;
 pub use vector::Real;
-pub use window::DEPTHWISE_PIXELS;
-use window::{Accumulation, Depthwise, Scatter};
+use window::{Accumulation, Scatter};
 pub use winograd::Square;
-use winograd::Transform;
+use winograd::{FilterTransform, Transform};
 pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
 
 /// The kernels for matrix products of one element type.
@@ -84,6 +86,7 @@ pub struct Kernels {
     accumulate: [unsafe fn(&mut Accumulation); 2],
     scatter: unsafe fn(&mut Scatter),
     transform: unsafe fn(&mut Transform),
+    transform_filters: unsafe fn(&mut FilterTransform),
 }
 
 /// Everything but plain matrix products works in `f32`, so the `f32` kernels are the default.

@@ -2,6 +2,8 @@
 //! by rank-1 updates. `dots` takes dot products instead, for operands that are both contiguous
 //! along the depth.
 
+use std::ops::Range;
+
 use firesteel_ir::machine::CACHE_LINE;
 
 use super::vector::{Real, Vector};
@@ -87,6 +89,8 @@ pub struct Tile<'a, T> {
     left_cols: &'a [usize],
     right: *const T,
     right_step: usize,
+    /// From one cache line's worth of a row of `right` to the next.
+    strip_step: usize,
     /// The lanes of the last vector that are in use.
     last_lanes: usize,
     out: *mut T,
@@ -100,21 +104,31 @@ pub struct Tile<'a, T> {
     ahead: Prefetcher,
 }
 
+/// The elements in a cache line, and so the columns in a strip of a packed operand.
+pub const fn strip_width<T>() -> usize {
+    CACHE_LINE / size_of::<T>()
+}
+
 #[inline(always)]
 unsafe fn load_row<V: Vector, const VECTORS: usize>(
     from: *const V::Lane,
+    strip_step: usize,
     last_lanes: usize,
 ) -> [V; VECTORS] {
-    let mut row = [V::load_first(from.add((VECTORS - 1) * V::LANES), last_lanes); VECTORS];
-    for vector in 0..VECTORS - 1 {
-        row[vector] = V::load(from.add(vector * V::LANES));
+    let mut row = [V::zero(); VECTORS];
+    for vector in 0..VECTORS {
+        let (col, width) = (vector * V::LANES, strip_width::<V::Lane>());
+        let from = from.add(col / width * strip_step + col % width);
+        row[vector] =
+            if vector + 1 < VECTORS { V::load(from) } else { V::load_first(from, last_lanes) };
     }
     row
 }
 
 #[inline(always)]
 pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut Tile<V::Lane>) {
-    let Tile { left_rows, left_cols, mut right, right_step, last_lanes, out, out_step, .. } = *job;
+    let Tile { left_rows, left_cols, mut right, right_step, strip_step, last_lanes, .. } = *job;
+    let Tile { out, out_step, .. } = *job;
     for distance in [Some(0), job.companions[0], job.companions[1]] {
         let Some(distance) = distance else { break };
         for row in 0..ROWS {
@@ -131,7 +145,7 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
             prefetch(job.later_rows[row].wrapping_add(stretch[0]).cast());
         }
         for &col in stretch {
-            let factors = load_row::<V, VECTORS>(right, last_lanes);
+            let factors = load_row::<V, VECTORS>(right, strip_step, last_lanes);
             right = right.wrapping_add(right_step);
             for row in 0..ROWS {
                 let left = V::splat(*left_rows[row].add(col));
@@ -150,7 +164,8 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     }
     if !job.addend.is_null() {
         for row in 0..ROWS {
-            let addends = load_row::<V, VECTORS>(job.addend.add(row * job.addend_step), last_lanes);
+            let first = job.addend.add(row * job.addend_step);
+            let addends = load_row::<V, VECTORS>(first, strip_width::<V::Lane>(), last_lanes);
             for vector in 0..VECTORS {
                 sums[row][vector] = addends[vector].mul_add(beta, sums[row][vector]);
             }
@@ -165,13 +180,44 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     }
 }
 
-/// The right operand of a product, as panels of [`Multiplier::panel_width`] columns with their rows
-/// contiguous.
+/// The right operand of a product.
 #[derive(Clone, Copy)]
-pub enum Panels<'a, T> {
+pub enum Right<'a, T = f32> {
     InPlace(View<'a, 2, T>),
-    /// Indexed by panel, row and column.
+    /// Strips of [`strip_width`] columns, indexed by strip, row and column. Each is contiguous.
     Packed(View<'a, 3, T>),
+}
+
+impl<'a, T> From<View<'a, 2, T>> for Right<'a, T> {
+    #[inline]
+    fn from(view: View<'a, 2, T>) -> Self {
+        Right::InPlace(view)
+    }
+}
+
+impl<'a, T: Copy> Right<'a, T> {
+    /// If it is packed, `cols` must start at a strip.
+    #[inline]
+    pub fn block(self, terms: Range<usize>, cols: Range<usize>) -> Self {
+        match self {
+            Right::InPlace(view) => Right::InPlace(view.block(terms, cols)),
+            Right::Packed(view) => {
+                let width = strip_width::<T>();
+                assert!(cols.start.is_multiple_of(width));
+                let strips = cols.start / width..cols.end.div_ceil(width);
+                Right::Packed(view.narrow(0, strips).narrow(1, terms))
+            }
+        }
+    }
+
+    /// Its memory, as a matrix for a [`Prefetcher`].
+    #[inline]
+    pub fn memory(self) -> Option<View<'a, 2, T>> {
+        match self {
+            Right::InPlace(view) => Some(view),
+            Right::Packed(view) => view.flatten(1),
+        }
+    }
 }
 
 /// The job for the dot products of a few rows with up to four columns, all contiguous.
@@ -246,6 +292,7 @@ impl<'a, T: Copy> Finish<'a, T> {
 }
 
 impl<T: Real> Multiplier<T> {
+    /// The columns of the widest tile.
     #[inline]
     pub fn panel_width(&self) -> usize {
         self.lanes * self.tiles.len()
@@ -255,7 +302,7 @@ impl<T: Real> Multiplier<T> {
     pub fn multiply(
         &self,
         left: Gathered<T>,
-        right: Panels<T>,
+        right: Right<T>,
         finish: Finish<T>,
         out: ViewMut<2, T>,
         ahead: Prefetcher,
@@ -273,17 +320,18 @@ impl<T: Real> Multiplier<T> {
         let cols = out.sizes()[1];
         let width = self.panel_width();
         assert!(rows == out.sizes()[0] && depth <= MAX_DEPTH && finish.fits(out));
-        let (first_panel, panel_step, right_step) = match right {
-            Panels::InPlace(view) => {
+        let strip = strip_width::<T>();
+        let (first, strip_step, right_step) = match right {
+            Right::InPlace(view) => {
                 assert!(
                     view.sizes() == [depth, cols] && (view.is_contiguous_along(1) || depth == 0)
                 );
-                (view.first(), width, view.strides()[0])
+                (view.first(), strip, view.strides()[0])
             }
-            Panels::Packed(view) => {
+            Right::Packed(view) => {
                 assert!(
-                    view.sizes()[0] * width >= cols
-                        && view.sizes()[1..] == [depth, width]
+                    view.sizes()[0] * strip >= cols
+                        && view.sizes()[1..] == [depth, strip]
                         && view.is_contiguous_along(2)
                 );
                 (view.first(), view.strides()[0], view.strides()[1])
@@ -306,8 +354,9 @@ impl<T: Real> Multiplier<T> {
             left_rows: [left.first(); TILE_ROWS],
             later_rows: [left.first(); TILE_ROWS],
             left_cols,
-            right: first_panel,
+            right: first,
             right_step,
+            strip_step,
             last_lanes: 0,
             out: out.first(),
             out_step: out.strides()[0],
@@ -333,10 +382,11 @@ impl<T: Real> Multiplier<T> {
                 tile.left_rows[row] = start(top + row);
                 tile.later_rows[row] = start((top + height + row).min(rows - 1));
             }
-            for (panel, span) in pieces(0..cols, width).enumerate() {
+            for span in pieces(0..cols, width) {
                 let full_vectors = (span.len() - 1) >> self.lanes.trailing_zeros();
                 tile.last_lanes = span.len() - full_vectors * self.lanes;
-                tile.right = first_panel.wrapping_add(panel * panel_step);
+                tile.right =
+                    first.wrapping_add(span.start / strip * strip_step + span.start % strip);
                 tile.out = out.address(top, span.start);
                 if let Some(addend) = finish.addend {
                     tile.addend = addend.address(top, span.start);

@@ -49,13 +49,18 @@ macro_rules! kernels {
             ],
             softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
             softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
-            depthwise: compiled!($features, window::depthwise::<$single>, Depthwise),
+            depthwise: compiled!($features, depthwise::depthwise::<$single>, Depthwise),
             accumulate: [
                 compiled!($features, window::accumulate::<$single, false>, Accumulation),
                 compiled!($features, window::accumulate::<$single, true>, Accumulation),
             ],
             scatter: compiled!($features, window::scatter::<$single>, Scatter),
             transform: compiled!($features, winograd::transform::<$single>, Transform),
+            transform_filters: compiled!(
+                $features,
+                winograd::transform_filters::<$single>,
+                FilterTransform
+            ),
         }
     };
 }

@@ -5,6 +5,7 @@
 
 use super::Kernels;
 use super::vector::Single;
+use crate::scratch::LINE;
 use crate::view::{View, ViewMut};
 
 /// A tap that is this many times smaller than another tap of its filter is lost when they are
@@ -18,15 +19,12 @@ const MOST_CANCELLATION: f32 = 512.0;
 /// With fewer channels, a pixel can be that small by chance, so cancellation is not checked.
 const FEWEST_COMPARED: usize = 8;
 
-/// Which of the three transforms to apply.
+/// Which transform of the images to apply.
 #[derive(Clone, Copy)]
 pub enum Square<'a> {
     /// The input transform, from 4x4 pixels to 4x4 points. The given pixels start at this row and
     /// column of the patch, and the rest are zero padding.
     Patch([usize; 2]),
-    /// The filter transform, from 3x3 taps to 4x4 points. A channel's entry in `margins` turns
-    /// negative if one of its taps is lost beside a far larger one, as a zero tap is.
-    Filter { flipped: bool, margins: ViewMut<'a, 1> },
     /// The output transform, from 4x4 points to 2x2 pixels, plus an optional bias. Pixels that lie
     /// outside the destination are dropped.
     Result(Option<View<'a, 1>>),
@@ -38,6 +36,14 @@ pub struct Transform<'a> {
     from: View<'a, 3>,
     to: ViewMut<'a, 3>,
     is_accurate: bool,
+}
+
+/// The job for the filter transforms of one strip. See [`Kernels::transform_filters`].
+pub struct FilterTransform<'a> {
+    from: View<'a, 4>,
+    to: ViewMut<'a, 4>,
+    flipped: bool,
+    margins: ViewMut<'a, 1>,
 }
 
 /// Applies a transform's matrix to one row or column of vectors. The shape `(IN, OUT)` selects the
@@ -66,17 +72,16 @@ unsafe fn totals<V: Single>(vectors: [V; 4]) -> [f32; 4] {
     totals
 }
 
-/// Transforms an `IN` by `IN` square to an `OUT` by `OUT` one. `start`, `margins` and `bias` are as
-/// in [`Square`].
+/// Transforms an `IN` by `IN` square to an `OUT` by `OUT` one. `start` and `bias` are as in
+/// [`Square`], and `margins` as in [`Kernels::transform_filters`]. Returns whether the result is accurate.
 #[inline(always)]
 unsafe fn both_ways<V: Single, const IN: usize, const OUT: usize>(
-    job: &mut Transform,
+    (from, to): (View<3>, ViewMut<3>),
     start: Option<[usize; 2]>,
     flipped: bool,
     margins: Option<ViewMut<1>>,
     bias: Option<View<1>>,
-) {
-    let Transform { from, to, .. } = *job;
+) -> bool {
     let [rows, cols, channels] = from.sizes();
     let [from_row, from_col, _] = from.strides();
     let [to_rows, to_cols, _] = to.sizes();
@@ -146,6 +151,7 @@ unsafe fn both_ways<V: Single, const IN: usize, const OUT: usize>(
             }
         }
     }
+    let mut is_accurate = true;
     if OUT == 2 {
         let mut points = [zero; 4];
         for pixel in 0..4 {
@@ -157,19 +163,27 @@ unsafe fn both_ways<V: Single, const IN: usize, const OUT: usize>(
             let is_written = pixel / 2 < to_rows && pixel % 2 < to_cols;
             let has_cancelled =
                 channels >= FEWEST_COMPARED && points[pixel] > pixels[pixel] * MOST_CANCELLATION;
-            job.is_accurate &= !is_written || pixels[pixel].is_finite() && !has_cancelled;
+            is_accurate &= !is_written || pixels[pixel].is_finite() && !has_cancelled;
         }
     }
+    is_accurate
 }
 
 #[inline(always)]
 pub unsafe fn transform<V: Single>(job: &mut Transform) {
-    match job.square {
-        Square::Patch(start) => both_ways::<V, 4, 4>(job, Some(start), false, None, None),
-        Square::Filter { flipped, margins } => {
-            both_ways::<V, 3, 4>(job, None, flipped, Some(margins), None)
-        }
-        Square::Result(bias) => both_ways::<V, 4, 2>(job, None, false, None, bias),
+    let sides = (job.from, job.to);
+    job.is_accurate = match job.square {
+        Square::Patch(start) => both_ways::<V, 4, 4>(sides, Some(start), false, None, None),
+        Square::Result(bias) => both_ways::<V, 4, 2>(sides, None, false, None, bias),
+    };
+}
+
+#[inline(always)]
+pub unsafe fn transform_filters<V: Single>(job: &mut FilterTransform) {
+    let FilterTransform { from, to, flipped, margins } = *job;
+    for input in 0..from.sizes()[0] {
+        let sides = (from.at([input]).narrow(2, 0..LINE), to.at([input]));
+        both_ways::<V, 3, 4>(sides, None, flipped, Some(margins), None);
     }
 }
 
@@ -185,10 +199,6 @@ impl Kernels {
         );
         assert!(match square {
             Square::Patch(_) => [to_rows, to_cols] == [4, 4],
-            Square::Filter { margins, .. } =>
-                [rows, cols, to_rows, to_cols] == [3, 3, 4, 4]
-                    && margins.sizes() == [channels]
-                    && margins.is_contiguous_along(0),
             Square::Result(bias) => [rows, cols] == [4, 4]
                 && bias
                     .is_none_or(|bias| bias.sizes() == [channels] && bias.is_contiguous_along(0)),
@@ -198,5 +208,23 @@ impl Kernels {
         // channels are contiguous.
         unsafe { (self.transform)(&mut job) };
         job.is_accurate
+    }
+
+    /// Transforms the 3x3 taps of a strip of filters to 4x4 points. Both are indexed by input, row,
+    /// column and output. An output's entry in `margins` turns negative if one of its taps is lost
+    /// beside a far larger one, as a zero tap is.
+    pub fn transform_filters(
+        &self,
+        from: View<4>,
+        to: ViewMut<4>,
+        flipped: bool,
+        margins: &mut [f32; LINE],
+    ) {
+        let inputs = from.sizes()[0];
+        assert!(from.sizes() == [inputs, 3, 3, LINE] && to.sizes() == [inputs, 4, 4, LINE]);
+        assert!(from.is_contiguous_along(3) && to.is_contiguous_along(3));
+        let margins = ViewMut::dense(margins, [LINE]);
+        // SAFETY: the sizes agree, and outputs are contiguous.
+        unsafe { (self.transform_filters)(&mut FilterTransform { from, to, flipped, margins }) }
     }
 }

@@ -2,7 +2,7 @@
 //! method, the block sizes and the threads. *Depth* is the dimension that is summed over.
 //!
 //! The left operand is always read in place. The right one is *packed*, a block at a time, into
-//! panels that fit the cache, unless it is small or few rows use it. The next block is prefetched
+//! strips that fit the cache, unless it comes packed, is small or few rows use it. The next block is prefetched
 //! while one is multiplied, so that loading weights overlaps with arithmetic.
 
 mod narrow;
@@ -15,7 +15,9 @@ use firesteel_ir::machine::Threads;
 pub use self::narrow::{NarrowProduct, Quantisation};
 use self::shares::Shares;
 use crate::epilogue::BoundEpilogue;
-use crate::kernels::{Finish, MAX_DEPTH, Multiplier, Panels, Prefetcher, Real, TILE_ROWS};
+use crate::kernels::{
+    Finish, MAX_DEPTH, Multiplier, Prefetcher, Real, Right, TILE_ROWS, strip_width,
+};
 use crate::parallel::{Serial, even_length, for_each, pieces, threads_for};
 use crate::scratch::{LINE, Scratch};
 use crate::view::{Gathered, View, ViewMut};
@@ -43,7 +45,7 @@ pub fn work([rows, depth, cols]: [usize; 3]) -> usize {
 #[derive(Clone, Copy)]
 pub struct Product<'a, T = f32> {
     left: Gathered<'a, T>,
-    right: View<'a, 2, T>,
+    right: Right<'a, T>,
     finish: Finish<'a, T>,
     out: ViewMut<'a, 2, T>,
 }
@@ -52,10 +54,10 @@ impl<'a, T: Copy> Product<'a, T> {
     #[inline]
     pub fn new(
         left: impl Into<Gathered<'a, T>>,
-        right: View<'a, 2, T>,
+        right: impl Into<Right<'a, T>>,
         out: ViewMut<'a, 2, T>,
     ) -> Self {
-        Product { left: left.into(), right, finish: Finish::PLAIN, out }
+        Product { left: left.into(), right: right.into(), finish: Finish::PLAIN, out }
     }
 
     #[inline]
@@ -95,7 +97,7 @@ impl<'a, T: Copy> Product<'a, T> {
             0 => self.finish.map(|addend| addend.block(rows.clone(), cols.clone())),
             _ => Finish { beta: 1.0, addend: Some(out.view()), ..self.finish },
         };
-        finish.epilogue.take_if(|_| terms.end < self.right.sizes()[0]);
+        finish.epilogue.take_if(|_| terms.end < self.left.sizes()[1]);
         let left = self.left.narrow(0, rows).narrow(1, terms.clone());
         Product { left, right: self.right.block(terms, cols), finish, out }
     }
@@ -105,10 +107,9 @@ impl<T: Real> Product<'_, T> {
     pub fn run(mut self, kernels: &Multiplier<T>, threads: &dyn Threads) {
         let result = self.out;
         let mut afterwards = None;
-        if let Some(left) = self
-            .left
-            .as_strided()
-            .filter(|_| self.out.sizes()[1] == 1 && self.out.is_contiguous_along(0))
+        if let (Some(left), Right::InPlace(right)) = (self.left.as_strided(), self.right)
+            && self.out.sizes()[1] == 1
+            && self.out.is_contiguous_along(0)
         {
             // Compute the transpose, because a single column would use one lane of each vector,
             // whereas a single row uses them all.
@@ -116,8 +117,8 @@ impl<T: Real> Product<'_, T> {
             let finish = self.finish.map(View::transposed);
             let out = self.out.transposed();
             self = Product {
-                left: self.right.transposed().into(),
-                right: left.transposed(),
+                left: right.transposed().into(),
+                right: left.transposed().into(),
                 finish,
                 out,
             };
@@ -137,8 +138,10 @@ impl<T: Real> Product<'_, T> {
 
     /// Computes one thread's blocks, by a method that suits the operands' sizes and layouts.
     fn run_shares(&self, kernels: &Multiplier<T>, mut shares: Shares) {
-        let right = self.right;
-        let depth = self.right.sizes()[0];
+        let Right::InPlace(right) = self.right else {
+            return self.run_blocks(kernels, shares, MAX_DEPTH, false);
+        };
+        let depth = self.left.sizes()[1];
         let [rows, cols] = shares.sizes;
         let small = depth * cols * size_of::<T>() <= SMALL_OPERAND;
         let by_dots = right.is_contiguous_along(0)
@@ -148,15 +151,15 @@ impl<T: Real> Product<'_, T> {
             self.left.as_strided().filter(|left| by_dots && left.is_contiguous_along(1))
         {
             while let Some([rows, cols]) = shares.next(cols) {
-                let Product { right, finish, out, .. } = self.block(rows.clone(), 0..depth, cols);
-                kernels.multiply_by_dots(left.narrow(0, rows), right, finish, out);
+                let Product { finish, out, .. } = self.block(rows.clone(), 0..depth, cols.clone());
+                kernels.multiply_by_dots(left.narrow(0, rows), right.narrow(1, cols), finish, out);
             }
         } else if depth > 0 && !right.is_contiguous_along(1) {
             self.run_blocks(kernels, shares, MAX_DEPTH, true);
         } else if small && depth <= MAX_DEPTH {
             while let Some([rows, cols]) = shares.next(cols) {
                 let Product { left, right, finish, out } = self.block(rows, 0..depth, cols);
-                kernels.multiply(left, Panels::InPlace(right), finish, out, Prefetcher::default());
+                kernels.multiply(left, right, finish, out, Prefetcher::default());
             }
         } else if right.strides()[0] <= kernels.panel_width() {
             self.run_blocks(kernels, shares, 256, false);
@@ -183,7 +186,7 @@ impl<T: Real> Product<'_, T> {
         pack: bool,
     ) {
         let [rows, cols] = shares.sizes;
-        let depth = self.right.sizes()[0];
+        let depth = self.left.sizes()[1];
         let width = kernels.panel_width();
         let block_depth = even_length(depth, most_terms, LINE);
         // The first block cannot be prefetched, so blocks are large only if there are many rows to
@@ -191,7 +194,10 @@ impl<T: Real> Product<'_, T> {
         let elements = (rows << 10).clamp(64 << 10, 384 << 10) / size_of::<T>();
         let panels = (elements / (block_depth * width)).clamp(1, cols.div_ceil(width).max(1));
         let mut scratch = Scratch::default();
-        let packed = pack.then(|| scratch.view([panels, block_depth, width]));
+        let strip = strip_width::<T>();
+        // An odd length keeps the strips of a tile in different sets of the cache.
+        let sizes = [(panels * width).max(LINE).div_ceil(strip), block_depth | 1, strip];
+        let packed = pack.then(|| scratch.view(sizes));
 
         let mut blocks = std::iter::from_fn(|| shares.next(panels * width))
             .flat_map(|block| {
@@ -202,18 +208,19 @@ impl<T: Real> Product<'_, T> {
             let tiles = rows.len().div_ceil(TILE_ROWS) * cols.len().div_ceil(width);
             let Product { left, right, finish, out } =
                 self.block(rows, terms.clone(), cols.clone());
-            let right = packed.map_or(Panels::InPlace(right), |packed| {
-                let packed = packed.narrow(1, 0..terms.len());
-                for (panel, span) in pieces(0..cols.len(), width).enumerate() {
-                    kernels.copy(
-                        right.narrow(1, span.clone()),
-                        packed.at([panel]).narrow(1, 0..span.len()),
-                    );
+            let right = match (right, packed) {
+                (Right::InPlace(right), Some(packed)) => {
+                    let packed = packed.narrow(1, 0..terms.len());
+                    for (index, span) in pieces(0..cols.len(), strip).enumerate() {
+                        let to = packed.at([index]).narrow(1, 0..span.len());
+                        kernels.copy(right.narrow(1, span), to);
+                    }
+                    Right::Packed(packed.view())
                 }
-                Panels::Packed(packed.view())
-            });
-            let next =
-                blocks.peek().cloned().map(|(terms, [_, cols])| self.right.block(terms, cols));
+                _ => right,
+            };
+            let next = blocks.peek().cloned();
+            let next = next.and_then(|(terms, [_, cols])| self.right.block(terms, cols).memory());
             kernels.multiply(left, right, finish, out, Prefetcher::new(next, tiles, terms.len()));
         }
     }

@@ -13,7 +13,7 @@ use super::shares::Shares;
 use super::{FEW_ROWS, Product, work};
 use crate::elements::Elements;
 use crate::epilogue::BoundEpilogue;
-use crate::kernels::{Affine, CHUNK, Kernels};
+use crate::kernels::{Affine, CHUNK, Kernels, Right};
 use crate::parallel::{Serial, even_length, pieces, threads_for};
 use crate::scratch::Scratch;
 use crate::view::{View, ViewMut, Write};
@@ -55,10 +55,12 @@ pub struct NarrowProduct<'a> {
 impl<'a> Product<'a, u16> {
     /// `dtype` says whether the elements are `F16` or `BF16` bits.
     pub fn of_halves(self, dtype: DType) -> NarrowProduct<'a> {
-        let left = self.left.as_strided().expect("only convolutions gather, and they are of f32");
+        let (Some(left), Right::InPlace(right)) = (self.left.as_strided(), self.right) else {
+            unreachable!("only operands of f32 are gathered or packed")
+        };
         NarrowProduct {
             left: Elements::new(dtype, left),
-            right: Elements::new(dtype, self.right),
+            right: Elements::new(dtype, right),
             quantisation: None,
             alpha: self.finish.alpha,
             beta: self.finish.beta,

@@ -16,6 +16,9 @@ use crate::scratch::LINE;
 /// A block with fewer rows is not split by rows, because each piece packs the right operand again.
 const FEWEST_DIVIDED_ROWS: usize = 384;
 
+/// Fetching the left operand costs about as much as multiplying it by this many columns.
+const FETCHING_COLS: usize = 16;
+
 /// A range of rows and a range of columns of the result.
 pub type Block = [Range<usize>; 2];
 
@@ -58,7 +61,8 @@ impl Shares<'_> {
             });
         }
         let slowest = |down: &usize| {
-            (rows.div_ceil(*down) + PACKING_ROWS) * cols.div_ceil(count / down).max(panel_width)
+            let cols = cols.div_ceil(count / down).max(panel_width);
+            (rows.div_ceil(*down) + PACKING_ROWS) * (cols + FETCHING_COLS)
         };
         let down = (1..=count).min_by_key(slowest).unwrap_or(1);
         let across = count / down;
@@ -98,16 +102,19 @@ impl Shares<'_> {
     }
 }
 
-/// Takes up to `length` rows or columns from one end of `rest`.
+/// Takes up to `length` rows or columns from one end of `rest`. Columns are divided only at
+/// multiples of [`LINE`], where the strips of a packed operand start, so it takes at least that many.
 #[inline]
 fn cut(rest: &mut Block, dim: usize, length: usize, from_start: bool) -> Option<Block> {
     let mut taken = rest.clone();
-    let length = length.min(rest[dim].len());
-    if from_start {
-        rest[dim].start += length;
+    let unit = [1, LINE][dim];
+    let Range { start, end } = rest[dim];
+    let length = if length < end - start { (length / unit).max(1) * unit } else { length };
+    if from_start || length >= end - start {
+        rest[dim].start = end.min(start + length);
         taken[dim].end = rest[dim].start;
     } else {
-        rest[dim].end -= length;
+        rest[dim].end = (end - length).next_multiple_of(unit);
         taken[dim].start = rest[dim].end;
     }
     taken.iter().all(|side| !side.is_empty()).then_some(taken)

@@ -78,7 +78,7 @@ fn most_tasks(graph: &Graph, threads: usize) -> usize {
     let pointers: Vec<_> = memory.iter_mut().map(|it| it.as_mut_ptr().cast()).collect();
     let counter = Counter { threads, most_tasks: 1.into() };
     // SAFETY: each tensor is dense, and has memory of its own.
-    unsafe { routine.run(&pointers, &[], &counter, None) };
+    unsafe { routine.run(&pointers, &[], &counter, [None; 2]) };
     counter.most_tasks.into_inner()
 }
 

@@ -67,7 +67,7 @@ impl Case {
             companions: [None; 2],
         });
         // SAFETY: the tensors have these layouts, and each has memory of its own.
-        unsafe { routine.run(&pointers, &[], &ScopedThreads(threads), epilogue) };
+        unsafe { routine.run(&pointers, &[], &ScopedThreads(threads), [epilogue, None]) };
         if let Some(meta) = results[0].as_ref().filter(|_| epilogue.is_some()) {
             let mut handed = handed.into_inner().unwrap();
             handed.sort_unstable();
@@ -453,7 +453,7 @@ fn one_routine_serves_every_value_of_a_symbol() {
         let pointers =
             [left.as_mut_ptr().cast(), right.as_mut_ptr().cast(), out.as_mut_ptr().cast()];
         // SAFETY: the arrays are large enough for two rows.
-        unsafe { routine.run(&pointers, &[rows], &ScopedThreads(1), None) };
+        unsafe { routine.run(&pointers, &[rows], &ScopedThreads(1), [None; 2]) };
         assert_eq!(out, expected);
     }
 }

@@ -78,7 +78,7 @@ impl Freezer {
         positions: Vec<usize>,
         statistics: Vec<usize>,
     ) -> Result<Option<Self>, Fault> {
-        let Some(Frozen { ahead, rest }) = firesteel_passes::freeze(graph, &positions) else {
+        let Some(Frozen { ahead, rest }) = options.freeze(py, graph, &positions) else {
             return Ok(None);
         };
         *graph = rest;

@@ -88,7 +88,7 @@ fn race(
     for _ in 0..ROUNDS {
         let start = Instant::now();
         // SAFETY: each tensor has memory of its own, in the layout that `symbols` give it.
-        unsafe { routine.run(&pointers, symbols, &Pool, None) };
+        unsafe { routine.run(&pointers, symbols, &Pool, [None; 2]) };
         let middle = Instant::now();
         shim::below_autograd(|| operator.call(py, &operands, symbols))?;
         best = [best[0].min(middle - start), best[1].min(middle.elapsed())];

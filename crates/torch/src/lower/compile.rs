@@ -1,7 +1,8 @@
 //! Takes a Graph through the later stages (decomposition, simplification and code generation), and
 //! classifies their failures.
 
-use firesteel_compiler::Settings;
+use firesteel_compiler::{FindRoutine, Settings};
+use firesteel_passes::Frozen;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use firesteel_capture::trace::{Device, Stop};
@@ -90,14 +91,19 @@ impl Options {
         if self.verifies() {
             return super::verify::build(py, *self, graph);
         }
+        let emitted = firesteel_compiler::build(graph, self.settings(), &self.find_routine(py))?;
+        Compiled::new(py, emitted, self.device, self.cuda_graphs)
+    }
+
+    pub(crate) fn freeze(&self, py: Python<'_>, graph: &Graph, fixed: &[usize]) -> Option<Frozen> {
+        firesteel_compiler::freeze(graph, fixed, self.settings(), &self.find_routine(py))
+    }
+
+    fn find_routine<'py>(&self, py: Python<'py>) -> Box<FindRoutine<'py>> {
         // Our own routines always multiply in full precision.
         let routines =
             if Flags::now().reduces_cpu_precision() { Routines::Never } else { self.routines };
-        let emitted =
-            firesteel_compiler::build(graph, self.settings(), &|name, args, results, shapes| {
-                routines.find(py, name, args, results, shapes)
-            })?;
-        Compiled::new(py, emitted, self.device, self.cuda_graphs)
+        Box::new(move |name, args, results, shapes| routines.find(py, name, args, results, shapes))
     }
 }
 
