@@ -17,7 +17,7 @@ _MODULES = {
     **{
         name: f"_torch.{name}"
         for name in "checkpoint_errors custom eager_checkpoint expansions fx_graphs journal op_info probes".split()
-        + "repairs second_order tape undo user_code".split()
+        + "recurrence repairs second_order tape undo user_code".split()
     },
 }
 

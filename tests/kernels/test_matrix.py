@@ -1,17 +1,13 @@
 """Our own products, convolutions and attention against ATen's, and the layouts chosen around them."""
 
 import math
-import os
-import platform
 import re
 
 import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import count, logged, run_script, same_as_eager, warm
-
-HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
+from support import HAS_ROUTINES, count, logged, run_script, same_as_eager, warm
 
 
 def agrees(fn, *args, ours=True, tolerance=1e-4):

@@ -3,7 +3,7 @@
 import firesteel
 import pytest
 import torch
-from support import count, warm
+from support import HAS_ROUTINES, count, same_as_eager, warm
 from torch import nn
 
 
@@ -82,3 +82,88 @@ def test_running_statistics_are_frozen_until_their_elements_change():
             # This updates the statistics, and advances no version.
             model.train()(x * 9)
             model.eval()
+
+
+def frozen_steps(model, *inputs, **options):
+    """Compares the frozen model with eager on each input, and gives the names of the steps for the last."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.normal_(norm.running_mean)
+    with torch.no_grad():
+        cases = [(x,) for x in inputs for _ in range(3)]
+        compiled = same_as_eager(model.eval(), cases=cases, tolerance=1e-4, options={"freezing": True}, **options)
+        return steps(compiled, inputs[-1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (nn.Linear(500, 70), (3, 11, 500)),
+        (nn.Linear(9, 1, bias=False), (40, 9)),
+        (nn.Conv2d(5, 37, 3, 2, 1), (2, 5, 17, 20)),
+        (nn.Conv2d(40, 70, 3, padding=1), (2, 40, 11, 12)),
+        (nn.Conv2d(21, 21, (3, 5), padding=2, groups=21), (2, 21, 6, 19)),
+        (nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 16, 1)), (1, 8, 9, 9)),
+    ],
+)
+def test_weights_are_packed_and_packed_again_after_a_change(layer, sizes):
+    x = torch.randn(sizes)
+    compiled = firesteel.compile(layer, options={"freezing": True})
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(warm(compiled, x), layer(x), rtol=1e-4, atol=1e-4)
+            assert ("packed_" in steps(compiled, x)) == HAS_ROUTINES
+            for parameter in layer.parameters():
+                parameter.normal_(std=0.1)
+
+
+class Inverted(nn.Module):
+    """An inverted residual block, with `between` after its first convolution."""
+
+    def __init__(self, first, between=lambda wide, x: wide, last=lambda wide, out: out, **options):
+        super().__init__()
+        width = first.out_channels
+        self.first = nn.Sequential(first, nn.BatchNorm2d(width), nn.ReLU6())
+        self.second = nn.Sequential(nn.Conv2d(width, width, groups=width, **options), nn.SiLU())
+        self.between, self.last = between, last
+
+    def forward(self, x):
+        wide = self.between(self.first(x), x)
+        return self.last(wide, self.second(wide)).mean(1)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 3, "padding": 1},
+        {"kernel_size": 5, "padding": 2, "stride": 2},
+        {"kernel_size": (3, 2), "padding": (7, 0), "dilation": 3},
+        {"kernel_size": 1, "stride": 3},
+    ],
+    ids=str,
+)
+def test_a_convolution_runs_together_with_the_depthwise_one_after_it(options, threads):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for first, sizes in (nn.Conv2d(6, 70, 1), (3, 6, 41, 37)), (nn.Conv2d(3, 40, 3, 2, 1), (9, 3, 200, 210)):
+            assert ("depthwise" in frozen_steps(Inverted(first, **options), torch.randn(sizes))) == HAS_ROUTINES
+    finally:
+        torch.set_num_threads(usual)
+
+
+def test_a_pair_of_convolutions_serves_other_sizes():
+    inputs = [torch.randn(batch, 6, rows, cols) for batch, rows, cols in [(3, 41, 37), (2, 2, 5), (5, 90, 3)]]
+    model = Inverted(nn.Conv2d(6, 70, 1), kernel_size=5, padding=2)
+    assert ("depthwise" in frozen_steps(model, *inputs, dynamic=True)) == HAS_ROUTINES
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [{"between": lambda wide, x: wide * x[:, :1]}, {"last": lambda wide, out: wide + out}],
+    ids=["a factor for each pixel", "a second reader"],
+)
+def test_convolutions_stay_apart_if_the_whole_intermediate_matters(parts):
+    model = Inverted(nn.Conv2d(6, 70, 1), kernel_size=3, padding=1, **parts)
+    assert "depthwise" not in frozen_steps(model, torch.randn(3, 6, 41, 37))

@@ -5,7 +5,7 @@ import math
 import firesteel
 import pytest
 import torch
-from support import COMPILES_VARYING_BATCHES, aten_ops, count, same_as_eager
+from support import COMPILES_VARYING_BATCHES, HAS_ROUTINES, aten_ops, count, same_as_eager, warm
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -119,7 +119,11 @@ def test_an_encoder_layer_refuses_a_mask_that_would_only_broadcast():
 def with_gradients(layer):
     def fn(x):
         y, state = layer(x.tanh())
-        return y.detach(), state.detach(), torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+        return (
+            y.detach(),
+            [it.detach() for it in tree_leaves(state)],
+            torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]),
+        )
 
     return fn
 
@@ -134,15 +138,72 @@ def test_a_short_recurrence_is_compiled(kind, options):
     assert count("opaque_calls") == 0
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True, "bidirectional": True, "dropout": 0.3}, {"bias": False}], ids=str
+)
+@pytest.mark.parametrize(("width", "batch"), [(6, 3), (1, 1), (50, 40), (200, 14)])
+def test_an_lstm_is_compiled(width, batch, options):
+    layer = nn.LSTM(4, width, 2, **options)
+    x = torch.randn(*((batch, 9) if layer.batch_first else (9, batch)), 4, requires_grad=True)
+    state = [torch.randn(2 + 2 * layer.bidirectional, batch, width, requires_grad=True) for _ in range(2)]
+
+    def experiment(fn):
+        results = fn(x, state)
+        loss = sum((result * torch.randn_like(result)).sum() for result in tree_leaves(results))
+        return results, layouts(results), torch.autograd.grad(loss, [x, *state, *layer.parameters()])
+
+    same_as_eager(layer, experiment=experiment, tolerance=1e-4, fullgraph=True)
+    with torch.no_grad():
+        agrees(layer, (x, state), (x[0] if layer.batch_first else x[:, 0],))
+    assert count("opaque_calls") == 0 or not HAS_ROUTINES
+
+
+def test_an_lstm_serves_any_length_and_batch():
+    layer = nn.LSTM(4, 6, batch_first=True)
+    agrees(with_gradients(layer), *[(torch.randn(size, 30 - size, 4, requires_grad=True),) for size in range(2, 20)])
+    assert count("captures") == 2
+    assert count("opaque_calls") == 0 or not HAS_ROUTINES
+
+
+@torch.no_grad()
+def test_an_lstm_with_tiny_huge_and_missing_inputs():
+    layer = nn.LSTM(1, 20, bias=False)
+    x = torch.tensor([1e-12, 1e-4, 30, -300, 1e30, math.inf, math.nan]).expand(3, -1)[..., None]
+    exact = nn.LSTM(1, 20, bias=False, dtype=torch.float64)
+    exact.load_state_dict(layer.state_dict())
+    got, want = warm(firesteel.compile(layer), x)[0], exact(x.double())[0].float()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if HAS_ROUTINES:
+        torch.testing.assert_close(got[0, :2], want[0, :2], rtol=1e-5, atol=0)
+
+
+def test_the_second_derivative_of_an_lstm():
+    layer, x = nn.LSTM(4, 6), torch.randn(5, 3, 4, requires_grad=True)
+
+    def experiment(fn):
+        (slope,) = torch.autograd.grad(fn(x)[0].square().sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), list(layer.parameters()))
+
+    same_as_eager(layer, cases=[()] * 6, experiment=experiment)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("options", [{"proj_size": 2}, {"dtype": torch.float64}], ids=str)
+def test_other_lstms_are_left_to_eager(options):
+    layer = nn.LSTM(4, 4, **options)
+    agrees(lambda x: layer(x.tanh() * 2)[0].sin(), (torch.randn(5, 2, 4, dtype=options.get("dtype")),))
+    assert count("opaque_calls") == 1
+
+
 def test_a_recurrence_serves_any_batch():
     agrees(nn.GRU(4, 6), *[(torch.randn(5, batch, 4),) for batch in range(2, 20)])
     assert count("captures") == 2
     assert count("opaque_calls") == 0 or not COMPILES_VARYING_BATCHES
 
 
-@pytest.mark.parametrize(("kind", "lengths"), [(nn.LSTM, [5]), (nn.GRU, [300]), (nn.GRU, [5, 6, 7, 8])])
-def test_a_fused_long_or_varying_recurrence_is_left_to_eager(kind, lengths):
-    layer = kind(4, 4)
+@pytest.mark.parametrize("lengths", [[300], [5, 6, 7, 8]])
+def test_a_long_or_varying_recurrence_is_left_to_eager(lengths):
+    layer = nn.GRU(4, 4)
     agrees(lambda x: layer(x.tanh() * 2)[0].sin(), *[(torch.randn(length, 2, 4),) for length in lengths])
     assert count("opaque_calls") == 1
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ def has_torch(release):
 def needs_torch(release, why):
     return pytest.mark.skipif(not has_torch(release), reason=f"before torch {release}, {why}")
 
+
+HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
+"""Whether Firesteel's matrix routines run beside PyTorch."""
 
 COMPILES_VARYING_BATCHES = has_torch("2.13")
 """In older releases, a batched `matmul` asks for its operands' sizes as plain integers, and so runs eagerly."""

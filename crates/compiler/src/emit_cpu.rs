@@ -8,10 +8,7 @@ use firesteel_cpu::{BlockCode, Target};
 use firesteel_fuse::epilogue::{self, Candidate};
 use firesteel_ir::events::{Phase, Stage};
 use firesteel_ir::schedule::{Buffer, Schedule, ScheduleStep, Window, Work};
-use firesteel_ir::{
-    Arg, Fault, NARROW_PRODUCT, Origin, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, Size,
-    TensorMeta,
-};
+use firesteel_ir::{Arg, Fault, Origin, PACKED_CONVOLUTION, Shapes, Size, TensorMeta};
 use firesteel_matrix::Routine;
 use firesteel_runtime::{Action, Epilogue, Intermediates, ProgramBuilder, windows};
 
@@ -27,7 +24,7 @@ struct Emitter {
     shapes: Shapes,
     /// The steps that have not been emitted yet.
     steps: VecDeque<ScheduleStep>,
-    /// How many steps of the Schedule use each buffer. Being an input or an output counts as one more.
+    /// How many steps use each buffer. Being an input or an output counts as one more.
     users: SecondaryMap<Buffer, usize>,
     new_kernels: usize,
 }
@@ -63,8 +60,7 @@ pub fn emit_for_cpu(schedule: Schedule, find: &FindRoutine) -> Result<Emitted, F
             continue;
         };
         // The host cannot run our own operators, whatever `find` would leave to it.
-        let is_ours = [NARROW_PRODUCT, PACKED_PRODUCT, PACKED_CONVOLUTION].contains(&&*op.name);
-        let find = if is_ours { &firesteel_matrix::find_standalone } else { find };
+        let find = if op.is_ours() { &firesteel_matrix::find_standalone } else { find };
         let (arg_metas, result_metas) = emitter.metas(args, results);
         let (args, results, written) = (args.clone(), results.clone(), step.work.written());
         let Some(routine) = find(&op.name, &arg_metas, &result_metas, &emitter.shapes) else {
@@ -144,6 +140,8 @@ impl Emitter {
         let mut steps: Vec<_> = self.steps.drain(..=found.position).collect();
         let work = steps.pop().expect("the epilogue is among the steps").work;
         steps.into_iter().try_for_each(|step| self.push_kernel(step))?;
+        // The call and its epilogue are now one user.
+        self.users[found.result] -= usize::from(claimed.results == [Some(found.result)]);
         claimed.results = vec![Some(found.result)];
         claimed.written.extend(work.written());
         let (code, kernel_name) = EPILOGUES.get(&found.kernel, || {

@@ -27,7 +27,7 @@ fn whole_copy(task: &Task, buffers: &Buffers) -> Option<(Buffer, Buffer)> {
 /// The buffers that must not be overwritten: those in `given`, and those passed to or from a custom
 /// operator, which may keep a reference to them.
 fn kept<'a>(tasks: &[Task], given: impl Iterator<Item = &'a Buffer>) -> SecondaryMap<Buffer, bool> {
-    let is_users = |task: &&Task| matches!(&task.action, Action::Call { op, .. } if !op.name.starts_with("aten::"));
+    let is_users = |task: &&Task| matches!(&task.action, Action::Call { op, .. } if op.is_custom());
     let seen = tasks
         .iter()
         .filter(is_users)

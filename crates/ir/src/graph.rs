@@ -53,6 +53,16 @@ pub const PACKED_PRODUCT: &str = "firesteel::packed_mm";
 /// own routine can run it.
 pub const PACKED_CONVOLUTION: &str = "firesteel::packed_convolution";
 
+/// One direction of one layer of an LSTM: `(given, h, c, weights, is_reversed, keeps)`, where `given`
+/// is what the input and the biases add to the gates at each time. It gives the hidden states, the
+/// last cell, and a workspace. With `keeps`, that has for each time and sample the four gates, and
+/// the cell and the hidden state that came before. Only our own routine can run it.
+pub const LSTM: &str = "firesteel::lstm";
+
+/// `(hidden states' gradients, last cell's gradient, last cell, workspace, weights, is_reversed)` gives
+/// the gradients of an [`LSTM`]'s `given`, `h` and `c`.
+pub const LSTM_BACKWARD: &str = "firesteel::lstm_backward";
+
 /// The line of the user's program that something came from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Origin {
@@ -184,6 +194,17 @@ impl Foreign {
     /// An operator that writes nothing, has no effect and cannot fail.
     pub fn pure(name: &str) -> Self {
         Foreign { name: name.into(), writes: SmallVec::new(), effect: None, may_fail: false }
+    }
+
+    /// Whether it is one of the operators that no host has, and only our routines run.
+    pub fn is_ours(&self) -> bool {
+        [NARROW_PRODUCT, PACKED_PRODUCT, PACKED_CONVOLUTION, LSTM, LSTM_BACKWARD]
+            .contains(&&*self.name)
+    }
+
+    /// Whether it is a user's or a library's operator, which may do anything with its tensors.
+    pub fn is_custom(&self) -> bool {
+        !self.name.starts_with("aten::") && !self.is_ours()
     }
 
     /// Whether the operator returns at once, and fills its results in the background.

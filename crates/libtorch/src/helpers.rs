@@ -14,4 +14,4 @@ macro_rules! helpers {
     )*};
 }
 
-helpers!(accelerator_generators checkpoint_errors custom eager_checkpoint expansions fx_graphs gpu journal op_info probes repairs second_order tape undo user_code);
+helpers!(accelerator_generators checkpoint_errors custom eager_checkpoint expansions fx_graphs gpu journal op_info probes recurrence repairs second_order tape undo user_code);

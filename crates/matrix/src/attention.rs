@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use firesteel_ir::machine::Threads;
+use firesteel_ir::machine::{Threads, prefetch_bytes};
 use firesteel_ir::{Arg, DType};
 
 use crate::Routine;
@@ -121,6 +121,16 @@ impl Attention<'_> {
         product::work([queries, 2 * features + SOFTMAX_WORK, keys])
     }
 
+    /// Prefetches one position of a head. A short head is over before the processor has noticed
+    /// its strides.
+    fn prefetch(&self, [batch, head]: [usize; 2], position: usize) {
+        let shared = head / self.group;
+        for (all, head) in [(self.query, head), (self.key, shared), (self.value, shared)] {
+            let rows: View<2> = all.at([batch, head]);
+            prefetch_bytes(rows.address(position, 0).cast(), rows.sizes()[1] * size_of::<f32>());
+        }
+    }
+
     /// The scaled and masked scores of the queries `rows` of one head. Under a causal mask, keys
     /// that none of these queries sees are left out.
     fn scores<'s>(
@@ -167,7 +177,11 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
             let rows = start..(start + attention.band).min(queries);
             let mut scratch = Scratch::default();
             let weights = attention.scores([batch, head], &rows, &mut scratch);
+            let next = [batch + (head + 1) / heads, (head + 1) % heads];
             for (row, query) in rows.clone().enumerate() {
+                if bands == 1 && next[0] < batches {
+                    attention.prefetch(next, row);
+                }
                 logsumexp.at([batch, head]).set(query, kernels.softmax(weights.at([row])));
             }
             let value = attention

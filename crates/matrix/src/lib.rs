@@ -1,5 +1,5 @@
 //! CPU routines for matrix products, convolution and attention, and for other operators that do not
-//! fit a loop kernel: cumulative sums, sorting and the gradient of `EmbeddingBag`.
+//! fit a loop kernel: the recurrence of an LSTM, cumulative sums, sorting and the gradient of `EmbeddingBag`.
 //!
 //! [`find`] *claims* an ATen call, which means that it returns a routine for it, if the routine is
 //! faster than ATen. The first three build on the matrix product in `product`,
@@ -12,6 +12,7 @@ mod convolution;
 mod elements;
 mod epilogue;
 mod kernels;
+mod lstm;
 mod matmul;
 mod parallel;
 mod product;
@@ -25,7 +26,8 @@ mod view;
 
 use firesteel_ir::machine::Threads;
 use firesteel_ir::{
-    Arg, DType, NARROW_PRODUCT, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, TensorMeta,
+    Arg, DType, LSTM, LSTM_BACKWARD, NARROW_PRODUCT, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes,
+    TensorMeta,
 };
 
 use call::{Call, Processor};
@@ -102,6 +104,11 @@ fn standalone_call<'a>(
     Call { args, results, shapes, processor: Processor::standalone(kernels) }
 }
 
+/// Whether the routines are known to keep up with ATen on this processor.
+pub fn rivals_aten() -> bool {
+    Processor::detect().is_some()
+}
+
 /// Whether convolution and attention in this 16-bit dtype are faster when computed in `f32`.
 pub fn prefers_f32_to(dtype: DType) -> bool {
     Processor::detect()
@@ -111,6 +118,8 @@ pub fn prefers_f32_to(dtype: DType) -> bool {
 fn claim(name: &str, call: &Call) -> Option<Box<dyn Routine>> {
     match name.strip_prefix("aten::").unwrap_or(name) {
         NARROW_PRODUCT => quantised::multiply(call),
+        LSTM => lstm::forward(call),
+        LSTM_BACKWARD => lstm::backward(call),
         PACKED_PRODUCT => matmul::multiply_packed(call),
         PACKED_CONVOLUTION => convolution::forward_packed(call),
         "_int_mm" => quantised::multiply_integers(call),

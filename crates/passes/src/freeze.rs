@@ -120,7 +120,7 @@ fn is_repeatable(graph: &Graph, node: &Node) -> bool {
         Op::Input | Op::Empty | Op::Check => false,
         Op::Full(Literal::Int(size)) => size.as_const().is_some(),
         Op::Overlay(window) => is_static(window),
-        Op::Call(op) => op.effect.is_none() && !op.may_fail && op.name.starts_with("aten::"),
+        Op::Call(op) => op.effect.is_none() && !op.may_fail && !op.is_custom(),
         _ => true,
     };
     let is_private =

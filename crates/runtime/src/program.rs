@@ -213,7 +213,7 @@ impl Program {
     fn choose_homes(&mut self) {
         let calls = || self.steps.iter().map(|step| &step.action);
         for action in calls() {
-            if matches!(action, Action::Call { op, .. } if !op.name.starts_with("aten::")) {
+            if matches!(action, Action::Call { op, .. } if op.is_custom()) {
                 action
                     .buffers()
                     .into_iter()

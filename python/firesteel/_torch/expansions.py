@@ -1,14 +1,13 @@
-"""Decomposes ATen's fused transformer and recurrent operators into plain ones, which Firesteel can fuse and run itself.
+"""Decomposes ATen's fused transformer and LSTM operators into plain ones, which Firesteel can fuse and run itself.
 
 `nn.TransformerEncoderLayer` and `nn.MultiheadAttention` call the fused operators for inference. Each function that
-begins with `_` has its operator's name and arguments, and follows its CPU kernel. For a case that should stay with
+begins with `_` or `mkldnn_` has its operator's name and arguments. For a case that should stay with
 ATen, it returns `NotImplemented` before making any call. This code runs below autograd, where nothing decomposes
 composite operators such as `linear`, so it uses none.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,17 @@ from torch import Tensor
 
 KEY_PADDING = 1
 WHOLE_MASK = 2
+
+# They have no kernels, since only Programs run them. `crates/ir/src/graph.rs` says what they compute.
+_library: Any = torch.library.Library("firesteel", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define(
+    "lstm(Tensor given, Tensor hidden, Tensor cell, Tensor weights, bool is_reversed, bool keeps)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_library.define(
+    "lstm_backward(Tensor of_states, Tensor of_cell, Tensor cell, Tensor workspace, Tensor weights, bool is_reversed)"
+    " -> (Tensor, Tensor, Tensor)"
+)
 
 
 def is_covered(x: Tensor, width: int, heads: int, mask: Tensor | None, mask_kind: Any) -> bool:
@@ -87,40 +97,32 @@ def _transformer_encoder_layer_fwd(x: Tensor, width: int, heads: int, *others: A
     return reshaped(residual(tokens, feed_forward, norms[2:]), *x.shape)
 
 
-def next_state(kind: str, given: Tensor, own: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    """One step of a cell. `given` and `own` are what the input and the hidden state add to its gates."""
-    if kind == "lstm":
-        admit, forget, candidate, show = (given + own).chunk(4, 1)
-        cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-        return [show.sigmoid() * cell.tanh(), cell]
-    if kind == "gru":
-        reset, keep, _ = (given + own).sigmoid().chunk(3, 1)
-        candidate = (given.chunk(3, 1)[2] + reset * own.chunk(3, 1)[2]).tanh()
-        return [(state[0] - candidate) * keep + candidate]
-    return [(given + own).tanh() if kind == "rnn_tanh" else (given + own).relu()]
+def mkldnn_rnn_layer(x: Tensor, of_input: Tensor, of_state: Tensor, *others: Any) -> Any:
+    biases, (hidden, cell, is_reversed), has_biases = others[:2], others[2:5], others[9]
+    rows = reshaped(x, -1, x.size(2))
+    given = linear(rows, of_input, biases[0] + biases[1]) if has_biases else rows.mm(of_input.t())
+    given = given.view(x.size(0), x.size(1), of_input.size(0))
+    keeps = torch.is_grad_enabled()
+    states, cell, workspace = torch.ops.firesteel.lstm.default(given, hidden, cell, of_state, is_reversed, keeps)
+    return states, states.select(0, 0 if is_reversed else -1).clone(), cell, workspace
 
 
-def unroll(kind: str, x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    has_biases, layers, dropout, training, both_ways, batch_first = options
-    starts, directions = start if kind == "lstm" else [start], 1 + both_ways
-    each = len(weights) // (layers * directions)
-    x, ends = x.transpose(0, 1) if batch_first else x, []
-    for layer in range(layers):
-        sequences = []
-        for direction in range(directions):
-            index = layer * directions + direction
-            of_input, of_state, *rest = weights[index * each : (index + 1) * each]
-            biases, projections = (rest[:2], rest[2:]) if has_biases else ([], rest)
-            steps = torch.nn.functional.linear(x, of_input, *biases[:1]).unbind()
-            state, outputs = [it[index] for it in starts], []
-            for given in steps[::-1] if direction else steps:
-                state = next_state(kind, given, torch.nn.functional.linear(state[0], of_state, *biases[1:]), state)
-                state[0] = functools.reduce(torch.nn.functional.linear, projections, state[0])
-                outputs.append(state[0])
-            sequences.append(torch.stack(outputs[::-1] if direction else outputs))
-            ends.append(state)
-        x = torch.nn.functional.dropout(torch.cat(sequences, 2), dropout, training and layer + 1 < layers)
-    return x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*ends))
+def mkldnn_rnn_layer_backward(x: Tensor, of_input: Tensor, of_state: Tensor, *others: Any) -> Any:
+    results, gradients, is_reversed, workspace = others[4:7], others[7:10], others[10], others[-1]
+    if workspace.dtype != torch.float32:  # The forward was ATen's.
+        return NotImplemented
+    of_states, of_last, of_cell = (
+        torch.zeros_like(result) if it is None else it.clone(memory_format=torch.contiguous_format)
+        for it, result in zip(gradients, results)
+    )
+    if gradients[1] is not None:
+        of_states.select(0, 0 if is_reversed else -1).add_(of_last)
+    operands = of_states, of_cell, results[2], workspace, of_state, is_reversed
+    of_given, *of_start = torch.ops.firesteel.lstm_backward.default(*operands)
+    of_given, width = of_given.view(-1, of_state.size(0)), of_state.size(1)
+    factors = reshaped(x, -1, x.size(2)), workspace.view(-1, 6 * width)[:, -width:]
+    of_weights = [of_given.t().mm(factor) for factor in factors]
+    return reshaped(of_given.mm(of_input), *x.shape), *of_weights, of_given.sum(0), of_given.sum(0), *of_start
 
 
 def pool_as_image(
@@ -142,7 +144,6 @@ def set_item(target: Tensor, key: Any, value: Any) -> None:
 
 
 FOR_EXPORT: dict[str, Callable[..., Any]] = {
-    **{kind: functools.partial(unroll, kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     "max_pool1d": pool_as_image,
     "setitem": set_item,
 }

@@ -115,13 +115,14 @@ impl Convolution<'_> {
         let work = batch * rows * cols * channels * tap_rows * tap_cols * TAP_WORK;
         let count = threads_for(work + producer.map_or(0, |it| it.work), threads);
         let strips = channels.div_ceil(LINE);
-        // As in a product, the longer side is divided first. A thread then mostly reads what it wrote.
+        // Small images are divided by channels, as the products around them are, so that a thread
+        // mostly reads what it wrote.
         let [down, across] = match producer {
             Some(_) => {
                 let most = (batch * rows / FEWEST_PAIRED_ROWS).min(batch * height / ring_rows);
                 grid(count, [most, strips])
             }
-            None if batch * rows * cols >= channels => grid(count, [batch * rows, strips]),
+            None if 4 * batch * rows * cols >= channels => grid(count, [batch * rows, strips]),
             None => {
                 let [across, down] = grid(count, [strips, batch * rows]);
                 [down, across]

@@ -44,78 +44,119 @@ pub struct Depthwise<'a> {
     out: ViewMut<'a, 2>,
 }
 
-/// Computes up to [`PIXELS`] pixels from `first` on, for the `lanes` channels from `channel` on.
+/// Adds the terms of up to [`PIXELS`] pixels from `first` on, for some channels from `channel` on.
 #[inline(always)]
-unsafe fn block<V: Single, const IS_WHOLE: bool>(
+unsafe fn add_any<V: Single>(
     job: &Depthwise,
-    first: usize,
-    channel: usize,
-    lanes: usize,
+    [first, channel]: [usize; 2],
+    sums: &mut [V; PIXELS],
 ) {
-    let Depthwise { lines, slide, weights, bias, out } = *job;
-    let [strip_step, row_step, col_step, _] = weights.strides();
-    let weights = weights.first().wrapping_add(channel / LINE * strip_step + channel % LINE);
-    let pixel_step = if let Some(line) = lines.first() { line.strides()[0] } else { 0 };
-    let step = slide.stride * pixel_step;
-    let start = match bias {
-        Some(bias) => V::load_first(bias.first().add(channel), lanes),
-        None => V::zero(),
-    };
-    let mut sums = [start; PIXELS];
-    for (tap, span) in slide.spans.iter().enumerate() {
-        let pixel = (first * slide.stride + tap * slide.dilation).wrapping_sub(slide.padding);
-        let offset = pixel.wrapping_mul(pixel_step).wrapping_add(channel);
-        macro_rules! add_terms {
-            ($is_inside:expr) => {
-                for (row, line) in lines.iter().enumerate() {
-                    let weight = V::load(weights.add(row * row_step + tap * col_step));
+    let Depthwise { lines, slide, weights, out, .. } = *job;
+    let lanes = (out.sizes()[1] - channel).min(V::LANES);
+    for (row, line) in lines.iter().enumerate() {
+        for (tap, span) in slide.spans.iter().enumerate() {
+            let weight = V::load(weight_address(weights, [row, tap, channel]));
+            for pixel in 0..PIXELS {
+                if span.contains(&(first + pixel)) {
+                    let col = (first + pixel) * slide.stride + tap * slide.dilation - slide.padding;
+                    let value = V::load_first(line.address(col, channel), lanes);
+                    sums[pixel] = value.mul_add(weight, sums[pixel]);
+                }
+            }
+        }
+    }
+}
+
+/// As [`add_any`], for a whole vector of channels and no dilation. Each input is loaded only once.
+#[inline(always)]
+unsafe fn add_sliding<V: Single, const TAPS: usize, const STRIDE: usize>(
+    job: &Depthwise,
+    [first, channel]: [usize; 2],
+    sums: &mut [V; PIXELS],
+) {
+    let Depthwise { lines, slide, weights, .. } = *job;
+    let start = (first * STRIDE).wrapping_sub(slide.padding);
+    for (row, line) in lines.iter().enumerate() {
+        let mut factors = [V::zero(); TAPS];
+        for tap in 0..TAPS {
+            factors[tap] = V::load(weight_address(weights, [row, tap, channel]));
+        }
+        let step = line.strides()[0];
+        let mut from = line.first().wrapping_add(start.wrapping_mul(step)).wrapping_add(channel);
+        macro_rules! add_inputs {
+            ($($input:literal)*) => {$(
+                if $input < (PIXELS - 1) * STRIDE + TAPS && start.wrapping_add($input) < slide.width {
+                    let value = V::load(from);
                     for pixel in 0..PIXELS {
-                        if $is_inside || span.contains(&(first + pixel)) {
-                            let from = line.first().wrapping_add(offset).wrapping_add(pixel * step);
-                            let value =
-                                if IS_WHOLE { V::load(from) } else { V::load_first(from, lanes) };
-                            sums[pixel] = value.mul_add(weight, sums[pixel]);
+                        let tap = usize::wrapping_sub($input, pixel * STRIDE);
+                        if tap < TAPS {
+                            sums[pixel] = value.mul_add(factors[tap], sums[pixel]);
                         }
                     }
                 }
-            };
+                from = from.wrapping_add(step);
+            )*};
         }
-        if span.start <= first && first + PIXELS <= span.end {
-            add_terms!(true);
-        } else {
-            add_terms!(false);
-        }
+        // The compiler would not unroll a loop this long.
+        const { assert!((PIXELS - 1) * STRIDE + TAPS <= 17) };
+        add_inputs!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
+        let _ = from;
     }
-    for pixel in 0..PIXELS {
-        if first + pixel < out.sizes()[0] {
-            let to = out.address(first + pixel, channel);
-            prefetch(to.wrapping_add(PIXELS * out.strides()[0]).cast());
-            if IS_WHOLE { sums[pixel].store(to) } else { sums[pixel].store_first(to, lanes) }
+}
+
+#[inline(always)]
+fn weight_address(weights: View<4>, [row, tap, channel]: [usize; 3]) -> *const f32 {
+    let [strip_step, row_step, tap_step, _] = weights.strides();
+    let offset = channel / LINE * strip_step + row * row_step + tap * tap_step + channel % LINE;
+    weights.first().wrapping_add(offset)
+}
+
+/// With `TAPS` of zero, it serves any filter. Otherwise `channels` are whole vectors.
+#[inline(always)]
+unsafe fn run<V: Single, const TAPS: usize, const STRIDE: usize>(
+    job: &Depthwise,
+    channels: Range<usize>,
+) {
+    let Depthwise { bias, out, .. } = *job;
+    let pixels = out.sizes()[0];
+    for first in (0..pixels).step_by(PIXELS) {
+        for channel in channels.clone().step_by(V::LANES) {
+            let lanes = if TAPS == 0 { (channels.end - channel).min(V::LANES) } else { V::LANES };
+            let mut sums = [V::zero(); PIXELS];
+            if let Some(bias) = bias {
+                sums = [V::load_first(bias.first().add(channel), lanes); PIXELS];
+            }
+            if TAPS == 0 {
+                add_any(job, [first, channel], &mut sums);
+            } else {
+                add_sliding::<V, TAPS, STRIDE>(job, [first, channel], &mut sums);
+            }
+            let mut to = out.address(first, channel);
+            for pixel in 0..PIXELS {
+                if first + pixel < pixels {
+                    prefetch(to.wrapping_add(PIXELS * out.strides()[0]).cast());
+                    sums[pixel].store_first(to, lanes);
+                }
+                to = to.wrapping_add(out.strides()[0]);
+            }
         }
     }
 }
 
 #[inline(always)]
 pub unsafe fn depthwise<V: Single>(job: &mut Depthwise) {
-    let job = *job;
-    let [pixels, channels] = job.out.sizes();
-    let stride = job.slide.stride;
-    // The other rows were read for the last row of the result.
-    let new_lines = &job.lines[job.lines.len().saturating_sub(stride)..];
-    for first in (0..pixels).step_by(PIXELS) {
-        for channel in (0..channels).step_by(V::LANES) {
-            for line in if channel.is_multiple_of(LINE) { new_lines } else { &[] } {
-                for pixel in (first + PIXELS) * stride..(first + 2 * PIXELS) * stride {
-                    prefetch(line.address(pixel, channel).cast());
-                }
-            }
-            if channel + V::LANES <= channels {
-                block::<V, true>(&job, first, channel, V::LANES);
-            } else {
-                block::<V, false>(&job, first, channel, channels - channel);
-            }
-        }
+    let job = &{ *job };
+    let channels = job.out.sizes()[1];
+    let mut whole = 0..channels - channels % V::LANES;
+    match (job.slide.spans.len(), job.slide.stride, job.slide.dilation) {
+        (3, 1, 1) => run::<V, 3, 1>(job, whole.clone()),
+        (3, 2, 1) => run::<V, 3, 2>(job, whole.clone()),
+        (5, 1, 1) => run::<V, 5, 1>(job, whole.clone()),
+        (5, 2, 1) => run::<V, 5, 2>(job, whole.clone()),
+        (7, 1, 1) => run::<V, 7, 1>(job, whole.clone()),
+        _ => whole.end = 0,
     }
+    run::<V, 0, 0>(job, whole.end..channels);
 }
 
 impl Kernels {

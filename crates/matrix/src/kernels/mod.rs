@@ -11,6 +11,7 @@
 #[macro_use]
 mod table;
 
+mod cell;
 mod depthwise;
 mod multiply;
 mod narrow;
@@ -44,6 +45,7 @@ mod neon {
     }
 }
 
+pub use cell::{Cell, CellGradient};
 use depthwise::Depthwise;
 pub use depthwise::Slide;
 use firesteel_ir::machine::prefetch;
@@ -82,6 +84,8 @@ pub struct Kernels {
     narrow_dots: [unsafe fn(&mut NarrowDots); 2],
     softmax: unsafe fn(&mut Softmax),
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
+    cell: unsafe fn(&mut Cell),
+    cell_gradient: unsafe fn(&mut CellGradient),
     depthwise: unsafe fn(&mut Depthwise),
     accumulate: [unsafe fn(&mut Accumulation); 2],
     scatter: unsafe fn(&mut Scatter),

@@ -9,7 +9,7 @@ use firesteel_ir::machine::CACHE_LINE;
 use super::vector::{Real, Vector};
 use super::{Multiplier, prefetch};
 use crate::epilogue::{BLOCK_BYTES, BoundEpilogue};
-use crate::parallel::pieces;
+use crate::parallel::{even_length, pieces};
 use crate::view::{Gathered, Offsets, View, ViewMut};
 
 pub const TILE_ROWS: usize = 6;
@@ -318,7 +318,9 @@ impl<T: Real> Multiplier<T> {
         };
         let [rows, depth] = left.sizes();
         let cols = out.sizes()[1];
-        let width = self.panel_width();
+        // Two medium tiles are faster than a full tile and a very narrow one.
+        let unit = strip_width::<T>().min(self.panel_width());
+        let width = even_length(cols, self.panel_width(), unit);
         assert!(rows == out.sizes()[0] && depth <= MAX_DEPTH && finish.fits(out));
         let strip = strip_width::<T>();
         let (first, strip_step, right_step) = match right {

@@ -58,6 +58,7 @@ impl Single for float32x4_t {
             vbslq_f32(vcltq_u32(vld1q_u32([0, 1, 2, 3].as_ptr()), vdupq_n_u32(count as u32)), self, other);
         fn first_lane(self) -> f32 = vgetq_lane_f32::<0>(self);
         fn abs(self) -> Self = vabsq_f32(self);
+        fn div(self, other: Self) -> Self = vdivq_f32(self, other);
         // NEON's own maximum and minimum treat a NaN alike in either operand.
         fn max(self, other: Self) -> Self = vbslq_f32(vcgtq_f32(self, other), self, other);
         fn min(self, other: Self) -> Self = vbslq_f32(vcltq_f32(self, other), self, other);

@@ -50,6 +50,7 @@ impl Single for [f32; 4] {
             from_fn(|lane| if lane < count { self[lane] } else { other[lane] });
         fn first_lane(self) -> f32 = self[0];
         fn abs(self) -> Self = self.map(f32::abs);
+        fn div(self, other: Self) -> Self = from_fn(|lane| self[lane] / other[lane]);
         fn max(self, other: Self) -> Self =
             from_fn(|lane| if self[lane] > other[lane] { self[lane] } else { other[lane] });
         fn min(self, other: Self) -> Self =

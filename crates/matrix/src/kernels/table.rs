@@ -49,6 +49,8 @@ macro_rules! kernels {
             ],
             softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
             softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
+            cell: compiled!($features, cell::step::<$single>, Cell),
+            cell_gradient: compiled!($features, cell::gradient::<$single>, CellGradient),
             depthwise: compiled!($features, depthwise::depthwise::<$single>, Depthwise),
             accumulate: [
                 compiled!($features, window::accumulate::<$single, false>, Accumulation),

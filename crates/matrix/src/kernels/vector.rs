@@ -1,5 +1,5 @@
 //! The SIMD traits that each instruction set implements, and the operations that are built on them:
-//! transposes, horizontal reductions and `exp`.
+//! transposes, horizontal reductions, `exp` and activations.
 
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
@@ -105,6 +105,7 @@ pub trait Single: Vector<Lane = f32> {
     unsafe fn first_or(self, count: usize, other: Self) -> Self;
     unsafe fn first_lane(self) -> f32;
     unsafe fn abs(self) -> Self;
+    unsafe fn div(self, other: Self) -> Self;
     /// `other` where either is NaN.
     unsafe fn max(self, other: Self) -> Self;
     /// `other` where either is NaN.
@@ -124,10 +125,30 @@ pub trait Single: Vector<Lane = f32> {
         greatest.first_lane()
     }
 
-    /// `e^x` for softmax weights. It propagates NaN, and is zero below -87.7 and infinite above
-    /// 88.4.
+    /// `e^x`. It propagates NaN, and is zero below -87.7 and infinite above 88.4.
     #[inline(always)]
     unsafe fn exp(self) -> Self {
+        let [power, rest, series] = self.exp_parts();
+        series.mul_add(rest, Self::splat(1.0)).mul(power)
+    }
+
+    #[inline(always)]
+    unsafe fn sigmoid(self) -> Self {
+        let one = Self::splat(1.0);
+        one.div(Self::zero().sub(self).exp().add(one))
+    }
+
+    /// `(e^2x - 1) / (e^2x + 1)`, whose numerator keeps its digits near zero.
+    #[inline(always)]
+    unsafe fn tanh(self) -> Self {
+        let [power, rest, series] = Self::splat(40.0).min(self.add(self)).exp_parts();
+        let numerator = series.mul(rest).mul_add(power, power.sub(Self::splat(1.0)));
+        numerator.div(numerator.add(Self::splat(2.0)))
+    }
+
+    /// `[power, rest, series]`, such that `e^x = power * (1 + rest * series)`.
+    #[inline(always)]
+    unsafe fn exp_parts(self) -> [Self; 3] {
         /// Adding this constant rounds a float to an integer `n`, and leaves the biased exponent of
         /// `2^n` in the lowest bits of the sum.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
@@ -138,9 +159,9 @@ pub trait Single: Vector<Lane = f32> {
         let power = shifted.sub(Self::splat(ROUNDER));
         let rest = power.mul_add(Self::splat(-LN_2_LOW), power.mul_add(Self::splat(-LN_2_HIGH), x));
         let mut series = Self::splat(1.0 / 5040.0);
-        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0] {
             series = series.mul_add(rest, Self::splat(1.0 / factorial));
         }
-        series.mul(shifted.shift_into_exponent())
+        [shifted.shift_into_exponent(), rest, series]
     }
 }

@@ -40,6 +40,7 @@ impl Single for __m512 {
         fn first_or(self, count: usize, other: Self) -> Self = _mm512_mask_blend_ps(bit_mask(count), other, self);
         fn first_lane(self) -> f32 = _mm512_cvtss_f32(self);
         fn abs(self) -> Self = _mm512_abs_ps(self);
+        fn div(self, other: Self) -> Self = _mm512_div_ps(self, other);
         fn max(self, other: Self) -> Self = _mm512_max_ps(self, other);
         fn min(self, other: Self) -> Self = _mm512_min_ps(self, other);
         fn shift_into_exponent(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self)));
@@ -106,6 +107,7 @@ impl Single for __m256 {
             _mm256_blendv_ps(other, self, _mm256_castsi256_ps(lane_mask(count)));
         fn first_lane(self) -> f32 = _mm256_cvtss_f32(self);
         fn abs(self) -> Self = _mm256_andnot_ps(_mm256_set1_ps(-0.0), self);
+        fn div(self, other: Self) -> Self = _mm256_div_ps(self, other);
         fn max(self, other: Self) -> Self = _mm256_max_ps(self, other);
         fn min(self, other: Self) -> Self = _mm256_min_ps(self, other);
         fn shift_into_exponent(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self)));

@@ -129,9 +129,11 @@ impl<T: Real> Product<'_, T> {
         }
         if !self.out.is_empty() {
             let count = threads_for(self.work(), threads);
+            let ([rows, depth], [_, cols]) = (self.left.sizes(), self.out.sizes());
+            let sizes = [rows, depth, cols];
             let run = |shares: Shares| self.run_shares(kernels, shares);
             // SAFETY: each thread writes only the blocks that it is given.
-            unsafe { Shares::among(threads, count, self.out.sizes(), kernels.panel_width(), &run) }
+            unsafe { Shares::among(threads, count, sizes, kernels.panel_width(), &run) }
         }
         afterwards.inspect(|epilogue| epilogue.apply_afterwards(result, threads));
     }
@@ -157,6 +159,7 @@ impl<T: Real> Product<'_, T> {
         } else if depth > 0 && !right.is_contiguous_along(1) {
             self.run_blocks(kernels, shares, MAX_DEPTH, true);
         } else if small && depth <= MAX_DEPTH {
+            shares.packs = false;
             while let Some([rows, cols]) = shares.next(cols) {
                 let Product { left, right, finish, out } = self.block(rows, 0..depth, cols);
                 kernels.multiply(left, right, finish, out, Prefetcher::default());
@@ -188,6 +191,7 @@ impl<T: Real> Product<'_, T> {
         let [rows, cols] = shares.sizes;
         let depth = self.left.sizes()[1];
         let width = kernels.panel_width();
+        shares.packs = pack;
         let block_depth = even_length(depth, most_terms, LINE);
         // The first block cannot be prefetched, so blocks are large only if there are many rows to
         // make up for that wait.

@@ -73,12 +73,13 @@ impl<'a> Product<'a, u16> {
 
 impl NarrowProduct<'_> {
     pub fn run(self, kernels: &Kernels, threads: &dyn Threads) {
-        let sizes @ [rows, cols] = self.out.sizes();
+        let [rows, cols] = self.out.sizes();
+        let sizes = [rows, self.left.sizes()[1], cols];
         if rows * cols == 0 {
             return;
         }
         let finishing = self.epilogue.map_or(0, |it| rows * cols * it.epilogue.work);
-        let count = threads_for(work([rows, self.left.sizes()[1], cols]) + finishing, threads);
+        let count = threads_for(work(sizes) + finishing, threads);
         let run = |mut shares: Shares| {
             let [for_left, scratch @ ..]: &mut [Scratch; 5] = &mut Default::default();
             while let Some([rows, cols]) = shares.next(shares.sizes[1]) {

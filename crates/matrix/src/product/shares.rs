@@ -9,15 +9,17 @@ use std::sync::{Mutex, PoisonError};
 
 use firesteel_ir::machine::Threads;
 
-use super::PACKING_ROWS;
-use crate::parallel::{part, spread};
+use crate::kernels::TILE_ROWS;
+use crate::parallel::{even_length, part, spread};
 use crate::scratch::LINE;
 
 /// A block with fewer rows is not split by rows, because each piece packs the right operand again.
 const FEWEST_DIVIDED_ROWS: usize = 384;
+/// The same, where nothing is packed and the columns cannot be divided any further.
+const FEWEST_UNPACKED_ROWS: usize = 4 * TILE_ROWS;
 
-/// Fetching the left operand costs about as much as multiplying it by this many columns.
-const FETCHING_COLS: usize = 16;
+/// Fetching an element from memory or from another core costs about this many multiply-adds.
+const FETCH_WORK: usize = 16;
 
 /// A range of rows and a range of columns of the result.
 pub type Block = [Range<usize>; 2];
@@ -30,6 +32,8 @@ struct ThreadShare(Mutex<Block>);
 pub struct Shares<'a> {
     /// The rows and columns of the largest part. Every thread sees the same values.
     pub sizes: [usize; 2],
+    /// Whether the right operand is packed or widened again for each block.
+    pub packs: bool,
     panel_width: usize,
     source: BlockSource<'a>,
 }
@@ -40,8 +44,8 @@ enum BlockSource<'a> {
 }
 
 impl Shares<'_> {
-    /// Calls `run` on up to `count` threads, whose blocks together cover a result of these sizes
-    /// once.
+    /// Calls `run` on up to `count` threads, whose blocks together cover a result of `rows` by
+    /// `cols` once.
     ///
     /// # Safety
     /// `run` writes only the blocks that it is given.
@@ -49,20 +53,23 @@ impl Shares<'_> {
     pub unsafe fn among(
         threads: &dyn Threads,
         count: usize,
-        sizes @ [rows, cols]: [usize; 2],
+        [rows, depth, cols]: [usize; 3],
         panel_width: usize,
         run: &impl Fn(Shares),
     ) {
         if count == 1 {
             return run(Shares {
-                sizes,
+                sizes: [rows, cols],
+                packs: true,
                 panel_width,
                 source: BlockSource::Alone([0..rows, 0..cols]),
             });
         }
         let slowest = |down: &usize| {
-            let cols = cols.div_ceil(count / down).max(panel_width);
-            (rows.div_ceil(*down) + PACKING_ROWS) * (cols + FETCHING_COLS)
+            let (rows, cols) = (rows.div_ceil(*down), cols.div_ceil(count / down).max(panel_width));
+            // The next step is likely to read whole rows, and so what another core has written.
+            let moved = if count / down > 1 { rows * cols } else { 0 };
+            rows * depth * cols + FETCH_WORK * (depth * (rows + cols) + moved)
         };
         let down = (1..=count).min_by_key(slowest).unwrap_or(1);
         let across = count / down;
@@ -73,7 +80,12 @@ impl Shares<'_> {
             (0..down * across).map(|index| ThreadShare(Mutex::new(block(index)))).collect();
         let sizes = [rows.div_ceil(down), cols.div_ceil(across).next_multiple_of(LINE).min(cols)];
         let task = |own| {
-            run(Shares { sizes, panel_width, source: BlockSource::Shared { parts: &parts, own } })
+            run(Shares {
+                sizes,
+                packs: true,
+                panel_width,
+                source: BlockSource::Shared { parts: &parts, own },
+            })
         };
         // SAFETY: no block is handed out twice.
         unsafe { spread(threads, parts.len(), &task) }
@@ -90,11 +102,19 @@ impl Shares<'_> {
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner);
                 // Blocks shrink towards the end of a part, so that threads finish together.
-                let (dim, length) = match rest[1].len() {
-                    cols if cols <= most_cols && rest[0].len() >= FEWEST_DIVIDED_ROWS => {
-                        (0, rest[0].len() / 2)
-                    }
-                    cols => (1, cols.div_ceil(2).next_multiple_of(self.panel_width).min(most_cols)),
+                let (rows, cols) = (rest[0].len(), rest[1].len());
+                let is_narrow = cols < 2 * self.panel_width;
+                let fewest_rows = if is_narrow && !self.packs {
+                    FEWEST_UNPACKED_ROWS
+                } else {
+                    FEWEST_DIVIDED_ROWS
+                };
+                let (dim, length) = if cols <= most_cols && rows >= fewest_rows {
+                    (0, (rows / 2).next_multiple_of(TILE_ROWS))
+                } else if is_narrow {
+                    (1, even_length(cols, self.panel_width.min(most_cols), LINE))
+                } else {
+                    (1, cols.div_ceil(2).next_multiple_of(self.panel_width).min(most_cols))
                 };
                 cut(rest, dim, length, distance == 0)
             }),

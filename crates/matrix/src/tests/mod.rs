@@ -10,7 +10,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use firesteel_ir::machine::ScopedThreads;
-use firesteel_ir::{Arg, DType, Float, Shapes, Size, TensorMeta};
+use firesteel_ir::{
+    Arg, DType, Float, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, Size, TensorMeta,
+};
 
 use crate::call::{Call, Processor};
 use crate::{Epilogue, kernels};
@@ -150,7 +152,15 @@ fn products() {
             float(beta),
             float(alpha),
         ];
+        let may_pack = skip == 1 && case.random.dtype == DType::F32 && [alpha, beta] == [1.0; 2];
+        let packed =
+            (may_pack && depth * cols > 0 && case.random.one_in(2)).then(|| right.packed(&[1, 0]));
         let case = match plain {
+            _ if packed.is_some() => case.run(
+                PACKED_PRODUCT,
+                &[Arg::Tensor(&left), optional(&packed), Arg::Tensor(&addend)],
+                &[Some(&out)],
+            ),
             true => case.run(["aten::bmm", "aten::mm"][skip], &args[1..3], &[Some(&out)]),
             false => case.run(["aten::baddbmm", "aten::addmm"][skip], &args, &[Some(&out)]),
         };
@@ -203,7 +213,7 @@ impl Convolution {
                 random.one_in(5).then_some([1, 1, 0, 1])
             };
             for _ in 0..random.pick(&[1, 2, 2, 2]) {
-                let choices = [&[1, 2, 3, 3, 7][..], &[1, 1, 2, 3], &[0, 1, 3], &[1, 1, 2]];
+                let choices = [&[1, 2, 3, 3, 5, 7][..], &[1, 1, 2, 3], &[0, 1, 3], &[1, 1, 2]];
                 let [taps, step, margin, spacing] =
                     usual.unwrap_or(choices.map(|choices| random.pick(choices)));
                 let reach: usize = spacing * (taps - 1) + 1;
@@ -293,12 +303,18 @@ fn convolutions() {
         let bias = case.random.one_in(2).then(|| case.random.input(&sizes[1..2]));
         let out = case.random.output(sizes);
         case.add_non_finite(input);
+        let may_pack = filters.sizes.len() == 4
+            && !convolution.transposed
+            && (depthwise || convolution.groups == 1);
+        let packed = (may_pack && case.random.one_in(2)).then(|| filters.packed(&[0, 2, 3, 1]));
+        let name = if packed.is_some() { PACKED_CONVOLUTION } else { "aten::convolution" };
         let args = [
-            &[Arg::Tensor(input), Arg::Tensor(filters), optional(&bias)][..],
+            &[Arg::Tensor(input), Arg::Tensor(packed.as_ref().unwrap_or(filters)), optional(&bias)]
+                [..],
             &convolution.options(),
         ]
         .concat();
-        let case = case.run("aten::convolution", &args, &[Some(&out)]);
+        let case = case.run(name, &args, &[Some(&out)]);
 
         let mut sums = Sums::new(sizes);
         convolution

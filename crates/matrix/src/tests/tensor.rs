@@ -2,7 +2,7 @@
 
 use std::alloc::{Layout, alloc, dealloc};
 
-use firesteel_ir::{DType, Size, TensorMeta};
+use firesteel_ir::{DType, STRIP, Size, TensorMeta};
 use half::{bf16, f16};
 use region::Protection;
 
@@ -150,6 +150,22 @@ impl Tensor {
             strides: sizes(&self.strides),
             offset: Size::ZERO,
         }
+    }
+
+    /// A copy in the layout of packed weights. `order` has the dimension of the outputs, and then
+    /// the others as they lie in a strip.
+    pub fn packed(&self, order: &[usize]) -> Tensor {
+        let terms = order[1..].iter().map(|&dim| self.sizes[dim]);
+        let strips = self.sizes[order[0]].div_ceil(STRIP);
+        let sizes: Vec<_> = [strips].into_iter().chain(terms).chain([STRIP]).collect();
+        let packed = Tensor::new(self.dtype, &sizes, &Vec::from_iter(0..sizes.len()), 1, 0);
+        for index in indices(&self.sizes) {
+            let (output, terms) = (index[order[0]], order[1..].iter().map(|&dim| index[dim]));
+            let place: Vec<_> =
+                [output / STRIP].into_iter().chain(terms).chain([output % STRIP]).collect();
+            packed.set(&place, self.get(&index));
+        }
+        packed
     }
 
     /// Dimensions of size 1 are broadcast.

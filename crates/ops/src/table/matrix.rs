@@ -113,6 +113,36 @@ operators! { b;
     };
     "_scaled_dot_product_flash_attention_for_cpu_backward" (_, query, key, value) =>
         Vec::from([query, key, value].map(|x| heads_inside(x.dtype, &x.sizes)));
+
+    "firesteel::lstm" (given, hidden, cell, weights, _, keeps: bool) => {
+        let [steps, batch, width] = lstm_sizes((given, 4), [hidden, cell], weights)?;
+        let kept = if keeps { steps.clone() } else { Size::ONE };
+        let workspace = [kept, batch.clone(), &width * 6];
+        [&[steps, batch, width][..], &cell.sizes, &workspace].map(|it| TensorMeta::contiguous(DType::F32, it)).to_vec()
+    };
+    "firesteel::lstm_backward" (of_states, of_cell, cell, workspace, weights) => {
+        let [steps, batch, width] = lstm_sizes((workspace, 6), [of_cell, cell], weights)?;
+        of_states.has_sizes(&[steps.clone(), batch.clone(), width.clone()])?;
+        [&[steps, batch, width * 4][..], &cell.sizes, &cell.sizes].map(|it| TensorMeta::contiguous(DType::F32, it)).to_vec()
+    };
+}
+
+/// The steps, batch and width of an LSTM. The rows of `sequence` are `times` that wide.
+fn lstm_sizes(
+    (sequence, times): (Tensor, i64),
+    states: [Tensor; 2],
+    weights: Tensor,
+) -> Result<[Size; 3]> {
+    require(sequence.rank() == 3 && weights.rank() == 2, "unlike operands")?;
+    require(
+        states.iter().chain([&sequence, &weights]).all(|x| x.dtype == DType::F32),
+        "another dtype",
+    )?;
+    let (steps, batch, width) = (sequence.size(0), sequence.size(1), weights.size(1));
+    sequence.has_sizes(&[steps.clone(), batch.clone(), &width * times])?;
+    weights.has_sizes(&[&width * 4, width.clone()])?;
+    states.iter().try_for_each(|x| x.has_sizes(&[batch.clone(), width.clone()]))?;
+    Ok([steps, batch, width])
 }
 
 fn product_layout(x: Tensor, y: Tensor, rank: usize) -> Result<TensorMeta> {

@@ -75,7 +75,7 @@ pub static OPERATORS: LazyLock<FxHashMap<Box<str>, Operator>> = LazyLock::new(||
         let is_foreach = name.starts_with("_foreach_");
         let depends_on_device =
             !name.ends_with("backward") && DEPEND_ON_DEVICE.iter().any(|it| name.contains(it));
-        let name = Box::from(format!("aten::{name}"));
+        let name = Box::from(if name.contains("::") { name } else { format!("aten::{name}") });
         operators.insert(
             Box::clone(&name),
             Operator {

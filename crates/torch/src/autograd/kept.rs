@@ -101,7 +101,7 @@ impl Problem<'_> {
         let needed = self.needed_after(&self.keepable);
         let mut choice = Choice::default();
         for node in graph.nodes.values().take(self.forward) {
-            let is_custom = matches!(&node.op, Op::Call(it) if !it.name.starts_with("aten::"));
+            let is_custom = matches!(&node.op, Op::Call(it) if it.is_custom());
             choice.follows_custom_operator |= is_custom;
             if is_custom || sources(graph, node).any(|source| unreliable.contains(source)) {
                 for &result in node.results.iter().flatten() {

@@ -196,8 +196,7 @@ impl Training {
                 |output: usize| *graph.meta(graph.outputs[output]) == part.gradients[gradient].1;
             gradients[gradient] = output.map(|output| (output, has_layout(output)));
         }
-        let is_custom =
-            |op: &Op| matches!(op, Op::Call(foreign) if !foreign.name.starts_with("aten::"));
+        let is_custom = |op: &Op| matches!(op, Op::Call(foreign) if foreign.is_custom());
         let has_custom_operators = graph.nodes.values().any(|node| is_custom(&node.op));
         let program = Arc::new(BackwardProgram {
             defined,

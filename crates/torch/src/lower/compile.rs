@@ -99,10 +99,21 @@ impl Options {
         firesteel_compiler::freeze(graph, fixed, self.settings(), &self.find_routine(py))
     }
 
-    fn find_routine<'py>(&self, py: Python<'py>) -> Box<FindRoutine<'py>> {
+    /// Whether a Graph may have the operators that only our own routines run.
+    pub(crate) fn has_routines(&self) -> bool {
+        self.settings().generates_kernels
+            && !self.is_for_gpu()
+            && !matches!(self.routines(), Routines::Never)
+            && firesteel_matrix::rivals_aten()
+    }
+
+    fn routines(&self) -> Routines {
         // Our own routines always multiply in full precision.
-        let routines =
-            if Flags::now().reduces_cpu_precision() { Routines::Never } else { self.routines };
+        if Flags::now().reduces_cpu_precision() { Routines::Never } else { self.routines }
+    }
+
+    fn find_routine<'py>(&self, py: Python<'py>) -> Box<FindRoutine<'py>> {
+        let routines = self.routines();
         Box::new(move |name, args, results, shapes| routines.find(py, name, args, results, shapes))
     }
 }

@@ -129,7 +129,9 @@ impl Tracer {
     }
 
     fn may_expand(&self, schema: &Schema) -> bool {
-        self.device() == Device::CPU && !self.overrides.has_overload(&schema.name)
+        self.device() == Device::CPU
+            && !self.overrides.has_overload(&schema.name)
+            && (self.is_in_lstm || &*schema.name != "aten::mkldnn_rnn_layer")
     }
 
     fn dispatch<'py>(

@@ -75,6 +75,8 @@ pub struct Tracer {
     pub chosen_device: Option<Device>,
     /// Whether calls on the CPU's scalars may run ahead of a region for a GPU.
     pub may_run_ahead: bool,
+    /// Whether the current call is an LSTM that our own routine is to run.
+    pub is_in_lstm: bool,
     pub mirrors: Mirrors,
     /// The zeros of forward-mode differentiation, which stay zeros when multiplied by an infinity.
     pub absorbing_zeros: FxHashSet<Storage>,
@@ -110,6 +112,7 @@ impl Tracer {
             in_backward: false,
             chosen_device: None,
             may_run_ahead: false,
+            is_in_lstm: false,
             mirrors: Mirrors::default(),
             absorbing_zeros: FxHashSet::default(),
             table_ops_only: false,

@@ -322,8 +322,8 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
             return Ok(());
         }
         self.choose_device(call)?;
-        self.admit_recurrence(&name, call)?;
-        let stand_in = self.stand_in_for_export(&name, call)?;
+        let stand_in =
+            self.admit_recurrence(&name, call)?.or(self.stand_in_for_export(&name, call)?);
         self.inference = Some(call.modes.inference);
         // Composite operators are split up only outside inference mode.
         let modes = Modes {

@@ -1,8 +1,8 @@
-//! Decides which calls of `nn.GRU` and `nn.RNN` are compiled. PyTorch's own definition unrolls them
-//! on fakes, so only short sequences of fixed length on the CPU qualify. `nn.LSTM` uses
-//! eager's fused kernel, except in an exported model.
+//! Decides which calls of `nn.LSTM`, `nn.GRU` and `nn.RNN` on the CPU are compiled. An LSTM has a
+//! routine of its own. The others are unrolled on fakes, so only short sequences of fixed length qualify.
 
 use firesteel_capture::trace::{Call, Device, Term};
+use firesteel_libtorch::helpers;
 use pyo3::prelude::*;
 
 use super::lowering::{Item, Lowering};
@@ -15,12 +15,16 @@ const CELL_LIMIT: i64 = 256;
 const EXPORTED_CELL_LIMIT: i64 = 2048;
 
 impl Lowering<'_, '_, '_, '_> {
-    /// Refuses a recurrence that is better left to eager, and admits any other call.
-    pub fn admit_recurrence(&mut self, name: &str, call: &Call) -> PyResult<()> {
+    /// Refuses a recurrence that is better left to eager, and admits any other call. Gives the call
+    /// to make instead, if PyTorch's own definition would not do.
+    pub fn admit_recurrence(&mut self, name: &str, call: &Call) -> PyResult<Option<Call>> {
+        let is_fused = name == "lstm" && !self.is_for_export;
+        self.tracer.borrow_mut().is_in_lstm = is_fused;
         if !["gru", "lstm", "rnn_relu", "rnn_tanh"].contains(&name) {
-            return Ok(());
-        } else if name == "lstm" && !self.is_for_export
-            || self.tracer.borrow().device() != Device::CPU
+            return Ok(None);
+        }
+        if self.tracer.borrow().device() != Device::CPU
+            || is_fused && !self.options().has_routines()
         {
             return Err(refuse("eager has a fused kernel for it"));
         }
@@ -39,6 +43,14 @@ impl Lowering<'_, '_, '_, '_> {
         else {
             return Err(refuse("its sequences are packed"));
         };
+        let stand_in = |table: &str| {
+            let callee = helpers::recurrence(self.py)?.getattr(table)?.get_item(name)?.unbind();
+            Ok(Some(Call { callee, ..call.clone_ref(self.py) }))
+        };
+        if is_fused {
+            return stand_in("FUSED");
+        }
+        let stand_in = if self.is_for_export { stand_in("UNROLLED")? } else { None };
         let Item::Tensor(input) = self.item(*input)? else {
             return Err(refuse("it takes no tensor"));
         };
@@ -55,7 +67,7 @@ impl Lowering<'_, '_, '_, '_> {
             layers.extract::<i64>(self.py)? * (1 + i64::from(both_ways.is_truthy(self.py)?));
         let limit = if self.is_for_export { EXPORTED_CELL_LIMIT } else { CELL_LIMIT };
         match steps {
-            Some(steps) if steps * cells_per_step <= limit => Ok(()),
+            Some(steps) if steps * cells_per_step <= limit => Ok(stand_in),
             Some(_) => Err(refuse("it is too long to unroll")),
             None => Err(refuse("it would be unrolled, once for each length of sequence")),
         }

@@ -151,6 +151,9 @@ impl Schema {
             {
                 Rule::Expansion
             }
+            (Some("mkldnn_rnn_layer" | "mkldnn_rnn_layer_backward"), _) if schema.can_be_probed => {
+                Rule::Expansion
+            }
             (Some("cudnn_batch_norm" | "cudnn_batch_norm_backward"), _)
                 if !schema.parameters.iter().any(|parameter| parameter.is_out) =>
             {
@@ -167,7 +170,7 @@ impl Schema {
             _ if !schema.returns_list && kinds.iter().any(|kind| kind != "Tensor") => {
                 Rule::Refuse("it returns something other than tensors")
             }
-            (None | Some("_print"), _) => schema.custom_rule(overload)?,
+            (None, None) | (Some("_print"), _) => schema.custom_rule(overload)?,
             (_, Some(operator)) => Rule::Table(operator),
             (Some(name), None) => match schema.functional_variant(overload.py(), name)? {
                 Some(view) if view.is_view() && name != "detach_" => Rule::Restride(view),

@@ -29,8 +29,7 @@ pub fn build(py: Python<'_>, options: Options, graph: &Graph) -> Result<Compiled
     let options = Options { verify: false, ..options };
     let graph = with_zeros_for_empty(graph);
     let mut program = options.build(py, &options.optimise(graph.clone())?)?;
-    let runs_once =
-        |op: &Foreign| op.effect == Some(Effect::Ordered) || !op.name.starts_with("aten::");
+    let runs_once = |op: &Foreign| op.effect == Some(Effect::Ordered) || op.is_custom();
     if let Some(node) =
         graph.nodes.values().find(|node| matches!(&node.op, Op::Call(op) if runs_once(op)))
     {
