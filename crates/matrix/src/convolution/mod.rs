@@ -104,10 +104,11 @@ impl Geometry {
                 inputs >= FEWEST_TRANSPOSED_INPUTS
                     && (self.groups == 1 || outputs >= FEWEST_CHANNELS)
             }
-            // In one dimension, ATen first copies channels-last images to another layout.
+            // ATen's own kernels for few outputs gain only on 2-D filters over several inputs.
             false => {
+                let is_long_row = self.one_dimensional && inputs >= FEWEST_CHANNELS;
                 outputs >= FEWEST_CHANNELS
-                    || self.one_dimensional && self.groups == 1 && inputs >= FEWEST_CHANNELS
+                    || self.groups == 1 && (is_long_row || terms == inputs || inputs == 1)
             }
         };
         is_wide || self.groups == 1 && work <= SMALL_CONVOLUTION || !call.processor.has_aten
