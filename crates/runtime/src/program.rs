@@ -52,10 +52,6 @@ pub(crate) struct ProgramStep {
     pub origin: Origin,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a run reads its steps in order, and a box is a cache miss"
-)]
 pub enum Action {
     /// A CPU kernel. Each argument is a buffer and an offset into it, in bytes.
     Kernel {
