@@ -63,6 +63,17 @@ pub use winograd::Square;
 use winograd::{FilterTransform, Transform};
 pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
 
+/// For a stream that is about to read these bytes, touches the pages that come well after them. Their
+/// addresses are then translated by the time that the stream's own prefetches need them.
+#[inline(always)]
+fn prefetch_pages(first: *const u8, bytes: usize) {
+    const PAGE: usize = 4 << 10;
+    const DISTANCE: usize = 8 * PAGE;
+    for at in (0..bytes).step_by(PAGE) {
+        prefetch(first.wrapping_add(DISTANCE + at));
+    }
+}
+
 /// The kernels for matrix products of one element type.
 pub struct Multiplier<T: 'static> {
     pub lanes: usize,

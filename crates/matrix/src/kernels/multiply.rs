@@ -7,7 +7,7 @@ use std::ops::Range;
 use firesteel_ir::machine::CACHE_LINE;
 
 use super::vector::{Real, Vector};
-use super::{Multiplier, prefetch};
+use super::{Multiplier, prefetch, prefetch_pages};
 use crate::epilogue::{BLOCK_BYTES, BoundEpilogue};
 use crate::parallel::{even_length, pieces};
 use crate::view::{Gathered, Offsets, View, ViewMut};
@@ -237,6 +237,9 @@ pub unsafe fn dots<V: Vector, const ROWS: usize>(job: &mut Dots<V::Lane>) {
     let next = right.address(0, 4);
     let step = right.strides()[1];
     let (pace, spacing) = if step == depth { (4, V::LANES) } else { (1, step) };
+    if step == depth {
+        prefetch_pages(right.first().cast(), 4 * depth * size_of::<V::Lane>());
+    }
     let mut columns = [right.first(); 4];
     for col in 0..4 {
         columns[col] = right.address(0, col.min(cols - 1));

@@ -7,7 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::vector::{MAX_LANES, Single};
-use super::{Kernels, prefetch};
+use super::{Kernels, prefetch, prefetch_pages};
 use crate::elements::Elements;
 use crate::view::{View, ViewMut};
 
@@ -165,6 +165,9 @@ unsafe fn dots_from<V: Single, S: Source, const ROWS: usize, const AFFINE: bool>
     for first in (0..cols).step_by(4) {
         let count = (cols - first).min(4);
         let next = weights.address(first, 0).wrapping_add(ahead);
+        if step == depth {
+            prefetch_pages(weights.address(first, 0).cast(), 4 * depth * size_of::<S>());
+        }
         let mut own = [first; 4];
         for col in 0..4 {
             own[col] += col.min(count - 1);
