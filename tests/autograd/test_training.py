@@ -132,6 +132,16 @@ def test_a_graph_can_run_twice_only_if_eager_saved_nothing(backend):
     agree(lambda x: (x + 1, x * 2), experiment, backend=backend)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_first_ran_under_anomaly_detection_is_compiled_afterwards():
+    compiled, x = firesteel.compile(torch.nn.Linear(4, 4)), torch.randn(2, 4)
+    with torch.autograd.set_detect_anomaly(True):
+        for _ in range(3):
+            compiled(x).sum().backward()
+    compiled(x).sum().backward()
+    assert count("opaque_calls") == 0 and count("ir_nodes") > 0
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_anomaly_detection_names_the_operator(whole):
     def step(x):

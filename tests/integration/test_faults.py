@@ -1,5 +1,6 @@
 """Whatever goes wrong, a call gives eager's result or a Python exception, and the next call works."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -335,3 +336,18 @@ def test_an_exception_of_our_own_in_lowering_is_a_fault(monkeypatch, error):
             same_as_eager(layer, x)
     assert count("fallbacks") == 1
     firesteel.reset()
+
+
+def test_an_input_that_is_swapped_during_a_run_keeps_its_memory():
+    weight = torch.ones(3000, 3000)
+
+    @torch.library.custom_op("faults::reload", mutates_args=())
+    def reload(x: torch.Tensor) -> torch.Tensor:
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(weight, torch.ones(3000, 3000))
+        return x.clone()
+
+    reload.register_fake(torch.empty_like)
+    compiled = firesteel.compile(lambda x, weight: reload(x) @ weight)
+    assert warm(compiled, torch.ones(2, 3000), weight).eq(3000).all()
+    assert count("compiled_runs") > 0

@@ -167,3 +167,11 @@ def test_a_pair_of_convolutions_serves_other_sizes():
 def test_convolutions_stay_apart_if_the_whole_intermediate_matters(parts):
     model = Inverted(nn.Conv2d(6, 70, 1), kernel_size=3, padding=1, **parts)
     assert "depthwise" not in frozen_steps(model, torch.randn(3, 6, 41, 37))
+
+
+def test_a_depthwise_convolution_whose_bias_lies_in_its_input():
+    model = Inverted(nn.Conv2d(6, 70, 1), kernel_size=3)
+    filters = model.second[0].weight
+    model.second = nn.Identity()
+    model.last = lambda wide, _: nn.functional.conv2d(wide, filters, wide[0, :, 20, 20], groups=70)
+    assert "depthwise" not in frozen_steps(model, torch.randn(3, 6, 41, 37))

@@ -122,10 +122,16 @@ impl Emitter {
         )
     }
 
+    /// Whether only the step that makes the buffer and one other use it.
+    fn has_one_reader(&self, buffer: Buffer) -> bool {
+        self.users[buffer] == 2
+    }
+
     /// The epilogue of `call` among the remaining steps, from `first` on.
     fn find_epilogue(&mut self, call: &Work, first: usize) -> Option<Candidate> {
-        let later = &self.steps.make_contiguous()[first..];
-        let has_one_reader = |buffer| self.users[buffer] == 2;
+        self.steps.make_contiguous();
+        let later = &self.steps.as_slices().0[first..];
+        let has_one_reader = |buffer| self.has_one_reader(buffer);
         epilogue::find(
             call,
             later,
@@ -140,8 +146,10 @@ impl Emitter {
         let mut steps: Vec<_> = self.steps.drain(..=found.position).collect();
         let work = steps.pop().expect("the epilogue is among the steps").work;
         steps.into_iter().try_for_each(|step| self.push_kernel(step))?;
-        // The call and its epilogue are now one user.
-        self.users[found.result] -= usize::from(claimed.results == [Some(found.result)]);
+        if claimed.results == [Some(found.result)] {
+            // The call and its epilogue both used it, and are now one step.
+            self.users[found.result] -= 1;
+        }
         claimed.results = vec![Some(found.result)];
         claimed.written.extend(work.written());
         let (code, kernel_name) = EPILOGUES.get(&found.kernel, || {
@@ -165,8 +173,9 @@ impl Emitter {
         let Work::Call { op, args, results } = &work else { return Ok(()) };
         let Some(between) = first.results[0] else { return Ok(()) };
         let whole = Arg::Tensor(Window { buffer: between, meta: layout });
-        // Only the step that makes the intermediate, and this one, may use it.
-        if &*op.name != PACKED_CONVOLUTION || args[0] != whole || self.users[between] != 2 {
+        let is_read_once = self.has_one_reader(between)
+            && work.buffers().iter().filter(|&&buffer| buffer == between).count() == 1;
+        if &*op.name != PACKED_CONVOLUTION || args[0] != whole || !is_read_once {
             return Ok(());
         }
         let args = [&first.args[..], args].concat();
@@ -190,7 +199,8 @@ impl Emitter {
         first.args = args;
         first.results.clone_from(results);
         first.written.extend(work.written());
-        first.epilogues.swap(0, 1);
+        let [of_intermediate, _] = std::mem::take(&mut first.epilogues);
+        first.epilogues = [None, of_intermediate];
         epilogue.map_or(Ok(()), |found| self.fuse(first, found))
     }
 }

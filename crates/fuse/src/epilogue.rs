@@ -57,7 +57,8 @@ pub fn find(
         let numel = buffers[result].numel();
         let is_whole = arguments[array].1.is(0) && points(kernel, &kernel.grid) == numel;
         let mut kernel = in_rows(kernel, numel.exact_div(&row_length)?, &row_length)?;
-        if !is_whole || !keeps_to_its_element(&kernel, array) {
+        let is_named_once = arguments.iter().filter(|it| it.0 == result).count() == 1;
+        if !is_whole || !is_named_once || !keeps_to_its_element(&kernel, array) {
             return None;
         }
         let mut arguments = arguments.clone();
@@ -92,6 +93,9 @@ fn work_in_place(
         |statement: &Statement, array| loaded(statement).is_some_and(|it| it.array == array);
     let last_read = kernel.body.iter().rposition(|statement| reads(statement, source))?;
     let stored = walk::stored(&kernel.body);
+    if stored.contains(&source) {
+        return None;
+    }
     let is_alone = |array: Array| {
         arguments.iter().filter(|it| it.0 == arguments[array.index()].0).count() == 1
     };
@@ -103,14 +107,15 @@ fn work_in_place(
             && !kernel.body.iter().any(|statement| reads(statement, array))
             && keeps_to_its_element(kernel, array.index())
     };
-    let replaced = kernel.body[last_read..].iter().filter_map(|statement| match statement {
+    let mut replaced = kernel.body[last_read..].iter().filter_map(|statement| match statement {
         Statement::Store(address, _, Combine::Replace) => Some(address.array),
         _ => None,
     });
-    let target = replaced.filter(|_| is_alone(source) && !stored.contains(&source)).find(suits)?;
+    let target = replaced.find(suits)?;
     visit_indices(&mut kernel.body, &mut |_, array| {
         array.into_iter().filter(|it| **it == source).for_each(|it| *it = target);
     });
+    // The array is now unused, and its buffer need not exist.
     arguments[source.index()] = arguments[target.index()].clone();
     Some(target.index())
 }

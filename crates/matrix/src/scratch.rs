@@ -10,6 +10,7 @@ use crate::view::ViewMut;
 
 /// The `f32`s in a cache line.
 pub const LINE: usize = CACHE_LINE / size_of::<f32>();
+const _: () = assert!(LINE == firesteel_ir::STRIP);
 
 /// A buffer of more bytes than this is freed after use.
 const KEPT_AT_MOST: usize = 32 << 20;

@@ -98,7 +98,7 @@ def _transformer_encoder_layer_fwd(x: Tensor, width: int, heads: int, *others: A
 
 
 def mkldnn_rnn_layer(x: Tensor, of_input: Tensor, of_state: Tensor, *others: Any) -> Any:
-    biases, (hidden, cell, is_reversed), has_biases = others[:2], others[2:5], others[9]
+    *biases, hidden, cell, is_reversed, _lengths, _mode, _width, _layers, has_biases, _both, _first, _train = others
     rows = reshaped(x, -1, x.size(2))
     given = linear(rows, of_input, biases[0] + biases[1]) if has_biases else rows.mm(of_input.t())
     given = given.view(x.size(0), x.size(1), of_input.size(0))
@@ -108,7 +108,8 @@ def mkldnn_rnn_layer(x: Tensor, of_input: Tensor, of_state: Tensor, *others: Any
 
 
 def mkldnn_rnn_layer_backward(x: Tensor, of_input: Tensor, of_state: Tensor, *others: Any) -> Any:
-    results, gradients, is_reversed, workspace = others[4:7], others[7:10], others[10], others[-1]
+    _biases_and_start, results, gradients = others[:4], others[4:7], others[7:10]
+    is_reversed, *_options, workspace = others[10:]
     if workspace.dtype != torch.float32:  # The forward was ATen's.
         return NotImplemented
     of_states, of_last, of_cell = (

@@ -70,8 +70,10 @@ def fuse(
 ) -> tuple[Tensor, list[Tensor]]:
     """Calls the operator that eager calls, so that autograd has the same nodes. `expansions.py` decomposes it."""
     given = biases or [torch.zeros_like(it) for it in matrices]
-    options = (), LSTM_MODE, matrices[1].size(1), 1, bool(biases), False, False, True
-    sequence, *end, _ = torch.ops.aten.mkldnn_rnn_layer.default(x, *matrices, *given, *state, is_reversed, *options)
+    sizes = {"batch_sizes": (), "hidden_size": matrices[1].size(1), "num_layers": 1}
+    flags = {"has_biases": bool(biases), "bidirectional": False, "batch_first": False, "train": True}
+    layer = torch.ops.aten.mkldnn_rnn_layer.default
+    sequence, *end, _ = layer(x, *matrices, *given, *state, is_reversed, mode=LSTM_MODE, **sizes, **flags)
     return sequence, end
 
 

@@ -255,14 +255,6 @@ impl<'a> TensorRef<'a> {
         Tensor::new(fetch!(aoti_torch_new_tensor_handle(self.0) or null_mut()))
     }
 
-    /// A reference that owns nothing, and so costs nothing to make and to drop.
-    ///
-    /// # Safety
-    /// It must not outlive the object that `self` was borrowed from.
-    pub unsafe fn lend(self) -> Tensor {
-        Tensor { handle: self.0, is_owned: false }
-    }
-
     pub fn prefetch(self) {
         prefetch_bytes(self.implementation(), TENSOR_IMPL_BYTES);
     }
@@ -359,7 +351,7 @@ pub fn facts(object: &Bound<'_, PyAny>) -> Option<TensorFacts> {
     })
 }
 
-/// A tensor that needs no Python object and no GIL. It is owned, unless [`TensorRef::lend`] made it.
+/// A tensor that needs no Python object and no GIL. It is owned, unless [`Tensor::lend`] made it.
 pub struct Tensor {
     handle: Handle,
     is_owned: bool,
@@ -396,6 +388,14 @@ impl Tensor {
         Tensor::new(
             fetch!(aoti_torch_empty_strided(rank, sizes, strides, dtype, kind, index) or null_mut()),
         )
+    }
+
+    /// A reference that owns nothing, and so costs nothing to drop.
+    ///
+    /// # Safety
+    /// It must not outlive `self`.
+    pub unsafe fn lend(&self) -> Tensor {
+        Tensor { handle: self.handle, is_owned: false }
     }
 
     pub fn get(&self) -> TensorRef<'_> {

@@ -155,6 +155,12 @@ impl CompiledTrace {
         for cell in &place.variants {
             let is_new = cell.get().is_none();
             if is_new {
+                // A backward could not be traced now, and the variant would stay eager for ever.
+                if self.script.tracks_gradients
+                    && region::detects_anomalies(py).map_err(|error| replay.fail(error))?
+                {
+                    return replay.steps(start..self.starts.len());
+                }
                 let policy = LoweringPolicy {
                     may_fix_floats: !place.floats_vary.load(Relaxed),
                     table_ops_only: false,

@@ -263,7 +263,7 @@ impl Region {
 
 /// Whether anomaly detection is on. Autograd then checks each node's result for NaN and names the
 /// operator that made it, which needs eager's own nodes.
-fn detects_anomalies(py: Python<'_>) -> PyResult<bool> {
+pub fn detects_anomalies(py: Python<'_>) -> PyResult<bool> {
     static IS_ENABLED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     IS_ENABLED.import(py, "torch", "is_anomaly_enabled")?.call0()?.is_truthy()
 }

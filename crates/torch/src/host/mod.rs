@@ -163,7 +163,7 @@ impl Compiled {
         let mut parameters = Vec::new();
         let objects: Objects = inputs.into_iter().collect();
         prefetch_tensors(&objects);
-        let mut lenders = Objects::new();
+        let mut lenders = SmallVec::<[Tensor; 8]>::new();
         let hold = |input: Bound<'py, PyAny>| {
             parameters.extend(self.gpu.as_ref().map(|_| TensorRef::is_parameter(&input)));
             let Some(tensor) = TensorRef::of(&input) else {
@@ -172,13 +172,15 @@ impl Compiled {
             check_memory(tensor, self.device)?;
             // SAFETY: the object is live.
             let has_other_owners = unsafe { pyo3::ffi::Py_REFCNT(input.as_ptr()) } > 1;
-            // To drop such an input early would free nothing. A CUDA graph may keep its inputs.
+            let tensor = tensor.share()?;
+            // To drop such an input early would free nothing, and would wait for the GIL. A CUDA
+            // graph may keep its inputs.
             if !has_other_owners || self.gpu.is_some() {
-                return tensor.share().map(RunInput::Tensor);
+                return Ok(RunInput::Tensor(tensor));
             }
-            // SAFETY: `lenders` keeps the object until the run's tensors are gone.
+            // SAFETY: `lenders` keeps the tensor until the run's references are gone.
             let lent = unsafe { tensor.lend() };
-            lenders.push(input);
+            lenders.push(tensor);
             Ok(RunInput::Tensor(lent))
         };
         let inputs: SmallVec<[_; 8]> = objects.into_iter().map(hold).collect::<PyResult<_>>()?;
@@ -198,6 +200,9 @@ impl Compiled {
         if let Some(watch) = watch {
             let _scope = self.id.enter();
             watch.log(&binding);
+        }
+        if lenders.len() >= MANY_INPUTS {
+            lenders.iter().for_each(|it| it.get().prefetch());
         }
         let outputs = outputs.map_err(|halt| match halt {
             Halt::Check => {

@@ -43,14 +43,14 @@ impl Lowering<'_, '_, '_, '_> {
         else {
             return Err(refuse("its sequences are packed"));
         };
-        let stand_in = |table: &str| {
+        let call_in = |table: &str| {
             let callee = helpers::recurrence(self.py)?.getattr(table)?.get_item(name)?.unbind();
             Ok(Some(Call { callee, ..call.clone_ref(self.py) }))
         };
         if is_fused {
-            return stand_in("FUSED");
+            return call_in("FUSED");
         }
-        let stand_in = if self.is_for_export { stand_in("UNROLLED")? } else { None };
+        let stand_in = if self.is_for_export { call_in("UNROLLED")? } else { None };
         let Item::Tensor(input) = self.item(*input)? else {
             return Err(refuse("it takes no tensor"));
         };
