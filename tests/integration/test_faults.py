@@ -1,6 +1,5 @@
 """Whatever goes wrong, a call gives eager's result or a Python exception, and the next call works."""
 
-import contextlib
 import copy
 import itertools
 import pickle
@@ -338,16 +337,14 @@ def test_an_exception_of_our_own_in_lowering_is_a_fault(monkeypatch, error):
     firesteel.reset()
 
 
-def test_an_input_that_is_swapped_during_a_run_keeps_its_memory():
-    weight = torch.ones(3000, 3000)
+def test_a_run_owns_its_inputs():
+    """Otherwise `swap_tensors`, which goes by this count, could free one under the kernels."""
+    weight = torch.ones(1, 1)
 
-    @torch.library.custom_op("faults::reload", mutates_args=())
-    def reload(x: torch.Tensor) -> torch.Tensor:
-        with contextlib.suppress(RuntimeError):
-            torch.utils.swap_tensors(weight, torch.ones(3000, 3000))
-        return x.clone()
+    @torch.library.custom_op("faults::owners", mutates_args=())
+    def owners(x: torch.Tensor) -> torch.Tensor:
+        return x * weight._use_count()
 
-    reload.register_fake(torch.empty_like)
-    compiled = firesteel.compile(lambda x, weight: reload(x) @ weight)
-    assert warm(compiled, torch.ones(2, 3000), weight).eq(3000).all()
-    assert count("compiled_runs") > 0
+    owners.register_fake(lambda x: torch.empty_like(x))
+    compiled = firesteel.compile(lambda x, weight: owners(x) @ weight)
+    assert warm(compiled, torch.ones(2, 1), weight).eq(2).all()

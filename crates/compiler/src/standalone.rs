@@ -45,8 +45,12 @@ pub fn simplify(graph: Graph) -> Result<Graph, Missing> {
     Ok(graph)
 }
 
+/// Packs only filters. Products gain a few percent by it, which is not worth a private copy of
+/// weights that are otherwise mapped from a file.
 pub fn freeze(graph: &Graph, fixed: &[usize]) -> Option<Frozen> {
-    crate::freeze(graph, fixed, SETTINGS, &find_standalone)
+    crate::freeze(graph, fixed, SETTINGS, &|name, args, results, shapes| {
+        find_standalone(name, args, results, shapes).filter(|_| name == "aten::convolution")
+    })
 }
 
 /// Builds a Graph that [`simplify`] has accepted, or a part of one.
