@@ -2,14 +2,13 @@
 
 import copy
 import gc
-import sys
 import weakref
 
 import firesteel
 import pytest
 import torch
 import torch.nn.functional as F
-from support import COMPILES_VARYING_BATCHES, aten_ops, count, grads, same_as_eager, small_net
+from support import COMPILES_VARYING_BATCHES, LOOPBACK_INTERFACE, aten_ops, count, grads, same_as_eager, small_net
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -381,7 +380,6 @@ def test_a_whole_step_under_a_schedule_is_one_region(kind, foreach):
         got[0][-1].backward()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="gloo is kept to the loopback by its Unix name")
 def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed(tmp_path, monkeypatch):
     def nodes_behind(tensor):
         found, todo = set(), [tensor.grad_fn]
@@ -399,7 +397,7 @@ def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed
         inputs = leaves((2, 16), *[(16, 16)] * 8)
         return torch.autograd.grad(fn(*inputs).sum(), inputs)
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
     try:
         compiled = agree(fn, experiment)

@@ -6,12 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import LOOPBACK_INTERFACE, ROOT
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="gloo is kept to the loopback by its Unix name")
 
 
 def torchrun(count, script, *args):
@@ -24,7 +21,7 @@ def torchrun(count, script, *args):
         ROOT / script,
         *args,
     ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
     return done.stdout

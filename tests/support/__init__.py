@@ -29,6 +29,9 @@ def needs_torch(release, why):
     return pytest.mark.skipif(not has_torch(release), reason=f"before torch {release}, {why}")
 
 
+_LOOPBACKS = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}
+LOOPBACK_INTERFACE = _LOOPBACKS.get(sys.platform, "lo") if "WINEPREFIX" not in os.environ else "lo"
+
 HAS_ROUTINES = platform.machine() in ("x86_64", "AMD64") and os.environ.get("FIRESTEEL_ISA") != "portable"
 """Whether Firesteel's matrix routines run beside PyTorch."""
 
