@@ -2,6 +2,7 @@
 
 import collections.abc
 import copy
+import inspect
 import threading
 
 import firesteel
@@ -25,6 +26,13 @@ def at_sizes(fn, make, sizes=(4, 4, 6, 6, 9, 12)):
 
 def test_the_float_method_gives_a_tensor():
     at_sizes(lambda x: x.float().float() + x[:1].float(), lambda size: (torch.arange(size),))
+
+
+def test_the_signature_of_an_annotated_function():
+    def chunk(x: torch.Tensor, times: int = 2) -> torch.Tensor:
+        return x * times
+
+    at_sizes(lambda x: chunk(x, len(inspect.signature(chunk).parameters)), lambda size: (torch.arange(size),))
 
 
 class Layers(collections.abc.Sequence):

@@ -175,6 +175,7 @@ def comparable(op, theirs):
 
 @needs_torch("2.16", "PyTorch's own account of some operators is wrong")
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="only a torch that is built for CUDA has its fakes")
 def test_every_rule_gives_what_cuda_does(monkeypatch):
     monkeypatch.setattr(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
     mode, checked, faults = FakeTensorMode(), set(), {}

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import operator
+import sys
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ from firesteel._prelude.basics import (
     MISSING,
     STAND_INS,
     fail_natively,
+    natively,
     stands_in_for,
 )
 from firesteel._prelude.protocols import binary
@@ -162,3 +166,15 @@ def divmod_(left: Any, right: Any, /) -> Any:
     if type(left) in (int, float) and type(right) in (int, float) and right:
         return left // right, left % right
     return binary(left, right, "__divmod__", "__rdivmod__", None, "divmod()")
+
+
+def get_annotations(obj: Any, **options: Any) -> Any:
+    """For `inspect.signature`. From Python 3.12 on, the real one names `eval`, and so would always run natively."""
+    usual = {"globals": None, "locals": None, "eval_str": False, "format": 1}
+    if type(obj) is types.FunctionType and all(usual.get(name, MISSING) == it for name, it in options.items()):
+        return dict(obj.__annotations__)
+    return natively(functools.partial(inspect.get_annotations, **options), obj)
+
+
+if sys.version_info >= (3, 12):
+    STAND_INS[inspect.get_annotations] = get_annotations

@@ -81,7 +81,8 @@ def fused_lstm(x: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor], *o
     """As PyTorch's own definition, which would fix the sizes."""
     is_plain = all(it.dtype == torch.float32 and not hasattr(it, "__tensor_flatten__") for it in (x, *start, *weights))
     has_projections = start[0].size(2) != start[1].size(2)
-    uses_mkldnn = torch._C._has_mkldnn and torch._C._get_mkldnn_enabled() and x.numel() > 0
+    mkldnn: Any = torch.backends.mkldnn
+    uses_mkldnn = mkldnn.is_available() and mkldnn.enabled and x.numel() > 0
     if not is_plain or has_projections or not uses_mkldnn or torch.is_autocast_enabled("cpu"):
         raise Refusal("only a plain LSTM in float32 has a routine")
     *others, batch_first = options
