@@ -70,7 +70,9 @@ def test_floats_that_an_integer_type_cannot_hold(source):
 
     large = [300.5, 7e4, 2**31, 3e9, 2**63, 1e30, math.inf]
     x = torch.tensor([*large, *(-it for it in large), math.nan] * 5, dtype=source)
-    torch.testing.assert_close(warm(firesteel.compile(fn, fullgraph=True), x), fn(x))
+    # On Arm, eager's vector loop disagrees with its own scalar loop, which takes each element here.
+    wanted = [torch.cat(parts) for parts in zip(*map(fn, x.split(1)))]
+    torch.testing.assert_close(warm(firesteel.compile(fn, fullgraph=True), x), wanted)
     assert count("compiled_runs") > 0
 
 

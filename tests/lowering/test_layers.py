@@ -158,11 +158,12 @@ def test_an_lstm_is_compiled(width, batch, options):
     assert count("opaque_calls") == 0 or not HAS_ROUTINES
 
 
+@pytest.mark.skipif(not HAS_ROUTINES, reason="an LSTM is then an eager call")
 def test_an_lstm_serves_any_length_and_batch():
     layer = nn.LSTM(4, 6, batch_first=True)
     agrees(with_gradients(layer), *[(torch.randn(size, 30 - size, 4, requires_grad=True),) for size in range(2, 20)])
     assert count("captures") == 2
-    assert count("opaque_calls") == 0 or not HAS_ROUTINES
+    assert count("opaque_calls") == 0
 
 
 @torch.no_grad()
