@@ -380,7 +380,7 @@ def test_a_whole_step_under_a_schedule_is_one_region(kind, foreach):
         got[0][-1].backward()
 
 
-def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed(tmp_path, monkeypatch):
+def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed(ascii_path, monkeypatch):
     def nodes_behind(tensor):
         found, todo = set(), [tensor.grad_fn]
         while todo:
@@ -398,7 +398,7 @@ def test_in_a_process_group_early_gradients_arrive_before_late_ones_are_computed
         return torch.autograd.grad(fn(*inputs).sum(), inputs)
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", f"file://{ascii_path}/meet", rank=0, world_size=1)
     try:
         compiled = agree(fn, experiment)
     finally:

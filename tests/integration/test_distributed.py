@@ -61,9 +61,9 @@ def test_the_logs_show_how_the_backward_is_divided(ranks):
     assert overlap[0].startswith("part 1 of") and "with 0 left" not in overlap[0]
 
 
-def test_the_example_starts_an_all_reduce_before_its_backward_ends(tmp_path):
-    output = torchrun(2, "examples/distributed.py", "--trace", tmp_path / "step.json")
-    events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
+def test_the_example_starts_an_all_reduce_before_its_backward_ends(ascii_path):
+    output = torchrun(2, "examples/distributed.py", "--trace", ascii_path / "step.json")
+    events = json.loads((ascii_path / "step.json").read_text())["traceEvents"]
 
     def starts(name):
         return [event["ts"] for event in events if event.get("name") == name]
