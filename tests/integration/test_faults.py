@@ -256,7 +256,7 @@ def test_a_failed_allocation_raises_eagers_error(what):
 
     compiled, x, total = firesteel.compile(f, dynamic=True), torch.randn(4), torch.zeros(())
     warm(compiled, x, total, 3)
-    with pytest.raises(RuntimeError, match="allocate"):
+    with pytest.raises(RuntimeError, match="allocate memory|not enough memory: you tried to allocate"):
         compiled(x, total, 1 << 24)
     before = count("compiled_runs")
     assert total in (3, 4), "a write was repeated"
