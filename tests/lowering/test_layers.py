@@ -158,12 +158,16 @@ def test_an_lstm_is_compiled(width, batch, options):
     assert count("opaque_calls") == 0 or not HAS_ROUTINES
 
 
-@pytest.mark.skipif(not HAS_ROUTINES, reason="an LSTM is then an eager call")
 def test_an_lstm_serves_any_length_and_batch():
     layer = nn.LSTM(4, 6, batch_first=True)
-    agrees(with_gradients(layer), *[(torch.randn(size, 30 - size, 4, requires_grad=True),) for size in range(2, 20)])
+    calls = [(torch.randn(size, 30 - size, 4, requires_grad=True),) for size in range(2, 20)]
+    if HAS_ROUTINES:
+        agrees(with_gradients(layer), *calls)
+        assert count("opaque_calls") == 0
+    else:
+        # The LSTM is then an eager call, and the layout of the gradient that it hands on is undefined.
+        same_as_eager(with_gradients(layer), cases=calls * 3, tolerance=2e-5, fullgraph=True)
     assert count("captures") == 2
-    assert count("opaque_calls") == 0
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ impl Drop for Activity {
 
 /// Whether this thread is in a compiled call or backward that lies inside another.
 pub fn is_nested() -> bool {
-    OWN_ACTIVITIES.get() > 1
+    depth() > 1
 }
 
 /// How many compiled calls and backwards this thread is inside.
@@ -51,7 +51,7 @@ pub fn depth() -> usize {
 }
 
 fn is_another_active() -> bool {
-    ACTIVITIES.load(Relaxed) > OWN_ACTIVITIES.get()
+    ACTIVITIES.load(Relaxed) > depth()
 }
 
 /// Keeps other threads out of the compiler until `end_reservation`. Returns false, and does

@@ -57,8 +57,7 @@ pub fn find(
         let numel = buffers[result].numel();
         let is_whole = arguments[array].1.is(0) && points(kernel, &kernel.grid) == numel;
         let mut kernel = in_rows(kernel, numel.exact_div(&row_length)?, &row_length)?;
-        let is_named_once = arguments.iter().filter(|it| it.0 == result).count() == 1;
-        if !is_whole || !is_named_once || !keeps_to_its_element(&kernel, array) {
+        if !is_whole || !is_named_once(arguments, array) || !keeps_to_its_element(&kernel, array) {
             return None;
         }
         let mut arguments = arguments.clone();
@@ -96,13 +95,10 @@ fn work_in_place(
     if stored.contains(&source) {
         return None;
     }
-    let is_alone = |array: Array| {
-        arguments.iter().filter(|it| it.0 == arguments[array.index()].0).count() == 1
-    };
     let suits = |&array: &Array| {
         kernel.arrays[array].dtype == kernel.arrays[source].dtype
             && arguments[array.index()].1.is(0)
-            && is_alone(array)
+            && is_named_once(arguments, array.index())
             && stored.iter().filter(|it| **it == array).count() == 1
             && !kernel.body.iter().any(|statement| reads(statement, array))
             && keeps_to_its_element(kernel, array.index())
@@ -118,6 +114,11 @@ fn work_in_place(
     // The array is now unused, and its buffer need not exist.
     arguments[source.index()] = arguments[target.index()].clone();
     Some(target.index())
+}
+
+/// Whether no other array of the kernel lies in this one's buffer.
+fn is_named_once(arguments: &[(Buffer, Size)], array: usize) -> bool {
+    arguments.iter().filter(|it| it.0 == arguments[array].0).count() == 1
 }
 
 /// Whether only the addresses in `array` depend on the row.

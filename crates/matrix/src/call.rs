@@ -22,8 +22,6 @@ pub struct Processor {
     pub favours_mkl: bool,
     /// Whether the processor has `bfloat16` instructions, which ATen uses without widening.
     pub has_bf16: bool,
-    /// Whether it has instructions for products of 8-bit integers, which ATen uses.
-    pub has_vnni: bool,
     /// Whether ATen is there to run the calls that no routine claims.
     pub has_aten: bool,
 }
@@ -31,7 +29,7 @@ pub struct Processor {
 impl Processor {
     /// For a host without ATen. The routines then claim every call that they can run.
     pub fn standalone(kernels: &'static Kernels) -> Processor {
-        Processor { kernels, favours_mkl: false, has_bf16: false, has_vnni: false, has_aten: false }
+        Processor { kernels, favours_mkl: false, has_bf16: false, has_aten: false }
     }
 
     /// The fastest kernels that the processor runs and `FIRESTEEL_ISA` allows, unless those are the
@@ -56,7 +54,6 @@ impl Processor {
                 kernels: Self::vector_kernels().filter(|_| cfg!(target_arch = "x86_64"))?,
                 favours_mkl: kernels::is_intel(),
                 has_bf16: kernels::has_bf16(),
-                has_vnni: kernels::has_vnni(),
                 has_aten: true,
             })
         })

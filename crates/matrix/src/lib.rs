@@ -68,8 +68,7 @@ pub fn find_candidate(
     results: &[Option<TensorMeta>],
     shapes: &Shapes,
 ) -> Option<Box<dyn Routine>> {
-    let processor =
-        Processor { favours_mkl: false, has_bf16: false, has_vnni: false, ..Processor::detect()? };
+    let processor = Processor { favours_mkl: false, has_bf16: false, ..Processor::detect()? };
     claim(name, &Call { args, results, shapes, processor })
 }
 

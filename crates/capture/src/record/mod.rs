@@ -7,17 +7,20 @@
 //! been *opened*, which reads and guards all its items. A number or string that varies is a
 //! *tracked scalar*: an equal copy with an identity of its own.
 
+mod admit;
 mod assumed_constant;
 mod attribute;
 mod builtin;
 mod cached;
 mod call;
 mod checkpoint;
+mod classify;
 mod computed;
 mod container;
 mod dry_run;
 mod effect;
 mod identity;
+mod item;
 mod library;
 mod lookup;
 mod observer;
@@ -29,6 +32,8 @@ mod rebuild;
 mod scalar;
 mod silence;
 mod update;
+mod variable;
+mod write;
 
 use std::sync::Arc;
 

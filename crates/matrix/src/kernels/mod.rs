@@ -13,6 +13,7 @@ mod table;
 
 mod cell;
 mod depthwise;
+mod integers;
 mod multiply;
 mod narrow;
 #[cfg(target_arch = "aarch64")]
@@ -32,7 +33,7 @@ mod x86 {
         None
     }
     pub use avx512 as avx2;
-    pub use {is_intel as has_bf16, is_intel as has_vnni};
+    pub use is_intel as has_bf16;
     pub fn is_intel() -> bool {
         false
     }
@@ -49,6 +50,7 @@ pub use cell::{Cell, CellGradient};
 use depthwise::Depthwise;
 pub use depthwise::Slide;
 use firesteel_ir::machine::prefetch;
+pub use integers::INTEGER_COLS;
 use multiply::{Dots, Tile};
 pub use multiply::{Finish, MAX_DEPTH, Prefetcher, Right, TILE_ROWS, strip_width};
 pub use narrow::{Affine, CHUNK};
@@ -61,7 +63,7 @@ pub use vector::Real;
 use window::{Accumulation, Scatter};
 pub use winograd::Square;
 use winograd::{FilterTransform, Transform};
-pub use x86::{avx2, avx512, has_bf16, has_vnni, is_intel};
+pub use x86::{avx2, avx512, has_bf16, is_intel};
 
 /// For a stream that is about to read these bytes, touches the pages that come well after them. Their
 /// addresses are then translated by the time that the stream's own prefetches need them.
@@ -93,6 +95,7 @@ pub struct Kernels {
     widen: unsafe fn(&mut Widen),
     /// `narrow_dots[r - 1]` is for `r` rows.
     narrow_dots: [unsafe fn(&mut NarrowDots); 2],
+    integer_tiles: Option<integers::IntegerTiles>,
     softmax: unsafe fn(&mut Softmax),
     softmax_gradient: unsafe fn(&mut SoftmaxGradient),
     cell: unsafe fn(&mut Cell),

@@ -47,6 +47,7 @@ macro_rules! kernels {
                 compiled!($features, narrow::dots::<$single, 1>, NarrowDots),
                 compiled!($features, narrow::dots::<$single, 2>, NarrowDots),
             ],
+            integer_tiles: None,
             softmax: compiled!($features, softmax::softmax::<$single>, Softmax),
             softmax_gradient: compiled!($features, softmax::gradient::<$single>, SoftmaxGradient),
             cell: compiled!($features, cell::step::<$single>, Cell),

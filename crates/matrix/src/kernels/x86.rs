@@ -138,8 +138,11 @@ impl Vector for __m256d {
 }
 
 pub fn avx512() -> Option<&'static Kernels> {
-    static KERNELS: Kernels = kernels!(["avx512f"], __m512, __m512d, tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
-    is_x86_feature_detected!("avx512f").then_some(&KERNELS)
+    const KERNELS: Kernels = kernels!(["avx512f"], __m512, __m512d, tile_vectors: [1, 2, 3, 4], dot_rows: [1, 2, 3, 4, 5, 6]);
+    static PLAIN: Kernels = KERNELS;
+    static WITH_VNNI: Kernels = Kernels { integer_tiles: Some(integers::VNNI_TILES), ..KERNELS };
+    let kernels = if is_x86_feature_detected!("avx512vnni") { &WITH_VNNI } else { &PLAIN };
+    is_x86_feature_detected!("avx512f").then_some(kernels)
 }
 
 pub fn avx2() -> Option<&'static Kernels> {
@@ -154,11 +157,6 @@ pub fn avx2() -> Option<&'static Kernels> {
 /// Whether the processor can multiply pairs of `bfloat16` in one instruction.
 pub fn has_bf16() -> bool {
     is_x86_feature_detected!("avx512bf16")
-}
-
-/// Whether the processor can add products of 8-bit integers in one instruction.
-pub fn has_vnni() -> bool {
-    is_x86_feature_detected!("avx512vnni")
 }
 
 pub fn is_intel() -> bool {

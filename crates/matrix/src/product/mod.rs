@@ -5,6 +5,7 @@
 //! strips that fit the cache, unless it comes packed, is small or few rows use it. The next block is prefetched
 //! while one is multiplied, so that loading weights overlaps with arithmetic.
 
+mod integers;
 mod narrow;
 mod shares;
 

@@ -78,6 +78,10 @@ impl NarrowProduct<'_> {
         if rows * cols == 0 {
             return;
         }
+        let is_integral = self.out.dtype == DType::I32;
+        if is_integral && kernels.has_integer_tiles() && rows > REGISTER_ROWS && sizes[1] > 0 {
+            return self.by_integer_tiles(kernels, threads);
+        }
         let finishing = self.epilogue.map_or(0, |it| rows * cols * it.epilogue.work);
         let count = threads_for(work(sizes) + finishing, threads);
         let run = |mut shares: Shares| {

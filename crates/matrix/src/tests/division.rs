@@ -24,7 +24,8 @@ impl Threads for Counter {
 
 /// Each case has the layouts of its arguments, and then a call. No convolution pads its images,
 /// since the copy would be a job too.
-const CASES: [(&str, &str); 14] = [
+const CASES: [(&str, &str); 15] = [
+    ("i8[512, 768]; i8[768, 768]{1, 768}", "y: i32[512, 768] = aten::_int_mm(a, b)"),
     ("f32[128, 768]; f32[768, 768]{1, 768}", "y: f32[128, 768] = aten::mm(a, b)"),
     ("f32[1, 4096]; f32[4096, 4096]{1, 4096}", "y: f32[1, 4096] = aten::mm(a, b)"),
     ("f32[8192, 256]; f32[256, 16]", "y: f32[8192, 16] = aten::mm(a, b)"),

@@ -44,3 +44,21 @@ fn products() {
         });
     });
 }
+
+#[test]
+fn products_of_integers() {
+    for_cases(300, |case| {
+        let random = &mut case.random;
+        let [rows, cols] = [&[4, 20, 150][..], &[5, 70, 200]].map(|limits| random.size(limits));
+        let depth = random.size(if rows * cols < 400 { &[9, 300, 6000] } else { &[9, 100] });
+        let (dtype, orders) = (random.pick(&BYTES), [random.order(2), random.order(2)]);
+        let left = random.input_in(dtype, &[rows, depth], &orders[0]);
+        let right = random.input_in(DType::I8, &[depth, cols], &orders[1]);
+        random.dtype = DType::I32;
+        let out = random.row_major_output(&[rows, cols]);
+        let case = case.run("_int_mm", &[Arg::Tensor(&left), Arg::Tensor(&right)], &[Some(&out)]);
+        out.check(&case, |[row, col, ..]| {
+            Sum::of((0..depth).map(|at| left.get(&[row, at]) * right.get(&[at, col])))
+        });
+    });
+}

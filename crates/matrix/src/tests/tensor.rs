@@ -183,6 +183,7 @@ impl Tensor {
                 DType::F16 => (*address.cast::<f16>()).into(),
                 DType::BF16 => (*address.cast::<bf16>()).into(),
                 DType::F32 => (*address.cast::<f32>()).into(),
+                DType::I32 => (*address.cast::<i32>()).into(),
                 DType::I8 => (*address.cast::<i8>()).into(),
                 DType::U8 => (*address).into(),
                 _ => *address.cast(),
@@ -213,8 +214,12 @@ impl Tensor {
             DType::F32 => (2e-6, 0.0),
             _ => (1e-14, 0.0),
         };
+        let mut unlike_unset = 0;
         for index in indices(&self.sizes) {
             let got = self.get(&index);
+            unlike_unset += usize::from(
+                self.dtype != DType::I32 || got != i32::from_le_bytes([UNSET; 4]).into(),
+            );
             let Sum { value, magnitude } = expected(index);
             let close = value.is_finite()
                 && (got - value).abs() <= summing * magnitude + rounding * value.abs().max(1e-4);
@@ -229,7 +234,7 @@ impl Tensor {
             .chunks(self.dtype.bytes())
             .filter(|element| element.iter().any(|&byte| byte != UNSET))
             .count();
-        assert_eq!(written, self.sizes.iter().product(), "{case}: the number of elements written");
+        assert_eq!(written, unlike_unset, "{case}: the number of elements written");
     }
 }
 

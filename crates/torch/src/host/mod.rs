@@ -41,6 +41,7 @@ use self::watch::Watch;
 use firesteel_libtorch::private;
 use firesteel_libtorch::shim::{self, Pool, Tensor, TensorRef};
 
+/// From this many inputs on, it pays to prefetch them and to release them all at once.
 const MANY_INPUTS: usize = 32;
 
 /// How matrix work is shared between our own routines and ATen.
@@ -162,8 +163,11 @@ impl Compiled {
     ) -> Result<Objects<'py>, RunError> {
         let mut parameters = Vec::new();
         let objects: Objects = inputs.into_iter().collect();
-        prefetch_tensors(&objects);
-        let mut lenders = SmallVec::<[Tensor; 8]>::new();
+        let are_many = objects.len() >= MANY_INPUTS;
+        if are_many {
+            prefetch_tensors(&objects);
+        }
+        let mut lenders = Vec::with_capacity(if are_many { objects.len() } else { 0 });
         let hold = |input: Bound<'py, PyAny>| {
             parameters.extend(self.gpu.as_ref().map(|_| TensorRef::is_parameter(&input)));
             let Some(tensor) = TensorRef::of(&input) else {
@@ -175,7 +179,7 @@ impl Compiled {
             let tensor = tensor.share()?;
             // To drop such an input early would free nothing, and would wait for the GIL. A CUDA
             // graph may keep its inputs.
-            if !has_other_owners || self.gpu.is_some() {
+            if !are_many || !has_other_owners || self.gpu.is_some() {
                 return Ok(RunInput::Tensor(tensor));
             }
             // SAFETY: `lenders` keeps the tensor until the run's references are gone.
@@ -201,9 +205,7 @@ impl Compiled {
             let _scope = self.id.enter();
             watch.log(&binding);
         }
-        if lenders.len() >= MANY_INPUTS {
-            lenders.iter().for_each(|it| it.get().prefetch());
-        }
+        lenders.iter().for_each(|it| it.get().prefetch());
         let outputs = outputs.map_err(|halt| match halt {
             Halt::Check => {
                 PyRuntimeError::new_err("an index is out of range, or an integer divisor is zero")
@@ -239,10 +241,8 @@ impl From<RunError> for PyErr {
 /// The last run of a model has evicted its tensors' metadata from the caches. Each pass here
 /// prefetches what the next one reads, so that the misses overlap.
 fn prefetch_tensors(objects: &[Bound<'_, PyAny>]) {
-    if objects.len() >= MANY_INPUTS {
-        objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch);
-        objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch_storage);
-    }
+    objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch);
+    objects.iter().filter_map(TensorRef::of).for_each(TensorRef::prefetch_storage);
 }
 
 /// Checks the device and the storage size of an input.
