@@ -5,10 +5,11 @@
 //! or overwrites its argument, so that it overlaps with the steps in between.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cranelift_entity::EntityRef;
 use firesteel_ir::Size;
-use firesteel_ir::machine::prefetch_value;
+use firesteel_ir::machine::{Threads, prefetch_value};
 use firesteel_ir::schedule::{Buffer, Window};
 use smallvec::{SmallVec, smallvec};
 
@@ -39,6 +40,25 @@ impl<E> From<E> for Halt<E> {
     }
 }
 
+const FEWEST_STEPS_TOGETHER: usize = 3;
+
+/// Notes whether a step gives work to other threads.
+struct Noted<'a> {
+    threads: &'a dyn Threads,
+    has_run: AtomicBool,
+}
+
+impl Threads for Noted<'_> {
+    fn count(&self) -> usize {
+        self.threads.count()
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.has_run.fetch_or(tasks > 1, Relaxed);
+        self.threads.run(tasks, task);
+    }
+}
+
 /// Small runs keep their tables on the stack.
 type PerBuffer<T> = SmallVec<[T; 16]>;
 
@@ -65,7 +85,7 @@ impl Program {
         host: &H,
         binding: &Binding,
         inputs: impl IntoIterator<Item = RunInput<H::Tensor>>,
-        mut watcher: Option<&mut dyn StepObserver>,
+        watcher: Option<&mut dyn StepObserver>,
     ) -> Result<SmallVec<[H::Tensor; 4]>, Halt<H::Error>> {
         let arena =
             if binding.arena_bytes > 0 { Some(host.arena(binding.arena_bytes)?) } else { None };
@@ -89,18 +109,11 @@ impl Program {
                 }
             }
         }
-        for (index, step) in self.steps.iter().enumerate() {
-            self.steps.get(index + 2).inspect(|step| prefetch_value(*step));
-            self.steps.get(index + 1).inspect(|step| step.action.prefetch());
-            watcher.iter_mut().for_each(|watcher| watcher.begin(index));
-            // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
-            let outcome = unsafe { run.step(step) };
-            watcher.iter_mut().for_each(|watcher| watcher.end());
-            if let Err(halt) = outcome {
-                // A second run reuses the collectives' results. The first error is the one to tell.
-                drop(run.wait(|_| true));
-                return Err(self.at_step(index, halt));
-            }
+        // SAFETY: the caller vouches for the inputs, and the plan for all other buffers.
+        if let Err(halt) = unsafe { run.steps(watcher) } {
+            // A second run reuses the collectives' results. The first error is the one to tell.
+            drop(run.wait(|_| true));
+            return Err(halt);
         }
         run.wait(|_| true).map_err(|error| self.at_step(self.steps.len(), error.into()))?;
         let outputs: Result<_, _> = self.outputs.iter().map(|buffer| run.output(*buffer)).collect();
@@ -165,7 +178,47 @@ impl<'a, H: Host> Run<'a, H> {
             .collect()
     }
 
-    unsafe fn step(&mut self, step: &'a ProgramStep) -> Result<(), Halt<H::Error>> {
+    unsafe fn steps(
+        &mut self,
+        mut watcher: Option<&mut dyn StepObserver>,
+    ) -> Result<(), Halt<H::Error>> {
+        let (program, host) = (self.program, self.host);
+        let mut run_step = |run: &mut Self, index: usize, threads: &dyn Threads| {
+            if run.binding.is_long() {
+                program.steps.get(index + 2).inspect(|step| prefetch_value(*step));
+                program.steps.get(index + 1).inspect(|step| step.action.prefetch());
+            }
+            watcher.iter_mut().for_each(|watcher| watcher.begin(index));
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { run.step(&program.steps[index], threads) };
+            watcher.iter_mut().for_each(|watcher| watcher.end());
+            outcome.map_err(|halt| program.at_step(index, halt))
+        };
+        let mut next = 0;
+        while next < program.steps.len() {
+            let threads = Noted { threads: host.threads(), has_run: false.into() };
+            run_step(self, next, &threads)?;
+            next += 1;
+            // Once one step has woken the threads, the next ones are likely to need them too.
+            if threads.has_run.into_inner() && self.pending.is_empty() {
+                let is_ours = |step: &&ProgramStep| !matches!(step.action, Action::Call { .. });
+                let count = program.steps[next..].iter().take_while(is_ours).count();
+                if count >= FEWEST_STEPS_TOGETHER {
+                    host.run_together(|threads| {
+                        (next..next + count).try_for_each(|index| run_step(self, index, threads))
+                    })?;
+                    next += count;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn step(
+        &mut self,
+        step: &'a ProgramStep,
+        threads: &dyn Threads,
+    ) -> Result<(), Halt<H::Error>> {
         if !self.pending.is_empty() {
             let used = step.action.buffers();
             self.wait(|collective| {
@@ -188,7 +241,6 @@ impl<'a, H: Host> Run<'a, H> {
             }
         }
         let symbols = &self.binding.symbols[..];
-        let threads = self.host.threads();
         match &step.action {
             Action::Kernel { code, arguments, .. } => {
                 // SAFETY: each argument is live, and has the layout that the kernel was made for.

@@ -14,6 +14,12 @@ pub trait Host {
 
     fn threads(&self) -> &dyn Threads;
 
+    /// Runs several kernels and routines in a row, with no foreign call among them. A host whose
+    /// threads are slow to start a job can keep them together for all of these.
+    fn run_together<R>(&self, steps: impl FnOnce(&dyn Threads) -> R) -> R {
+        steps(self.threads())
+    }
+
     /// The address of the first element.
     fn data(&self, tensor: &Self::Tensor) -> *mut u8;
 

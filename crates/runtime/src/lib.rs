@@ -10,6 +10,7 @@ mod execute;
 mod host;
 mod memory;
 mod program;
+mod team;
 
 pub use describe::{StepDescription, StepObserver};
 pub use epilogue::Epilogue;
@@ -17,3 +18,4 @@ pub use execute::{Halt, RunInput};
 pub use host::{Host, Launch, Layout, Operand, span};
 pub use memory::Binding;
 pub use program::{Action, Intermediates, Program, ProgramBuilder, windows};
+pub use team::Team;

@@ -97,6 +97,8 @@ pub struct Tile<'a, T> {
     out_step: usize,
     addend: *const T,
     addend_step: usize,
+    /// Whether `alpha` is not 1.
+    is_scaled: bool,
     alpha: T,
     beta: T,
     /// See [`BoundEpilogue::distances`].
@@ -157,9 +159,11 @@ pub unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(job: &mut
     }
     let alpha = V::splat(job.alpha);
     let beta = V::splat(job.beta);
-    for row in 0..ROWS {
-        for vector in 0..VECTORS {
-            sums[row][vector] = sums[row][vector].mul(alpha);
+    if job.is_scaled {
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                sums[row][vector] = sums[row][vector].mul(alpha);
+            }
         }
     }
     if !job.addend.is_null() {
@@ -367,6 +371,7 @@ impl<T: Real> Multiplier<T> {
             out_step: out.strides()[0],
             addend: std::ptr::null(),
             addend_step: finish.addend.map_or(0, |addend| addend.strides()[0]),
+            is_scaled: finish.alpha != 1.0,
             alpha: T::from_f64(finish.alpha),
             beta: T::from_f64(finish.beta),
             companions: finish.epilogue.map_or([None; 2], BoundEpilogue::distances),

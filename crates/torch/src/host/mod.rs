@@ -269,6 +269,10 @@ impl Host for Compiled {
         &Pool
     }
 
+    fn run_together<R>(&self, steps: impl FnOnce(&dyn Threads) -> R) -> R {
+        firesteel_runtime::Team::gather(&Pool, |team| steps(team))
+    }
+
     fn data(&self, tensor: &Tensor) -> *mut u8 {
         tensor.get().data()
     }
