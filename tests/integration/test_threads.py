@@ -79,3 +79,31 @@ finally:
     stop.set()
 """,
     )
+
+
+@pytest.mark.parametrize("env", [{}, {"OMP_THREAD_LIMIT": "2"}, {"OMP_WAIT_POLICY": "PASSIVE"}], ids=str)
+def test_steps_that_share_their_threads_survive_an_error_and_a_change_of_count(tmp_path, env):
+    run_script(
+        tmp_path,
+        """
+import pytest, torch, firesteel
+
+def fn(x, index):
+    for turn in range(8):
+        x = (x[index] if turn == 5 else x).softmax(turn % 2) * 500
+    return x
+
+x, index, compiled = torch.randn(512, 512).double() / 100, torch.randperm(512), firesteel.compile(fn, fullgraph=True)
+want = fn(x, index)
+for threads in [4, 4, 4, 1, 7, 2]:
+    torch.set_num_threads(threads)
+    before = firesteel.counters()["compiled_runs"]
+    torch.testing.assert_close(compiled(x, index), want)
+    runs = firesteel.counters()["compiled_runs"] - before
+    if runs:
+        with pytest.raises(IndexError):
+            compiled(x, index + 1)
+assert runs == 1 and firesteel.counters()["fallbacks"] == 0
+""",
+        **env,
+    )

@@ -53,6 +53,7 @@ def test_a_factor_of_zero_hides_nan(beta, alpha):
         ((16, 32, 3, 2), {"stride": (2, 1), "padding": (0, 2), "dilation": (1, 2)}),
         ((24, 32, 1, 1), {"stride": 2}),
         ((16, 16, 3, 3), {"groups": 2}),
+        ((32, 8, 3, 3), {"groups": 4, "padding": 1}),
     ],
 )
 def test_convolution(filters, options, memory_format):

@@ -103,6 +103,8 @@ def frozen_steps(model, *inputs, **options):
         (nn.Conv2d(5, 37, 3, 2, 1), (2, 5, 17, 20)),
         (nn.Conv2d(40, 70, 3, padding=1), (2, 40, 11, 12)),
         (nn.Conv2d(21, 21, (3, 5), padding=2, groups=21), (2, 21, 6, 19)),
+        (nn.Conv2d(15, 48, 3, padding=1, groups=3), (2, 15, 30, 19)),
+        (nn.Conv2d(8, 64, 1, groups=2), (2, 8, 5, 4)),
         (nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 16, 1)), (1, 8, 9, 9)),
     ],
 )

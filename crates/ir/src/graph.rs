@@ -48,9 +48,9 @@ pub const STRIP: usize = 16;
 /// indexed by strip, row and column within the strip. Only our own routine can run it.
 pub const PACKED_PRODUCT: &str = "firesteel::packed_mm";
 
-/// As `aten::convolution`, in two dimensions and with one group or one for each channel. The filters
-/// are contiguous, and indexed by strip, row, column, input and output within the strip. Only our
-/// own routine can run it.
+/// As `aten::convolution`, in two dimensions. It has one group, one for each channel, or groups of
+/// several inputs and whole strips of outputs. The filters are contiguous, and indexed by strip, row,
+/// column, input and output within the strip. Only our own routine can run it.
 pub const PACKED_CONVOLUTION: &str = "firesteel::packed_convolution";
 
 /// One direction of one layer of an LSTM: `(given, h, c, weights, is_reversed, keeps)`, where `given`

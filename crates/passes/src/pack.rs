@@ -87,7 +87,12 @@ fn as_packed(graph: &Graph, node: &Node) -> Option<Packed> {
             let is_depthwise = inputs.is(1) && *groups == Arg::Int(outputs.clone());
             let (args, weights) = (node.args.clone(), *filters);
             let packed = Packed { name: PACKED_CONVOLUTION, args, weights, order: &[0, 2, 3, 1] };
-            (*groups == one || is_depthwise).then_some(packed)
+            // A group's filters must start at a strip.
+            let in_strips =
+                |groups: &Size| outputs.exact_div(&(groups * &Size::from(STRIP as i64)));
+            let has_whole_strips =
+                matches!(groups, Arg::Int(groups) if in_strips(groups).is_some());
+            (*groups == one || is_depthwise || has_whole_strips && !inputs.is(1)).then_some(packed)
         }
         _ => None,
     }

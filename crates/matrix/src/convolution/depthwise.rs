@@ -9,9 +9,9 @@ use std::ops::Range;
 use firesteel_ir::{DType, Size};
 use smallvec::SmallVec;
 
-use super::Geometry;
 use super::forward::{Arguments, Convolution};
 use super::images::Machine;
+use super::{Geometry, divide};
 use crate::Routine;
 use crate::call::Call;
 use crate::epilogue::BLOCK_BYTES;
@@ -51,7 +51,7 @@ pub fn pair(call: &Call) -> Option<Box<dyn Routine>> {
     let between = call.meta(SECOND)?;
     let sizes @ [.., cols] = call.hints::<4>(SECOND)?;
     let suits = first.geometry.groups == 1
-        && second.geometry.groups > 1
+        && second.is_packed_depthwise(call, SECOND)
         && (tap_rows == 1 || inputs < super::winograd::FEWEST_CHANNELS)
         && sizes.iter().product::<usize>() >= FEWEST_PAIRED_ELEMENTS
         && cols >= FEWEST_PAIRED_COLS
@@ -73,14 +73,14 @@ pub fn pair(call: &Call) -> Option<Box<dyn Routine>> {
         let run = |batch: Range<usize>, out: ViewMut<2>| {
             let (second, out) = second.of_images(batch.clone(), out);
             let (first, memory) = first.of_images(batch.clone(), between);
-            first.for_each_group(&|windows, filters, all| {
+            first.with_matrices(&|windows, filters| {
                 let depth = windows.sizes()[1];
                 let compute = &|row: usize, channels: Range<usize>, to: ViewMut<2>| {
                     let windows = windows.narrow(0, row * cols..(row + 1) * cols);
                     let filters = filters.block(0..depth, channels.clone());
                     first.product(windows, filters, channels, to).run(kernels, &Serial);
                 };
-                let work = first.product(windows, filters, all, memory).work();
+                let work = first.product(windows, filters, 0..channels, memory).work();
                 let rings = between.narrow(0, 0..memory.sizes()[0]);
                 let rings = rings.reshape([batch.len() * rows, cols, channels]);
                 second.depthwise(out, Some(&Producer { rings, compute, work }));
@@ -115,18 +115,12 @@ impl Convolution<'_> {
         let work = batch * rows * cols * channels * tap_rows * tap_cols * TAP_WORK;
         let count = threads_for(work + producer.map_or(0, |it| it.work), threads);
         let strips = channels.div_ceil(LINE);
-        // Small images are divided by channels, as the products around them are, so that a thread
-        // mostly reads what it wrote.
         let [down, across] = match producer {
             Some(_) => {
                 let most = (batch * rows / FEWEST_PAIRED_ROWS).min(batch * height / ring_rows);
                 grid(count, [most, strips])
             }
-            None if 4 * batch * rows * cols >= channels => grid(count, [batch * rows, strips]),
-            None => {
-                let [across, down] = grid(count, [strips, batch * rows]);
-                [down, across]
-            }
+            None => divide(count, [batch * rows * cols, channels], [batch * rows, strips]),
         };
         let task = |index: usize| {
             let own = part(channels, LINE, across, index % across);

@@ -9,18 +9,21 @@ use firesteel_ir::machine::Threads;
 
 use super::filters::Filters;
 use super::images::Machine;
-use super::{Geometry, offsets};
+use super::{Geometry, divide, offsets};
 use crate::Routine;
 use crate::call::{Call, TensorArgument, Tensors};
 use crate::epilogue::BoundEpilogue;
-use crate::kernels::{Kernels, Right};
-use crate::parallel::{even_length, part, pieces};
+use crate::kernels::{Kernels, Right, TILE_ROWS};
+use crate::parallel::{Serial, even_length, part, pieces, spread, threads_for};
 use crate::product::Product;
 use crate::scratch::{LINE, Scratch, table};
 use crate::view::{Gathered, View, ViewMut};
 
 /// How many image elements are padded at a time, so that a large batch needs no large copy.
 pub const PADDED_AT_ONCE: usize = 1 << 20;
+
+/// The pixels that go through all groups before the next ones do. Each band packs the filters anew.
+const BAND_ROWS: usize = 384;
 
 pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
     if call.meta(0)?.rank() == 5 {
@@ -39,7 +42,7 @@ pub fn forward(call: &Call) -> Option<Box<dyn Routine>> {
 /// [`firesteel_ir::PACKED_CONVOLUTION`].
 pub fn forward_packed(call: &Call) -> Option<Box<dyn Routine>> {
     let arguments = Arguments::packed(call, 0)?;
-    claim(call, arguments, arguments.geometry.groups > 1)
+    claim(call, arguments, arguments.is_packed_depthwise(call, 0))
 }
 
 fn claim(call: &Call, arguments: Arguments, is_depthwise: bool) -> Option<Box<dyn Routine>> {
@@ -81,6 +84,11 @@ impl Arguments {
 
     pub fn packed(call: &Call, first: usize) -> Option<Self> {
         Self::new(call, first, Geometry::of_options(call, 2, first + 3)?)
+    }
+
+    /// Other groups are packed only if each has several inputs.
+    pub fn is_packed_depthwise(&self, call: &Call, first: usize) -> bool {
+        self.geometry.groups > 1 && call.meta(first + 1).is_some_and(|it| it.sizes[3].is(1))
     }
 
     pub fn bind<'a>(
@@ -143,14 +151,43 @@ impl Convolution<'_> {
 
     /// The direct method.
     pub fn by_windows(&self, out: ViewMut<2>) {
-        let Machine { kernels, threads } = self.machine;
         for batch in self.batches() {
             let (some, out) = self.of_images(batch, out);
-            some.for_each_group(&|windows, filters, own| {
-                some.product(windows, filters, own.clone(), out.narrow(1, own))
-                    .run(kernels, threads)
-            });
+            some.with_matrices(&|windows, filters| some.by_groups(windows, filters, out));
         }
+    }
+
+    /// Makes one product for each group. Threads divide each wide one, and share out narrow ones.
+    fn by_groups(&self, windows: Gathered, filters: Right, out: ViewMut<2>) {
+        let (Machine { kernels, threads }, groups) = (self.machine, self.geometry.groups);
+        let [pixels, channels] = out.sizes();
+        let (depth, width) = (windows.sizes()[1] / groups, channels / groups);
+        let product = |rows: Range<usize>, group: usize| {
+            let own = group * width..(group + 1) * width;
+            let windows =
+                windows.narrow(0, rows.clone()).narrow(1, group * depth..(group + 1) * depth);
+            let filters = filters.block(0..depth, own.clone());
+            self.product(windows, filters, own.clone(), out.block(rows, own))
+        };
+        let work = product(0..pixels, 0).work();
+        let count = threads_for(groups * work, threads);
+        if groups == 1 || width >= kernels.panel_width() && threads_for(work, threads) == count {
+            return (0..groups).for_each(|group| product(0..pixels, group).run(kernels, threads));
+        }
+        let [down, across] = divide(count, out.sizes(), [pixels.div_ceil(TILE_ROWS), groups]);
+        let task = |index: usize| {
+            let own = part(groups, 1, across, index % across);
+            let rows = part(pixels, TILE_ROWS, down, index / across);
+            for band in pieces(rows.clone(), even_length(rows.len(), BAND_ROWS, TILE_ROWS)) {
+                for group in own.clone() {
+                    product(band.clone(), group).then(None).run(kernels, &Serial);
+                }
+                let block = out.block(band, own.start * width..own.end * width);
+                self.epilogue.inspect(|epilogue| epilogue.apply(block));
+            }
+        };
+        // SAFETY: each part writes its own groups of its own pixels.
+        unsafe { spread(threads, down * across, &task) }
     }
 
     /// Ranges of a few images each, which together make the batch.
@@ -181,12 +218,12 @@ impl Convolution<'_> {
         Product::new(windows, filters, out).plus(1.0, bias).then(self.epilogue)
     }
 
-    /// Calls `multiply` with each group's im2col matrix, its filters and its output channels.
-    pub fn for_each_group(&self, multiply: &dyn Fn(Gathered, Right, Range<usize>)) {
+    /// Calls `multiply` with the im2col matrix and the filters. In each, the groups lie side by side.
+    pub fn with_matrices(&self, multiply: &dyn Fn(Gathered, Right)) {
         let Self { machine, geometry, .. } = *self;
         let [for_images, for_filters]: &mut [Scratch; 2] = &mut Default::default();
         let images = machine.padded(self.images, geometry.padding, false, for_images);
-        let [outputs, inputs, rows, cols] = self.filters.sizes();
+        let [_, inputs, rows, cols] = self.filters.sizes();
         let (filters, is_by_channel) = match self.filters {
             Filters::Plain(filters) => match filters.flatten(1) {
                 Some(by_channel) => (by_channel.transposed().into(), true),
@@ -203,26 +240,16 @@ impl Convolution<'_> {
         // The windows of a 1x1 filter are the pixels themselves, and need no tables.
         let pixels =
             images.flatten(3).filter(|_| [rows, cols] == [1, 1] && geometry.stride == [1, 1]);
-        let [window_offsets, taps] = match pixels {
-            Some(_) => Default::default(),
-            None => [
-                geometry.window_offsets(images.strides(), self.out_sizes),
-                self.tap_offsets(images.strides(), is_by_channel),
-            ],
-        };
-        for group in 0..geometry.groups {
-            let channels = group * inputs..(group + 1) * inputs;
-            let windows = match pixels {
-                Some(pixels) => pixels.narrow(1, channels).into(),
-                None => Gathered::new(images.narrow(3, channels), &window_offsets, &taps),
-            };
-            let own = part(outputs, 1, geometry.groups, group);
-            multiply(windows, filters.block(0..rows * cols * inputs, own.clone()), own);
+        if let Some(pixels) = pixels {
+            return multiply(pixels.into(), filters);
         }
+        let windows = geometry.window_offsets(images.strides(), self.out_sizes);
+        let taps = self.tap_offsets(images.strides(), is_by_channel);
+        multiply(Gathered::new(images, &windows, &taps), filters);
     }
 
-    /// The offset of each term of a window in images with these strides. The terms of one channel
-    /// are adjacent if `is_by_channel`, and otherwise those of one tap.
+    /// The offset of each term of a window in images with these strides, group by group. The terms
+    /// of one channel are adjacent if `is_by_channel`, and otherwise those of one tap.
     fn tap_offsets(&self, strides: [usize; 4], is_by_channel: bool) -> Vec<usize> {
         let [_, inputs, rows, cols] = self.filters.sizes();
         let [channel_step, row_step, col_step] = self.geometry.tap_steps(strides);
@@ -232,8 +259,13 @@ impl Convolution<'_> {
         }
         let channels = offsets([1, 1, inputs], [0, 0, channel_step]);
         let [outer, inner] = if is_by_channel { [channels, plane] } else { [plane, channels] };
-        let mut taps = table(outer.len() * inner.len());
+        let mut taps = table(self.geometry.groups * outer.len() * inner.len());
         outer.iter().for_each(|outer| taps.extend(inner.iter().map(|inner| outer + inner)));
+        let terms = taps.len();
+        for group in 1..self.geometry.groups {
+            taps.extend_from_within(..terms);
+            taps[group * terms..].iter_mut().for_each(|tap| *tap += group * inputs * channel_step);
+        }
         taps
     }
 }

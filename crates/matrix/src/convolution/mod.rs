@@ -22,6 +22,7 @@ pub use forward::{forward, forward_packed};
 use firesteel_ir::{Size, TensorMeta};
 
 use crate::call::Call;
+use crate::parallel::grid;
 use crate::scratch::table;
 use crate::view::Strided;
 
@@ -140,6 +141,17 @@ impl Geometry {
     fn tap_steps(&self, [_, row_step, col_step, channel_step]: [usize; 4]) -> [usize; 3] {
         [channel_step, row_step * self.dilation[0], col_step * self.dilation[1]]
     }
+}
+
+/// Divides `threads` between the pixels and the channels of a result, up to the `most` parts of each.
+/// Small images are divided by channels, as the products around them are, so that a thread mostly
+/// reads what it wrote.
+fn divide(threads: usize, [pixels, channels]: [usize; 2], most: [usize; 2]) -> [usize; 2] {
+    if 4 * pixels >= channels {
+        return grid(threads, most);
+    }
+    let [across, down] = grid(threads, [most[1], most[0]]);
+    [down, across]
 }
 
 /// The offset of every index of a 3-D array with these sizes and strides, in row-major order.

@@ -44,15 +44,14 @@ pub struct Depthwise<'a> {
     out: ViewMut<'a, 2>,
 }
 
-/// Adds the terms of up to [`PIXELS`] pixels from `first` on, for some channels from `channel` on.
+/// Adds the terms of up to [`PIXELS`] pixels from `first` on, for `lanes` channels from `channel` on.
 #[inline(always)]
 unsafe fn add_any<V: Single>(
     job: &Depthwise,
-    [first, channel]: [usize; 2],
+    [first, channel, lanes]: [usize; 3],
     sums: &mut [V; PIXELS],
 ) {
-    let Depthwise { lines, slide, weights, out, .. } = *job;
-    let lanes = (out.sizes()[1] - channel).min(V::LANES);
+    let Depthwise { lines, slide, weights, .. } = *job;
     for (row, line) in lines.iter().enumerate() {
         for (tap, span) in slide.spans.iter().enumerate() {
             let weight = V::load(weight_address(weights, [row, tap, channel]));
@@ -67,11 +66,11 @@ unsafe fn add_any<V: Single>(
     }
 }
 
-/// As [`add_any`], for a whole vector of channels and no dilation. Each input is loaded only once.
+/// As [`add_any`], for no dilation. Each input is loaded only once.
 #[inline(always)]
-unsafe fn add_sliding<V: Single, const TAPS: usize, const STRIDE: usize>(
+unsafe fn add_sliding<V: Single, const TAPS: usize, const STRIDE: usize, const WHOLE: bool>(
     job: &Depthwise,
-    [first, channel]: [usize; 2],
+    [first, channel, lanes]: [usize; 3],
     sums: &mut [V; PIXELS],
 ) {
     let Depthwise { lines, slide, weights, .. } = *job;
@@ -86,7 +85,7 @@ unsafe fn add_sliding<V: Single, const TAPS: usize, const STRIDE: usize>(
         macro_rules! add_inputs {
             ($($input:literal)*) => {$(
                 if $input < (PIXELS - 1) * STRIDE + TAPS && start.wrapping_add($input) < slide.width {
-                    let value = V::load(from);
+                    let value = if WHOLE { V::load(from) } else { V::load_first(from, lanes) };
                     for pixel in 0..PIXELS {
                         let tap = usize::wrapping_sub($input, pixel * STRIDE);
                         if tap < TAPS {
@@ -111,9 +110,9 @@ fn weight_address(weights: View<4>, [row, tap, channel]: [usize; 3]) -> *const f
     weights.first().wrapping_add(offset)
 }
 
-/// With `TAPS` of zero, it serves any filter. Otherwise `channels` are whole vectors.
+/// With `TAPS` of zero, it serves any filter. If `WHOLE`, `channels` are whole vectors.
 #[inline(always)]
-unsafe fn run<V: Single, const TAPS: usize, const STRIDE: usize>(
+unsafe fn run_channels<V: Single, const TAPS: usize, const STRIDE: usize, const WHOLE: bool>(
     job: &Depthwise,
     channels: Range<usize>,
 ) {
@@ -121,15 +120,15 @@ unsafe fn run<V: Single, const TAPS: usize, const STRIDE: usize>(
     let pixels = out.sizes()[0];
     for first in (0..pixels).step_by(PIXELS) {
         for channel in channels.clone().step_by(V::LANES) {
-            let lanes = if TAPS == 0 { (channels.end - channel).min(V::LANES) } else { V::LANES };
+            let lanes = if WHOLE { V::LANES } else { (channels.end - channel).min(V::LANES) };
             let mut sums = [V::zero(); PIXELS];
             if let Some(bias) = bias {
                 sums = [V::load_first(bias.first().add(channel), lanes); PIXELS];
             }
             if TAPS == 0 {
-                add_any(job, [first, channel], &mut sums);
+                add_any(job, [first, channel, lanes], &mut sums);
             } else {
-                add_sliding::<V, TAPS, STRIDE>(job, [first, channel], &mut sums);
+                add_sliding::<V, TAPS, STRIDE, WHOLE>(job, [first, channel, lanes], &mut sums);
             }
             let mut to = out.address(first, channel);
             for pixel in 0..PIXELS {
@@ -144,19 +143,24 @@ unsafe fn run<V: Single, const TAPS: usize, const STRIDE: usize>(
 }
 
 #[inline(always)]
+unsafe fn run_sliding<V: Single, const TAPS: usize, const STRIDE: usize>(job: &Depthwise) {
+    let channels = job.out.sizes()[1];
+    let whole = channels - channels % V::LANES;
+    run_channels::<V, TAPS, STRIDE, true>(job, 0..whole);
+    run_channels::<V, TAPS, STRIDE, false>(job, whole..channels);
+}
+
+#[inline(always)]
 pub unsafe fn depthwise<V: Single>(job: &mut Depthwise) {
     let job = &{ *job };
-    let channels = job.out.sizes()[1];
-    let mut whole = 0..channels - channels % V::LANES;
     match (job.slide.spans.len(), job.slide.stride, job.slide.dilation) {
-        (3, 1, 1) => run::<V, 3, 1>(job, whole.clone()),
-        (3, 2, 1) => run::<V, 3, 2>(job, whole.clone()),
-        (5, 1, 1) => run::<V, 5, 1>(job, whole.clone()),
-        (5, 2, 1) => run::<V, 5, 2>(job, whole.clone()),
-        (7, 1, 1) => run::<V, 7, 1>(job, whole.clone()),
-        _ => whole.end = 0,
+        (3, 1, 1) => run_sliding::<V, 3, 1>(job),
+        (3, 2, 1) => run_sliding::<V, 3, 2>(job),
+        (5, 1, 1) => run_sliding::<V, 5, 1>(job),
+        (5, 2, 1) => run_sliding::<V, 5, 2>(job),
+        (7, 1, 1) => run_sliding::<V, 7, 1>(job),
+        _ => run_channels::<V, 0, 0, false>(job, 0..job.out.sizes()[1]),
     }
-    run::<V, 0, 0>(job, whole.end..channels);
 }
 
 impl Kernels {

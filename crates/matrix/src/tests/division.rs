@@ -24,7 +24,11 @@ impl Threads for Counter {
 
 /// Each case has the layouts of its arguments, and then a call. No convolution pads its images,
 /// since the copy would be a job too.
-const CASES: [(&str, &str); 15] = [
+const CASES: [(&str, &str); 16] = [
+    (
+        "f32[1, 256, 30, 30]{230400, 1, 7680, 256}; f32[256, 16, 3, 3]",
+        "y: f32[1, 256, 28, 28]{200704, 1, 7168, 256} = aten::convolution(a, b, none, [1], [0], [1], false, [0], 16)",
+    ),
     ("i8[512, 768]; i8[768, 768]{1, 768}", "y: i32[512, 768] = aten::_int_mm(a, b)"),
     ("f32[128, 768]; f32[768, 768]{1, 768}", "y: f32[128, 768] = aten::mm(a, b)"),
     ("f32[1, 4096]; f32[4096, 4096]{1, 4096}", "y: f32[1, 4096] = aten::mm(a, b)"),

@@ -11,7 +11,7 @@ use std::sync::Mutex;
 
 use firesteel_ir::machine::ScopedThreads;
 use firesteel_ir::{
-    Arg, DType, Float, PACKED_CONVOLUTION, PACKED_PRODUCT, Shapes, Size, TensorMeta,
+    Arg, DType, Float, PACKED_CONVOLUTION, PACKED_PRODUCT, STRIP, Shapes, Size, TensorMeta,
 };
 
 use crate::call::{Call, Processor};
@@ -190,13 +190,19 @@ struct Convolution {
 }
 
 impl Convolution {
-    fn new(random: &mut Random, depthwise: bool) -> Self {
+    /// A group that is not depthwise has at least `fewest` inputs and outputs.
+    fn new(random: &mut Random, depthwise: bool, fewest: usize) -> Self {
         let winograd = !depthwise && random.one_in(8);
         let transposed = !depthwise && random.one_in(3);
         loop {
             let (groups, inputs, outputs) = match random.below(5) {
                 _ if depthwise => (8 + random.below(70), 1, 1),
                 _ if winograd => (1, random.pick(&[32, 35, 70]), random.pick(&[32, 37, 90])),
+                1 if !transposed => (
+                    2 + random.below(6),
+                    fewest + random.below(9),
+                    random.pick(&[fewest, 8, 16, 64]),
+                ),
                 0 => (2, 8 + random.below(12), if transposed { 32 } else { 8 } + random.below(12)),
                 _ => (1, random.size(&[3, 40, 150]).max(1), random.size(&[20, 100]).max(1)),
             };
@@ -297,7 +303,7 @@ impl Convolution {
 fn convolutions() {
     for_cases(150, |case| {
         let depthwise = case.random.one_in(5);
-        let convolution = Convolution::new(&mut case.random, depthwise);
+        let convolution = Convolution::new(&mut case.random, depthwise, 2);
         let [input, Tensor { sizes, .. }] = convolution.sides();
         let filters = &convolution.filters;
         let bias = case.random.one_in(2).then(|| case.random.input(&sizes[1..2]));
@@ -305,7 +311,9 @@ fn convolutions() {
         case.add_non_finite(input);
         let may_pack = filters.sizes.len() == 4
             && !convolution.transposed
-            && (depthwise || convolution.groups == 1);
+            && (depthwise
+                || convolution.groups == 1
+                || (sizes[1] / convolution.groups).is_multiple_of(STRIP));
         let packed = (may_pack && case.random.one_in(2)).then(|| filters.packed(&[0, 2, 3, 1]));
         let name = if packed.is_some() { PACKED_CONVOLUTION } else { "aten::convolution" };
         let args = [
@@ -330,7 +338,7 @@ fn convolutions() {
 fn gradients_of_convolutions() {
     for_cases(150, |case| {
         let depthwise = case.random.one_in(4);
-        let convolution = Convolution::new(&mut case.random, depthwise);
+        let convolution = Convolution::new(&mut case.random, depthwise, 8);
         let [input, gradient] = convolution.sides();
         let filters = &convolution.filters;
         let sizes = [&input.sizes, &filters.sizes, &gradient.sizes[1..2]];
