@@ -107,3 +107,30 @@ assert runs == 1 and firesteel.counters()["fallbacks"] == 0
 """,
         **env,
     )
+
+
+def test_the_finalizer_of_a_saved_tensor_can_use_threads(tmp_path):
+    run_script(
+        tmp_path,
+        """
+import weakref, torch, firesteel
+
+def fn(x, y):
+    for turn in range(8):
+        x = (x * y if turn == 3 else x).softmax(turn % 2) * 200
+    return x
+
+torch.set_num_threads(2)
+x, compiled, square = torch.randn(256, 256, requires_grad=True), firesteel.compile(fn), torch.randn(600, 600)
+solve = lambda: torch.linalg.solve(square + 50 * torch.eye(600), square)
+solutions = []
+for _ in range(4):
+    array = torch.randn(256, 256).numpy()
+    weakref.finalize(array, lambda: solutions.append(solve()))
+    loss = compiled(x, torch.from_numpy(array)).sum()
+    del array
+    loss.backward()
+torch.testing.assert_close(solutions, [solve()] * 4)
+assert firesteel.counters()["compiled_runs"] > 0 and firesteel.counters()["fallbacks"] == 0
+""",
+    )

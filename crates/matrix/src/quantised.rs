@@ -28,7 +28,7 @@ fn is_large(call: &Call) -> Option<bool> {
 pub fn multiply_integers(call: &Call) -> Option<Box<dyn Routine>> {
     let are_bytes = is_byte(call.meta(0)?.dtype) && call.meta(1)?.dtype == DType::I8;
     let gives_integers = call.results.first()?.as_ref()?.dtype == DType::I32;
-    // On these processors ATen may have AMX, against which our tiles have not been timed.
+    // On Intel processors with VNNI, ATen may have AMX, against which our tiles have not been timed.
     let favours_aten = call.processor.favours_mkl && call.processor.kernels.has_integer_tiles();
     if !are_bytes || !gives_integers || favours_aten && is_large(call)? {
         return None;

@@ -40,7 +40,11 @@ impl<E> From<E> for Halt<E> {
     }
 }
 
+/// Gathering the threads is itself a job of the pool, so it pays only for several steps.
 const FEWEST_STEPS_TOGETHER: usize = 3;
+
+/// The most memory that steps which run together allocate early or release late.
+const MOST_HELD_BYTES: usize = 4 << 20;
 
 /// Notes whether a step gives work to other threads.
 struct Noted<'a> {
@@ -182,36 +186,66 @@ impl<'a, H: Host> Run<'a, H> {
         &mut self,
         mut watcher: Option<&mut dyn StepObserver>,
     ) -> Result<(), Halt<H::Error>> {
-        let (program, host) = (self.program, self.host);
-        let mut run_step = |run: &mut Self, index: usize, threads: &dyn Threads| {
-            if run.binding.is_long() {
-                program.steps.get(index + 2).inspect(|step| prefetch_value(*step));
-                program.steps.get(index + 1).inspect(|step| step.action.prefetch());
-            }
-            watcher.iter_mut().for_each(|watcher| watcher.begin(index));
-            // SAFETY: the caller's promise.
-            let outcome = unsafe { run.step(&program.steps[index], threads) };
-            watcher.iter_mut().for_each(|watcher| watcher.end());
-            outcome.map_err(|halt| program.at_step(index, halt))
-        };
+        let program = self.program;
         let mut next = 0;
         while next < program.steps.len() {
-            let threads = Noted { threads: host.threads(), has_run: false.into() };
-            run_step(self, next, &threads)?;
+            let threads = Noted { threads: self.host.threads(), has_run: false.into() };
+            self.prefetch_after(next);
+            watcher.iter_mut().for_each(|watcher| watcher.begin(next));
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { self.step(&program.steps[next], &threads) };
+            watcher.iter_mut().for_each(|watcher| watcher.end());
+            outcome.map_err(|halt| program.at_step(next, halt))?;
             next += 1;
             // Once one step has woken the threads, the next ones are likely to need them too.
-            if threads.has_run.into_inner() && self.pending.is_empty() {
-                let is_ours = |step: &&ProgramStep| !matches!(step.action, Action::Call { .. });
-                let count = program.steps[next..].iter().take_while(is_ours).count();
-                if count >= FEWEST_STEPS_TOGETHER {
-                    host.run_together(|threads| {
-                        (next..next + count).try_for_each(|index| run_step(self, index, threads))
-                    })?;
-                    next += count;
-                }
+            if threads.has_run.into_inner() && self.pending.is_empty() && watcher.is_none() {
+                // SAFETY: as above.
+                next += unsafe { self.run_together(next) }
+                    .map_err(|halt| program.at_step(next, halt))?;
             }
         }
         Ok(())
+    }
+
+    /// Only a run that touches much memory evicts the descriptions of its own steps.
+    fn prefetch_after(&self, index: usize) {
+        if self.binding.is_long() {
+            self.program.steps.get(index + 2).inspect(|step| prefetch_value(*step));
+            self.program.steps.get(index + 1).inspect(|step| step.action.prefetch());
+        }
+    }
+
+    /// Runs some steps from `first` on through [`Host::run_together`], and returns how many. Their
+    /// buffers are allocated before and released after, since either may run a user's finalizer.
+    unsafe fn run_together(&mut self, first: usize) -> Result<usize, Halt<H::Error>> {
+        let (program, binding) = (self.program, self.binding);
+        let mut held_bytes = 0;
+        let joins = |step: &&ProgramStep| {
+            let allocated =
+                step.first_used.iter().filter(|it| program.homes[**it] == Home::Allocated);
+            let released = step.last_used.iter().filter(|it| program.homes[**it] != Home::Arena);
+            held_bytes = allocated
+                .chain(released)
+                .map(|it| binding.bytes[*it])
+                .fold(held_bytes, usize::saturating_add);
+            matches!(step.action, Action::Kernel { .. } | Action::Routine { .. })
+                && held_bytes <= MOST_HELD_BYTES
+        };
+        let count = program.steps[first..].iter().take_while(joins).count();
+        if count < FEWEST_STEPS_TOGETHER {
+            return Ok(0);
+        }
+        let steps = &program.steps[first..first + count];
+        steps.iter().try_for_each(|step| self.place(step))?;
+        self.host.run_together(|threads| {
+            steps.iter().zip(first..).try_for_each(|(step, index)| {
+                self.prefetch_after(index);
+                // SAFETY: the caller's promise.
+                unsafe { self.act(&step.action, threads) }
+            })
+        })?;
+        steps.iter().for_each(|step| self.release(step));
+        Ok(count)
     }
 
     unsafe fn step(
@@ -230,6 +264,18 @@ impl<'a, H: Host> Run<'a, H> {
                         .any(|buffer| step.written.contains(buffer))
             })?;
         }
+        self.place(step)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.act(&step.action, threads) }?;
+        match &step.action {
+            Action::Call { op, .. } if op.is_collective() => self.pending.push(step),
+            _ => self.release(step),
+        }
+        Ok(())
+    }
+
+    /// Finds memory for the buffers that the step is the first to use.
+    fn place(&mut self, step: &ProgramStep) -> Result<(), H::Error> {
         for &buffer in &step.first_used {
             match self.program.homes[buffer] {
                 Home::Arena => {
@@ -240,8 +286,12 @@ impl<'a, H: Host> Run<'a, H> {
                 Home::Given => {}
             }
         }
+        Ok(())
+    }
+
+    unsafe fn act(&mut self, action: &Action, threads: &dyn Threads) -> Result<(), Halt<H::Error>> {
         let symbols = &self.binding.symbols[..];
-        match &step.action {
+        match action {
             Action::Kernel { code, arguments, .. } => {
                 // SAFETY: each argument is live, and has the layout that the kernel was made for.
                 if !unsafe { code.run(&self.arrays(arguments), symbols, threads) } {
@@ -275,7 +325,7 @@ impl<'a, H: Host> Run<'a, H> {
                 // SAFETY: as for a kernel.
                 unsafe { run_routine(&**routine, &tensors, epilogues, symbols, threads) }
             }
-            Action::Call { index, op, args, results } => {
+            Action::Call { index, args, results, .. } => {
                 let mut operand = |window: &Window| Operand {
                     owner: self.owners[window.buffer.index()].as_ref().or(self.arena.as_ref()),
                     data: self.address(window),
@@ -291,13 +341,8 @@ impl<'a, H: Host> Run<'a, H> {
                 {
                     self.hold(buffer, tensor);
                 }
-                if op.is_collective() {
-                    self.pending.push(step);
-                    return Ok(());
-                }
             }
         }
-        self.release(step);
         Ok(())
     }
 }

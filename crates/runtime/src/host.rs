@@ -14,8 +14,9 @@ pub trait Host {
 
     fn threads(&self) -> &dyn Threads;
 
-    /// Runs several kernels and routines in a row, with no foreign call among them. A host whose
-    /// threads are slow to start a job can keep them together for all of these.
+    /// Runs several kernels and routines in a row. A host whose threads are slow to start a job can
+    /// keep them together for all of these. `steps` calls nothing of the host and drops no tensor, so
+    /// no user's code runs meanwhile: PyTorch's operators may hang or go wrong in a parallel region.
     fn run_together<R>(&self, steps: impl FnOnce(&dyn Threads) -> R) -> R {
         steps(self.threads())
     }

@@ -18,6 +18,7 @@ const LONG_RUN_BYTES: usize = 256 << 10;
 pub struct Binding {
     pub(crate) symbols: Vec<i64>,
     pub(crate) offsets: SecondaryMap<Buffer, usize>,
+    pub(crate) bytes: SecondaryMap<Buffer, usize>,
     pub(crate) arena_bytes: usize,
     all_bytes: usize,
 }
@@ -25,12 +26,14 @@ pub struct Binding {
 impl Binding {
     pub(crate) fn new(program: &Program, symbols: &[i64]) -> Self {
         let mut offsets = SecondaryMap::with_capacity(program.buffers.len());
+        let mut sizes = SecondaryMap::with_capacity(program.buffers.len());
         let mut arena = Arena::default();
         let mut all_bytes = 0usize;
         for step in &program.steps {
             for &buffer in &step.first_used {
                 let bytes = program.fixed_bytes[buffer]
                     .unwrap_or_else(|| Layout::of(&program.buffers[buffer], symbols).bytes());
+                sizes[buffer] = bytes;
                 all_bytes = all_bytes.saturating_add(bytes);
                 if program.homes[buffer] == Home::Arena {
                     offsets[buffer] = arena.take(buffer, bytes);
@@ -40,7 +43,13 @@ impl Binding {
                 arena.live.retain(|block| !step.last_used.contains(&block.buffer));
             }
         }
-        Binding { symbols: symbols.into(), offsets, arena_bytes: arena.bytes, all_bytes }
+        Binding {
+            symbols: symbols.into(),
+            offsets,
+            bytes: sizes,
+            arena_bytes: arena.bytes,
+            all_bytes,
+        }
     }
 
     pub fn symbols(&self) -> &[i64] {

@@ -103,8 +103,9 @@ impl Team {
         }
     }
 
-    /// Lets the workers go. No job may be running, or start later.
+    /// Lets the workers go. Later jobs run on their callers' threads.
     pub fn close(&self) {
+        assert!(!self.is_busy.swap(true, Acquire), "a team is closed once, and between jobs");
         self.mailboxes.iter().for_each(|mailbox| mailbox.state.store(CLOSED, Relaxed));
         fence(SeqCst);
         self.mailboxes.iter().for_each(Mailbox::wake);

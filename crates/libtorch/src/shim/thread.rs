@@ -14,7 +14,7 @@ use super::symbols::{Getter, Libraries, Mangled, ask_python};
 use super::{Finally, Torch, dtype_in_python, dtype_of, local_keys, torch};
 use crate::device::KINDS;
 
-/// PyTorch's intra-op thread pool.
+/// PyTorch's intra-op thread pool. With each of its back ends, the calling thread runs the first task.
 pub struct Pool;
 
 impl Pool {

@@ -86,7 +86,7 @@ impl Arguments {
         Self::new(call, first, Geometry::of_options(call, 2, first + 3)?)
     }
 
-    /// Other groups are packed only if each has several inputs.
+    /// Whether packed filters are depthwise, which are the only groups of one input that are packed.
     pub fn is_packed_depthwise(&self, call: &Call, first: usize) -> bool {
         self.geometry.groups > 1 && call.meta(first + 1).is_some_and(|it| it.sizes[3].is(1))
     }
