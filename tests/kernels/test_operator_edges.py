@@ -66,13 +66,12 @@ def test_a_varying_number_that_overflows(name):
 @pytest.mark.parametrize("source", [torch.float32, torch.float64], ids=str)
 def test_floats_that_an_integer_type_cannot_hold(source):
     def fn(x):
-        return [x.to(dtype) for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)]
+        dtypes = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+        return [(x.to(dtype), torch.zeros_like(x, dtype=dtype).copy_(x)) for dtype in dtypes]
 
     large = [300.5, 7e4, 2**31, 3e9, 2**63, 1e30, math.inf]
     x = torch.tensor([*large, *(-it for it in large), math.nan] * 5, dtype=source)
-    # On Arm, eager's vector loop disagrees with its own scalar loop, which takes each element here.
-    wanted = [torch.cat(parts) for parts in zip(*map(fn, x.split(1)))]
-    torch.testing.assert_close(warm(firesteel.compile(fn, fullgraph=True), x), wanted)
+    torch.testing.assert_close(warm(firesteel.compile(fn, fullgraph=True), x), fn(x))
     assert count("compiled_runs") > 0
 
 

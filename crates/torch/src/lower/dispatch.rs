@@ -170,6 +170,7 @@ impl Tracer {
         }
 
         let (rule, layouts) = self.choose_rule(py, schema, &args)?;
+        self.check_cast(schema, &args, &layouts)?;
         let places = match (rule, &args[..]) {
             (Rule::Table(operator), _) if operator.is_view() => {
                 return self.views(schema, args, objects, layouts);
@@ -436,6 +437,27 @@ impl Tracer {
             return Err(refuse("eager writes a few elements where a graph would copy them all"));
         }
         Ok(())
+    }
+
+    /// On Arm, eager's integer for a `float64` that is out of range depends on whether its vector
+    /// loop or its scalar loop takes the element. An exported model has no eager to leave that to.
+    fn check_cast(&self, schema: &Schema, args: &[Arg<Place>], layouts: &Layouts) -> PyResult<()> {
+        if !cfg!(target_arch = "aarch64") || self.is_for_export || self.device() != Device::CPU {
+            return Ok(());
+        }
+        let (from, to) = match (&*schema.name, args, &layouts[..]) {
+            ("aten::_to_copy", [Arg::Tensor(source), ..], [Some(result)]) => (source, result),
+            ("aten::copy_" | "aten::copy", [Arg::Tensor(target), Arg::Tensor(source), _], _) => {
+                (source, &target.meta)
+            }
+            _ => return Ok(()),
+        };
+        match (from.meta.dtype, to.dtype) {
+            (DType::F64, DType::I8 | DType::I16 | DType::I32) => {
+                Err(refuse("eager's loops on Arm disagree on this cast"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_broadcast(&self, source: &TensorMeta, target: &TensorMeta) -> PyResult<()> {

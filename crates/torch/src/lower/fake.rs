@@ -85,6 +85,7 @@ pub struct Tracer {
     /// traced.
     pub table_ops_only: bool,
     pub has_op_outside_table: bool,
+    pub is_for_export: bool,
     /// The call that first gave each value. Filled only if `notes_results` is set.
     pub call_results: FxHashMap<Value, CallResult>,
     pub notes_results: bool,
@@ -116,6 +117,7 @@ impl Tracer {
             mirrors: Mirrors::default(),
             absorbing_zeros: FxHashSet::default(),
             table_ops_only: false,
+            is_for_export: false,
             has_op_outside_table: false,
             call_results: FxHashMap::default(),
             notes_results: false,

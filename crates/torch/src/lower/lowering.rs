@@ -121,6 +121,7 @@ impl<'l, 'r, 'a, 'py> Lowering<'l, 'r, 'a, 'py> {
         trace.inputs.iter().for_each(|input| varying[input.slot] = Some(input.varying));
         let tracer = Tracer::new(py, symbols.clone())?;
         tracer.borrow_mut().table_ops_only = policy.table_ops_only;
+        tracer.borrow_mut().is_for_export = policy.is_for_export;
         tracer.borrow_mut().notes_results = script.tracks_gradients;
         let checks = vec![Check::Overrides(tracer.borrow().overrides.clone())];
         Ok(Lowering {
